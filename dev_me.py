@@ -1,0 +1,98 @@
+#!/usr/bin/env python3
+"""Sets up a development install of ortkiln in .venv, and rebuilds it when its native code or metadata changes.
+
+It needs Python 3.11 or later and a C compiler. Everything else comes from PyPI.
+"""
+
+import argparse
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+BIN = VENV / "bin"
+PYTHON = BIN / "python"
+COMMANDS = {
+    "demo": [BIN / "ortkiln", "bench"],
+    "test": [PYTHON, "-m", "pytest", "--numprocesses=auto"],
+}
+ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", **os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ.get('PATH', '')}"}
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument(
+        "command",
+        nargs="?",
+        choices=COMMANDS,
+        help="after the set-up, run `ortkiln bench` or pytest, which get any further arguments",
+    )
+    parser.add_argument("--build-type", choices=("Debug", "Release"), default="Release")
+    parser.add_argument("--clang", metavar="PATH", help="the C compiler (default: $CC, else cc)")
+    arguments, extra = parser.parse_known_args()
+    if extra and not arguments.command:
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    return arguments, extra
+
+
+def run(*command: object) -> None:
+    if status := subprocess.run(list(map(str, command)), cwd=ROOT, env=ENVIRONMENT).returncode:
+        sys.exit(status)
+
+
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def update(step: str, inputs: str, *commands: list[object]) -> None:
+    """Runs the commands, unless they last succeeded with the same inputs."""
+    stamp = VENV / f"{step}.stamp"
+    if stamp.exists() and stamp.read_text() == inputs:
+        return
+    print(f"Installing {step}...", file=sys.stderr)
+    stamp.unlink(missing_ok=True)
+    for command in commands:
+        run(*command)
+    stamp.write_text(inputs)
+
+
+def install(build_type: str, compiler: str) -> None:
+    if not (BIN / "pip").exists():
+        venv.create(VENV, with_pip=True, symlinks=True)
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    project = (ROOT / "pyproject.toml").read_bytes()
+    # pip 25.1 is the first that reads dependency groups.
+    update("tools", fingerprint(project), [*pip, "pip>=25.1"], [*pip, "--group", "dev"])
+
+    native = [path.read_bytes() for path in sorted(ROOT.glob("native/*.*"))]
+    # The editable install finds new modules by itself, but not that a module has become a package.
+    packages = sorted(ROOT.glob("src/**/__init__.py"))
+    settings = [
+        f"-Cbuild-dir=build/{build_type}-{fingerprint(compiler)[:8]}",
+        f"-Ccmake.build-type={build_type}",
+        f"-Ccmake.define.CMAKE_C_COMPILER={compiler}",
+    ]
+    command = [*pip, "--no-build-isolation", *settings, "--editable", "."]
+    update("ortkiln", fingerprint(project, native, packages, settings), command)
+
+
+def main() -> None:
+    arguments, extra = parse_arguments()
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(f"ortkiln needs Python 3.11 or later; this is {sys.version.split()[0]}")
+    wanted = arguments.clang or os.environ.get("CC") or "cc"
+    compiler = shutil.which(wanted)
+    if compiler is None:
+        sys.exit(f"cannot find the C compiler {wanted!r}; install one, or name it with --clang")
+    install(arguments.build_type, str(Path(compiler).absolute()))
+    if arguments.command:
+        run(*COMMANDS[arguments.command], *extra)
+
+
+if __name__ == "__main__":
+    main()

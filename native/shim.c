@@ -1,0 +1,276 @@
+// The library that ONNX Runtime loads. It owns every table that ONNX Runtime calls through, so that they outlive the
+// interpreter, and forwards the decisions to ortkiln.provider.
+
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ort_abi.h"
+#include "shim.h"
+
+#define TRY(call)                \
+  do {                           \
+    void* failure = (call);      \
+    if (failure) return failure; \
+  } while (0)
+
+// Sessions can outlive the interpreter, and calling a hook then would crash.
+#define CALL_HOOK(name, ...) \
+  (python.is_initialized() ? to_status(kiln_hooks.name(__VA_ARGS__)) : fail("the Python interpreter has exited"))
+
+typedef struct {
+  OrtEp base;
+  bool layout_asked;
+  bool interrupted;
+  atomic_bool finished;
+} Provider;
+
+typedef struct {
+  OrtNodeComputeInfo base;
+  Provider* provider;
+  size_t input_count;
+  size_t inputs[];
+} Kernel;
+
+const OrtApi* kiln_api;
+KilnHooks kiln_hooks;
+
+// Functions of Python's stable ABI, found in the host process so that one build serves every Python version.
+static struct {
+  int (*is_initialized)(void);
+  void (*set_interrupt)(void);
+  int (*lock)(void);
+  void (*unlock)(int);
+  void* (*import)(const char*);
+  void (*release)(void*);
+  void (*print_error)(void*);
+} python;
+
+static void* fail(const char* message) {
+  // With the code for provider failures, ONNX Runtime's Python API would move the session to the CPU for good.
+  return kiln_api->CreateStatus(ORT_FAIL, message);
+}
+
+static bool is_interrupt(void* result) { return result == (void*)KILN_INTERRUPTED; }
+
+static void* to_status(void* result) {
+  if (!is_interrupt(result)) return result;
+  python.set_interrupt();  // An exception cannot cross ONNX Runtime, so have Python raise it again on the other side.
+  return fail("interrupted");
+}
+
+// Tensors
+
+void* kiln_describe(void* value, KilnTensor* tensor) {
+  if (!value) return fail("a tensor is missing");
+  TRY(kiln_api->GetTensorElementTypeAndShapeDataReference(value, &tensor->type, &tensor->shape, &tensor->rank));
+  TRY(kiln_api->GetTensorSizeInBytes(value, &tensor->size));
+  return kiln_api->GetTensorMutableData(value, (void**)&tensor->data);
+}
+
+void* kiln_read_input(KilnCall* call, size_t index) {
+  void* value;
+  TRY(kiln_api->KernelContext_GetInput(call->context, index, &value));
+  return kiln_describe(value, &call->result);
+}
+
+void* kiln_allocate_output(KilnCall* call, size_t index, const int64_t* shape, size_t rank) {
+  void* value;
+  TRY(kiln_api->KernelContext_GetOutput(call->context, index, shape, rank, &value));
+  return kiln_describe(value, &call->result);
+}
+
+// Kernels
+
+// ONNX Runtime does not say when partitioning ends. The first kernel state or, without kernels, the first run does.
+static void* finish(Provider* provider) {
+  if (atomic_load(&provider->finished) || atomic_exchange(&provider->finished, true)) return NULL;
+  return CALL_HOOK(finish, (uintptr_t)provider);
+}
+
+static void* create_state(void* self, void* context, void** state) {
+  *state = NULL;
+  return finish(((Kernel*)self)->provider);
+}
+
+static void release_state(void* self, void* state) {}
+
+static void* compute(void* self, void* state, void* context) {
+  Kernel* kernel = self;
+  KilnTensor inputs[kernel->input_count + 1];  // An array must not be empty.
+  KilnCall call = {.context = context, .inputs = inputs};
+  for (size_t i = 0; i < kernel->input_count; i++) {
+    TRY(kiln_read_input(&call, kernel->inputs[i]));
+    inputs[i] = call.result;
+  }
+  return CALL_HOOK(compute, (uintptr_t)kernel, &call);
+}
+
+void* kiln_create_kernel(uintptr_t provider, const size_t* inputs, size_t input_count) {
+  Kernel* kernel = malloc(sizeof(Kernel) + input_count * sizeof(size_t));
+  if (!kernel) return NULL;
+  kernel->base = (OrtNodeComputeInfo){
+      .ort_version_supported = ORT_API_VERSION,
+      .CreateState = create_state,
+      .Compute = compute,
+      .ReleaseState = release_state,
+  };
+  kernel->provider = (Provider*)provider;
+  kernel->input_count = input_count;
+  for (size_t i = 0; i < input_count; i++) kernel->inputs[i] = inputs[i];
+  return kernel;
+}
+
+static void release_kernels(void* self, void** kernels, size_t count) {
+  for (size_t i = 0; i < count; i++) free(kernels[i]);
+}
+
+// The provider of one session
+
+static const char* get_name(void* self) { return "IREE"; }
+
+static void* get_layout(void* self, int* layout) {
+  ((Provider*)self)->layout_asked = true;
+  *layout = OrtEpDataLayout_NCHW;
+  return NULL;
+}
+
+static void* get_capability(void* self, void* graph, void* support) {
+  Provider* provider = self;
+  if (provider->interrupted || !python.is_initialized()) return NULL;
+  void* result = kiln_hooks.claim((uintptr_t)provider, graph, support, provider->layout_asked);
+  if (!is_interrupt(result)) return result;
+  // ONNX Runtime ignores a failure here, so stay out of Python until the interrupt reaches the session's creator.
+  provider->interrupted = provider->finished = true;
+  python.set_interrupt();
+  return NULL;
+}
+
+static void* compile(void* self, void** graphs, void** fused_nodes, size_t count, void** kernels, void** contexts) {
+  memset(kernels, 0, count * sizeof(void*));
+  for (size_t i = 0; i < count; i++) {
+    void* status = CALL_HOOK(compile, (uintptr_t)self, graphs[i], fused_nodes[i], &kernels[i]);
+    if (status) {
+      release_kernels(self, kernels, count);
+      memset(kernels, 0, count * sizeof(void*));
+      return status;
+    }
+  }
+  return NULL;
+}
+
+static void* start_run(void* self, void* run_options) { return finish(self); }
+
+static void release_provider(void* factory, void* provider) {
+  if (python.is_initialized()) {
+    bool interrupted = false;
+    void* result;
+    while (is_interrupt(result = kiln_hooks.release_provider((uintptr_t)provider))) interrupted = true;
+    if (result) kiln_api->ReleaseStatus(result);
+    if (interrupted) python.set_interrupt();
+  }
+  free(provider);
+}
+
+static void* create_provider(void* factory, void** devices, void** metadata, size_t device_count, void* options,
+                             void* logger, void** result) {
+  Provider* provider = calloc(1, sizeof(Provider));
+  if (!provider) return fail("out of memory");
+  provider->base = (OrtEp){
+      .ort_version_supported = ORT_API_VERSION,
+      .GetName = get_name,
+      .GetPreferredDataLayout = get_layout,
+      .GetCapability = get_capability,
+      .Compile = compile,
+      .ReleaseNodeComputeInfos = release_kernels,
+      .OnRunStart = start_run,
+  };
+  void* status = CALL_HOOK(create_provider, (uintptr_t)provider, devices[0], options, logger);
+  if (status) {
+    release_provider(factory, provider);
+    return status;
+  }
+  *result = provider;
+  return NULL;
+}
+
+// The factory. ONNX Runtime calls some optional slots without checking them for NULL.
+
+static const char* get_version(void* self) { return KILN_VERSION; }
+
+static uint32_t get_vendor_id(void* self) { return KILN_VENDOR_ID; }
+
+static bool is_stream_aware(void* self) { return false; }
+
+static void* create_data_transfer(void* self, void** transfer) {
+  *transfer = NULL;
+  return NULL;
+}
+
+static void* list_devices(void* self, void** hardware, size_t hardware_count, void** devices, size_t capacity,
+                          size_t* count) {
+  *count = capacity;
+  return CALL_HOOK(list_devices, self, devices, count);
+}
+
+// Static, because a session can outlive the registration and still calls ReleaseEp through it.
+static OrtEpFactory factory = {
+    .ort_version_supported = ORT_API_VERSION,
+    .GetName = get_name,
+    .GetVendor = get_name,
+    .GetVendorId = get_vendor_id,
+    .GetVersion = get_version,
+    .GetSupportedDevices = list_devices,
+    .CreateEp = create_provider,
+    .ReleaseEp = release_provider,
+    .CreateDataTransfer = create_data_transfer,
+    .IsStreamAware = is_stream_aware,
+};
+
+// Entry points
+
+static void* install_hooks(void) {
+  python.is_initialized = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
+  if (!python.is_initialized || !python.is_initialized()) {
+    return fail("ortkiln's provider is written in Python, and this process runs no Python interpreter");
+  }
+  python.set_interrupt = dlsym(RTLD_DEFAULT, "PyErr_SetInterrupt");
+  python.lock = dlsym(RTLD_DEFAULT, "PyGILState_Ensure");
+  python.unlock = dlsym(RTLD_DEFAULT, "PyGILState_Release");
+  python.import = dlsym(RTLD_DEFAULT, "PyImport_ImportModule");
+  python.release = dlsym(RTLD_DEFAULT, "Py_DecRef");
+  python.print_error = dlsym(RTLD_DEFAULT, "PyErr_WriteUnraisable");
+
+  int state = python.lock();
+  void* module = python.import("ortkiln.provider.hooks");
+  if (module) {
+    python.release(module);
+  } else {
+    python.print_error(NULL);
+  }
+  python.unlock(state);
+
+  if (!module) return fail("ortkiln.provider.hooks cannot be imported; the reason is on standard error");
+  if (!kiln_hooks.compute) return fail("this library is not the installed ortkiln's; use ortkiln.get_library_path()");
+  return NULL;
+}
+
+void* CreateEpFactories(const char* name, const OrtApiBase* base, void* logger, void** factories, size_t capacity,
+                        size_t* count) {
+  kiln_api = base->GetApi(ORT_API_VERSION);
+  if (!kiln_api) {
+    const OrtApi* oldest = base->GetApi(1);
+    return oldest->CreateStatus(ORT_FAIL, "ortkiln needs ONNX Runtime 1.24 or later");
+  }
+  TRY(install_hooks());
+  factories[0] = &factory;
+  *count = 1;
+  return NULL;
+}
+
+void* ReleaseEpFactory(void* factory) { return NULL; }

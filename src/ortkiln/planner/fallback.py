@@ -1,0 +1,48 @@
+"""The last resort for a partition: its source graph in a nested session of ONNX Runtime's CPU provider."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+
+import onnxruntime as ort
+
+from ortkiln.errors import InputError, ModelError
+from ortkiln.graph.source import Array, SourceGraph, TensorData
+
+_LOG_FATAL_ONLY = 4
+
+
+class CpuRunner:
+    """Runs a graph as `Runner` does. Tensors travel by address, which also serves the types that NumPy lacks."""
+
+    def __init__(self, graph: SourceGraph, threads: int = 0) -> None:
+        from ortkiln.graph.export import exported_name, to_model
+
+        self._inputs = [exported_name(name) for name in graph.inputs]
+        self._outputs = [exported_name(name) for name in graph.outputs]
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = _LOG_FATAL_ONLY  # The outer session reports the errors.
+        # Spinning workers would take the cores from whatever runs next.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        try:
+            model = to_model(graph).SerializeToString()
+            self._session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base.
+            raise ModelError(f"the CPU provider cannot run these nodes: {error}") from error
+
+    def run(self, inputs: Sequence[TensorData], allocate: Callable[[int, tuple[int, ...]], Array]) -> None:
+        binding = self._session.io_binding()
+        for name, tensor in zip(self._inputs, inputs, strict=True):
+            binding.bind_input(name, "cpu", 0, int(tensor.type), tensor.shape, tensor.array.ctypes.data)
+        for name in self._outputs:
+            binding.bind_output(name)
+        try:
+            self._session.run_with_iobinding(binding)
+        except Exception as error:
+            raise InputError(str(error)) from error
+        for index, value in enumerate(binding.get_outputs()):
+            output = allocate(index, tuple(value.shape()))
+            if output.size:
+                ctypes.memmove(output.ctypes.data, value.data_ptr(), output.nbytes)

@@ -1,0 +1,71 @@
+"""Calls into ONNX Runtime's C API. Import this only after ONNX Runtime has loaded the shim."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from ortkiln._bindings import ffi as ffi
+from ortkiln.errors import Error
+from ortkiln.provider.registration import get_library_path
+
+Pointer: TypeAlias = Any  # a cffi pointer
+Function: TypeAlias = Callable[..., Pointer]  # a C function that returns an OrtStatus
+
+# Sessions call into the shim even after it is unregistered, so it must never be unloaded.
+shim = ffi.dlopen(get_library_path(), os.RTLD_NOW | os.RTLD_NODELETE)
+api = shim.kiln_api
+ep_api = ffi.cast("OrtEpApi*", api.GetEpApi())
+
+
+class ApiError(Error):
+    """A call into ONNX Runtime failed."""
+
+
+def check(status: Pointer) -> None:
+    if status:
+        message = decode(api.GetErrorMessage(status))
+        api.ReleaseStatus(status)
+        raise ApiError(message)
+
+
+def decode(text: Pointer) -> str:
+    """A C string as text. Models can hold any bytes, which `surrogateescape` keeps apart."""
+    return str(ffi.string(text), "utf-8", "surrogateescape") if text else ""
+
+
+def encode(message: str) -> bytes:
+    """A message as valid UTF-8, without which ONNX Runtime's Python API cannot raise it."""
+    return message.encode("utf-8", "backslashreplace")
+
+
+def get(c_type: str, function: Function, *arguments: object) -> Any:
+    """The result of a function that writes it through its last parameter."""
+    result = ffi.new(c_type + "*")
+    check(function(*arguments, result))
+    return result[0]
+
+
+def get_text(function: Function, subject: Pointer) -> str:
+    return decode(get("const char*", function, subject))
+
+
+def get_list(count_function: Function, function: Function, subject: Pointer) -> list[Pointer]:
+    """The objects that one function counts and another lists."""
+    count = get("size_t", count_function, subject)
+    if not count:
+        return []
+    items = ffi.new("void*[]", count)
+    check(function(subject, items, count))
+    return list(items)
+
+
+def read_pairs(pairs: Pointer) -> dict[str, str]:
+    keys, values, count = ffi.new("const char***"), ffi.new("const char***"), ffi.new("size_t*")
+    api.GetKeyValuePairs(pairs, keys, values, count)
+    return {decode(keys[0][i]): decode(values[0][i]) for i in range(count[0])}
+
+
+def log_warning(logger: Pointer, message: str) -> None:
+    check(api.Logger_LogMessage(logger, shim.ORT_LOGGING_LEVEL_WARNING, encode(message), b"ortkiln", 0, b"IREE"))

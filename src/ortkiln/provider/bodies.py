@@ -1,0 +1,43 @@
+"""Undoes our own fusions inside control-flow bodies.
+
+ONNX Runtime offers and compiles a body before the node that holds it, and gives no way to look up from the body. So
+we claim what we can in each body, and put the original nodes back when the holder is offered, to claim it whole.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ortkiln.graph.source import SourceGraph, SourceNode
+
+
+def bodies_of(node: SourceNode) -> Iterator[SourceGraph]:
+    return (value for value in node.attributes.values() if isinstance(value, SourceGraph))
+
+
+def restore_bodies(graph: SourceGraph, originals: Mapping[str, SourceGraph]) -> SourceGraph:
+    """Replaces the fused nodes in the bodies of `graph`, at any depth, by `originals[node.name]`."""
+    return replace(graph, nodes=tuple(_restore_node(node, originals) for node in graph.nodes))
+
+
+def _restore_node(node: SourceNode, originals: Mapping[str, SourceGraph]) -> SourceNode:
+    bodies = {
+        name: _restore_body(value, originals)
+        for name, value in node.attributes.items()
+        if isinstance(value, SourceGraph)
+    }
+    return replace(node, attributes={**node.attributes, **bodies}) if bodies else node
+
+
+def _restore_body(body: SourceGraph, originals: Mapping[str, SourceGraph]) -> SourceGraph:
+    nodes: list[SourceNode] = []
+    values, constants = dict(body.values), dict(body.constants)
+    for node in body.nodes:
+        if original := originals.get(node.name):
+            nodes += original.nodes
+            values = {**original.values, **values}
+            constants = {**original.constants, **constants}
+        else:
+            nodes.append(_restore_node(node, originals))
+    return replace(body, nodes=tuple(nodes), values=values, constants=constants)

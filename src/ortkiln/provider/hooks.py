@@ -1,0 +1,85 @@
+"""What the shim calls. The shim imports this module when ONNX Runtime loads it."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+from ortkiln.errors import Error
+from ortkiln.provider.api import Pointer, api, encode, ffi, shim
+from ortkiln.provider.devices import DRIVERS, create_device, read_driver
+
+if TYPE_CHECKING:
+    from ortkiln.provider.kernel import Kernel
+    from ortkiln.provider.provider import Provider
+
+# Both by the address of their struct in the shim. A provider owns its kernels.
+_providers: dict[int, Provider] = {}
+_kernels: WeakValueDictionary[int, Kernel] = WeakValueDictionary()
+
+
+def list_devices(factory: Pointer, devices: Pointer, count: Pointer) -> None:
+    count[0] = min(count[0], len(DRIVERS))
+    for index in range(count[0]):
+        devices[index] = create_device(factory, DRIVERS[index])
+
+
+def create_provider(provider: int, device: Pointer, session_options: Pointer, logger: Pointer) -> None:
+    # These import the planner, which a process that only registers the provider does not need.
+    from ortkiln.provider.provider import Provider
+    from ortkiln.provider.settings import read_settings
+
+    _providers[provider] = Provider(read_settings(read_driver(device), session_options, logger))
+
+
+def claim(provider: int, graph: Pointer, support: Pointer, layout_asked: bool) -> None:
+    _providers[provider].claim(graph, support, layout_asked)
+
+
+def compile(provider: int, graph: Pointer, fused_node: Pointer, result: Pointer) -> None:
+    kernel = _providers[provider].compile(graph, fused_node)
+    result[0] = shim.kiln_create_kernel(provider, kernel.input_slots, len(kernel.input_slots))
+    if not result[0]:
+        raise MemoryError
+    _kernels[int(ffi.cast("uintptr_t", result[0]))] = kernel
+
+
+def finish(provider: int) -> None:
+    _providers[provider].finish()
+
+
+def compute(kernel: int, call: Pointer) -> None:
+    _kernels[kernel].compute(call)
+
+
+def release_provider(provider: int) -> None:
+    _providers.pop(provider, None)
+
+
+def _to_status(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> Pointer:
+    if isinstance(error, KeyboardInterrupt):
+        return None  # The callback then returns its preset result.
+    if isinstance(error, Error):
+        message = f"ortkiln: {error}"
+    else:
+        message = "ortkiln failed unexpectedly:\n" + "".join(traceback.format_exception(kind, error, trace))
+    return api.CreateStatus(shim.ORT_FAIL, encode(message))
+
+
+def _install(hook: Callable[..., None]) -> Pointer:
+    def run(*arguments: Any) -> Pointer:
+        hook(*arguments)
+        return ffi.NULL
+
+    # Unlike a `try` in the hook, `onerror` also sees an interrupt that fires before the hook's first line.
+    signature = ffi.typeof(getattr(shim.kiln_hooks, hook.__name__))
+    callback = ffi.callback(signature, run, error=ffi.cast("void*", shim.KILN_INTERRUPTED), onerror=_to_status)
+    setattr(shim.kiln_hooks, hook.__name__, callback)
+    return callback
+
+
+# The shim's pointers do not keep the callbacks alive.
+_callbacks = list(map(_install, (list_devices, create_provider, claim, compile, finish, compute, release_provider)))

@@ -1,0 +1,70 @@
+"""Keeps account of where a session's nodes run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Set
+
+from ortkiln.graph.source import SourceNode
+from ortkiln.planner.report import Decline, PartitionReport, current_observer
+from ortkiln.provider.bodies import bodies_of
+from ortkiln.provider.reader import Offer
+from ortkiln.provider.registration import get_ep_name
+
+_CPU = "CPUExecutionProvider"
+
+
+class Placement:
+    """The outcome for the latest offer, with its bodies.
+
+    ONNX Runtime offers graphs in rounds, and the main graph last in each. So whichever offer turns out to be the last
+    describes the whole model, and counts each node once.
+    """
+
+    def __init__(self) -> None:
+        self.partitions: dict[str, PartitionReport] = {}  # by the name of the fused node
+        self._declined: list[Decline] = []
+        self._reasons: dict[tuple[str, str], str] = {}
+
+    def record_offer(
+        self, offer: Offer, claimed: Set[int], declines: Iterable[Decline], compiled: Mapping[str, PartitionReport]
+    ) -> None:
+        """Starts again from `offer`, in which the nodes `claimed` are about to be compiled."""
+        self._reasons.update(((decline.node, decline.op_type), decline.reason) for decline in declines)
+        self.partitions, self._declined = {}, []
+        for node in _with_bodies(node for node in offer.graph.nodes if node.id not in claimed):
+            owner = offer.owners.get(node, _CPU)
+            if owner == get_ep_name() and node.name in compiled:
+                self.partitions[node.name] = compiled[node.name]
+            elif owner == _CPU:
+                reason = self._reasons.get((node.label, node.op_type), "the CPU provider is listed before this one")
+                self._declined.append(Decline(node.label, node.op_type, reason))
+        self._publish()
+
+    def record_compiled(self, name: str, report: PartitionReport) -> None:
+        self.partitions[name] = report
+        self._publish()
+
+    def warning(self) -> str | None:
+        """What to tell the user if nodes stay on the CPU provider."""
+        if not self._declined:
+            return None
+        left = len(self._declined)
+        total = left + sum(len(report.nodes) for report in self.partitions.values())
+        [(reason, count)] = Counter(decline.reason for decline in self._declined).most_common(1)
+        return (
+            f"ortkiln leaves {left} of {total} nodes on the CPU provider. The commonest reason ({count} of them): "
+            f"{reason}. Run `ortkiln explain MODEL` for the details."
+        )
+
+    def _publish(self) -> None:
+        if observer := current_observer():
+            observer.plan.partitions[:] = self.partitions.values()
+            observer.plan.declined[:] = self._declined
+
+
+def _with_bodies(nodes: Iterable[SourceNode]) -> Iterator[SourceNode]:
+    for node in nodes:
+        yield node
+        for body in bodies_of(node):
+            yield from _with_bodies(body.nodes)

@@ -1,0 +1,61 @@
+"""ONNX Runtime's tensors as NumPy arrays."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ortkiln.graph.source import Array, ElementType, TensorData
+from ortkiln.provider.api import Pointer, api, check, ffi, get, shim
+
+_COPY_LIMIT = 1024  # bytes
+# Looked up once, because `view` runs for every tensor of every call.
+_TYPES = {int(type): (type, type.storage, type.per_byte > 1) for type in ElementType if type != ElementType.STRING}
+
+
+def element_type(number: int) -> ElementType | None:
+    try:
+        return ElementType(number)
+    except ValueError:
+        return None
+
+
+def view(tensor: Pointer) -> TensorData:
+    """A writable view of a KilnTensor, valid as long as ONNX Runtime keeps the tensor."""
+    shape = tuple(ffi.unpack(tensor.shape, tensor.rank)) if tensor.rank else ()
+    return TensorData(_TYPES[tensor.type][0], shape, view_array(tensor, shape, tensor.data))
+
+
+def view_array(tensor: Pointer, shape: tuple[int, ...], data: Pointer) -> Array:
+    """The array of such a view. It keeps the pointer `data` alive."""
+    _, storage, packed = _TYPES[tensor.type]
+    size = tensor.size
+    # An empty tensor can have a null address.
+    return np.ndarray((size,) if packed else shape, storage, ffi.buffer(data, size) if size else None)
+
+
+def read_constant(value: Pointer) -> TensorData | None:
+    """The read-only contents of an OrtValue, which stay valid after its release. None for strings and unknown types."""
+    number = ffi.new("int*")
+    check(api.GetTensorElementTypeAndShapeDataReference(value, number, ffi.new("int64_t**"), ffi.new("size_t*")))
+    if number[0] not in _TYPES:
+        return None
+    tensor = ffi.new("KilnTensor*")
+    check(shim.kiln_describe(value, tensor))
+    borrowed = view(tensor)
+    if tensor.size <= _COPY_LIMIT:
+        array = borrowed.array.copy()
+    else:
+        array = view_array(tensor, borrowed.shape, _pin(value, tensor.data))
+    array.flags.writeable = False
+    return TensorData(borrowed.type, borrowed.shape, array)
+
+
+def _pin(value: Pointer, data: Pointer) -> Pointer:
+    """A copy of the pointer `data` that keeps the memory of `value` alive.
+
+    An offered graph owns the mappings of external weights and the copies of some others, and frees them when the
+    callback returns. A sequence counts references to its elements, which is the C API's only way to share a value.
+    """
+    sequence = get("void*", api.CreateValue, [value], 1, shim.ONNX_TYPE_SEQUENCE)
+    release = api.ReleaseValue
+    return ffi.gc(data, lambda _: release(sequence))
