@@ -1,0 +1,30 @@
+"""Measures a model's speed and error beside the CPU provider."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ortkiln.session.checking import run_reference
+from ortkiln.session.comparison import compare, model_tolerance
+from ortkiln.session.model import Model
+from ortkiln.session.runner import Runner
+from ortkiln.session.timing import ROUNDS, Timing, time_side_by_side
+from ortkiln.session.values import Values
+
+
+@dataclass(frozen=True)
+class Measurement:
+    timing: Timing
+    error: float  # the largest over the outputs
+    agrees: bool  # within tolerance, with no allowance for quantization
+
+
+def measure(model: Model, reference: Runner, ours: Runner, feeds: Values, rounds: int = ROUNDS) -> Measurement:
+    expected, actual = run_reference(reference, feeds), ours.run(feeds)
+    tolerance = model_tolerance(model.proto)
+    results = [compare(name, actual[name], value, tolerance) for name, value in expected.items()]
+    return Measurement(
+        time_side_by_side(reference.bind(feeds), ours.bind(feeds), rounds),
+        max(result.error for result in results),
+        not any(result.problem for result in results),
+    )

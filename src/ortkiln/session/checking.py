@@ -1,0 +1,94 @@
+"""Checks a model's outputs against the CPU provider's."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ortkiln.errors import Error, InputError
+from ortkiln.planner.report import Plan
+from ortkiln.session.comparison import Comparison, compare, model_tolerance
+from ortkiln.session.model import Model, ModelLike, load_model
+from ortkiln.session.runner import DEFAULT_BACKEND, Engines, Runner, select_engines
+from ortkiln.session.values import Values
+
+if TYPE_CHECKING:
+    from ortkiln.session.divergence import Divergence
+
+# By default the CPU provider lets 8-bit products saturate on some processors, and rounds the activations of a float
+# MatMul with 4-bit weights. The model asks for neither.
+_EXACT_ARITHMETIC = {"session.x64quantprecision": "1", "session.qdq_matmulnbits_accuracy_level": "1"}
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """How our outputs compare with the CPU provider's. It is true if they agree."""
+
+    ok: bool
+    outputs: tuple[Comparison, ...]
+    plan: Plan
+    divergence: Divergence | None = None
+    note: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def save_reproducer(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the few nodes that show the fault to `model.onnx`, and their inputs to `inputs.npz`."""
+        if self.divergence is None:
+            raise Error("there is no reproducer, since no node was found to diverge")
+        self.divergence.save(Path(folder))
+
+
+def check(
+    model: ModelLike, inputs: Mapping[str, Any] | None = None, backend: str = DEFAULT_BACKEND, **options: object
+) -> CheckReport:
+    """Compares a model's outputs with the CPU provider's, and on a mismatch finds the first node that diverges.
+
+    Inputs that are not given are generated from a fixed seed.
+    """
+    engines = select_engines(backend, options)
+    return check_model(load_model(model), inputs or {}, {}, engines)
+
+
+def check_model(model: Model, inputs: Mapping[str, Any], dims: Mapping[str, int], engines: Engines) -> CheckReport:
+    # These import onnx, which `explain` should not pay for.
+    from ortkiln.session.diagnosis import diagnose
+    from ortkiln.session.inputs import complete_inputs
+
+    engines = replace(engines, config=_EXACT_ARITHMETIC)
+    reference = engines.reference(model)
+    feeds = complete_inputs(model.proto, inputs, dims)
+    expected = run_reference(reference, feeds)
+    tolerance = model_tolerance(model.proto)
+
+    ours = engines.ours(model)
+    try:
+        actual = ours.run(feeds)
+        results = tuple(compare(name, actual[name], value, tolerance) for name, value in expected.items())
+    except InputError as error:
+        results = tuple(Comparison(name, math.inf, f"it fails: {error}") for name in expected)
+    if not any(result.problem for result in results):
+        return CheckReport(True, results, ours.plan)
+
+    repeated = reference.run(feeds)
+    if any(compare(name, repeated[name], value, tolerance).problem for name, value in expected.items()):
+        raise InputError("the model is random on these inputs: two runs on the CPU provider disagree")
+    diagnosis = diagnose(model, feeds, expected, results, engines, tolerance)
+    return CheckReport(diagnosis.only_rounding, results, ours.plan, diagnosis.divergence, diagnosis.note)
+
+
+def run_reference(reference: Runner, feeds: Values) -> Values:
+    try:
+        return reference.run(feeds)
+    except InputError as error:
+        raise InputError(f"the CPU provider rejects the inputs ({describe_shapes(feeds)}): {error}") from error
+
+
+def describe_shapes(feeds: Values, limit: int = 4) -> str:
+    shapes = [f"{name} {list(getattr(value, 'shape', ()))}" for name, value in feeds.items()]
+    return ", ".join(shapes[:limit]) + (f" and {len(shapes) - limit} more" if len(shapes) > limit else "")

@@ -1,0 +1,184 @@
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+
+import ortkiln
+from ortkiln.session.input_files import read_archive
+
+
+def parse(text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 1]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(array, name) for name, array in weights.items())
+    return model
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def chain():
+    return parse(
+        """g (float[N, 32] x) => (float[N, 32] y) {
+            a = Neg(x)  b = Tanh(a)  t = Transpose(w)  c = MatMul(b, t)  d = Sigmoid(c)  e = Add(d, a)  y = Abs(e)
+        }""",
+        w=normal(32, 32),
+    )
+
+
+def swap(old, new):
+    def edit(graph):
+        for node in graph.node:
+            if node.op_type == old:
+                node.op_type = new
+
+    return edit
+
+
+def test_a_model_agrees_on_the_real_back_end():
+    model = parse("g (float[N, 19] x) => (float[N, 37] y) { p = MatMul(x, w)  y = Relu(p) }", w=normal(19, 37))
+
+    report = ortkiln.check(model, {"x": normal(7, 19)}, threads=1)
+
+    assert report.ok
+    assert report.plan.share == 1
+    assert report.outputs[0].error < 1e-6
+
+
+@pytest.mark.parametrize(("old", "node"), [("Neg", "a"), ("Sigmoid", "d"), ("Abs", "y")])
+def test_the_wrong_node_is_found_and_isolated(sabotage, old, node):
+    sabotage(swap(old, "Softsign"))
+
+    report = ortkiln.check(chain())
+
+    assert not report
+    assert (report.divergence.node, report.divergence.op_type, report.divergence.context) == (node, old, ())
+
+
+def test_a_fault_that_needs_a_fusion_is_not_hidden_by_the_search(sabotage):
+    def fuse_wrongly(graph):
+        if any(node.op_type == "MatMul" for node in graph.node) and "c" not in [value.name for value in graph.output]:
+            swap("Sigmoid", "Softsign")(graph)
+
+    sabotage(fuse_wrongly)
+
+    divergence = ortkiln.check(chain()).divergence
+
+    assert (divergence.node, divergence.context) == ("d", ("c",))
+
+
+def test_a_reproducer_stands_alone_and_fails_again(sabotage, tmp_path):
+    onnx.save(chain(), tmp_path / "chain.onnx", save_as_external_data=True, location="chain.data")
+    sabotage(
+        lambda graph: [
+            node.attribute.append(onnx.helper.make_attribute("perm", [0, 1]))
+            for node in graph.node
+            if node.op_type == "Transpose"
+        ]
+    )
+
+    ortkiln.check(tmp_path / "chain.onnx").save_reproducer(tmp_path / "fault")
+    (tmp_path / "chain.data").unlink()
+
+    saved = tmp_path / "fault" / "model.onnx"
+    assert [node.op_type for node in onnx.load(saved).graph.node] == ["Transpose", "MatMul"]
+    assert ortkiln.check(saved, read_archive(tmp_path / "fault" / "inputs.npz")).divergence.node == "c"
+
+
+def test_a_failing_run_is_a_mismatch_with_its_node(sabotage):
+    model = parse("g (float[2, 3] x) => (float[2, 3] y) { a = Neg(x)  b = Add(a, a)  y = Abs(b) }")
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "N"
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    sabotage(swap("Add", "MatMul"))
+
+    divergence = ortkiln.check(model).divergence
+
+    assert divergence.node == "b"
+    assert divergence.problem.startswith("it fails")
+
+
+def test_the_search_crosses_sequences_and_subgraphs(sabotage):
+    model = parse(
+        """g (float[4] x, bool c) => (float[4] y) {
+            a = Neg(x)  s = SequenceConstruct(a)
+            b = If(c) <then_branch = t () => (float[4] p) { p = Relu(a) },
+                       else_branch = e () => (float[4] q) { q = Tanh(a) }>
+            j = ConcatFromSequence<axis = 0>(s)  y = Add(j, b)
+        }"""
+    )
+    sabotage(swap("Add", "Sub"))
+
+    assert ortkiln.check(model).divergence.node == "y"
+
+
+def test_sequence_map_and_bfloat16_outputs_are_compared(sabotage):
+    model = parse(
+        """g (bfloat16[1, 2] x) => (bfloat16[1, 2] half, seq(float[1, 2]) items, seq(map(int64, float)) scores) {
+            f = Cast<to = 1>(x)  a = Neg(f)  half = Cast<to = 16>(a)  items = SequenceConstruct(a)
+            scores = ai.onnx.ml.ZipMap<classlabels_int64s = [3, 4]>(a)
+        }"""
+    )
+    feeds = {"x": np.array([[1, -2]], ml_dtypes.bfloat16)}
+
+    sabotage(lambda graph: None)
+    assert ortkiln.check(model, feeds).ok
+
+    sabotage(swap("Neg", "Abs"))
+    assert all(output.problem for output in ortkiln.check(model, feeds).outputs)
+
+
+def quantized_layers(count=8):
+    layers = "".join(
+        f"""q{i}, s{i}, z{i} = DynamicQuantizeLinear(x{i})  d{i} = DequantizeLinear(q{i}, s{i}, z{i})
+            p{i} = MatMul(d{i}, w)  x{i + 1} = Tanh(p{i}) """
+        for i in range(count)
+    )
+    return parse(f"g (float[128, 64] x0) => (float[128, 64] y) {{ {layers} y = Neg(x{count}) }}", w=normal(64, 64) / 5)
+
+
+def perturb_weights(graph):
+    for tensor in graph.initializer:
+        noisy = onnx.numpy_helper.to_array(tensor) * (1 + 1e-5 * normal(*tensor.dims, seed=1))
+        tensor.CopyFrom(onnx.numpy_helper.from_array(noisy, tensor.name))
+
+
+def test_flipped_quantization_steps_are_not_a_fault(sabotage):
+    sabotage(perturb_weights)
+
+    report = ortkiln.check(quantized_layers())
+
+    assert report.outputs[0].problem
+    assert report.ok
+    assert "every stage agrees" in report.note
+
+
+def test_a_fault_among_flipped_steps_is_still_found(sabotage):
+    sabotage(lambda graph: (perturb_weights(graph), swap("Neg", "Abs")(graph)))
+
+    assert ortkiln.check(quantized_layers()).divergence.node == "y"
+
+
+def test_a_fault_that_cutting_at_quantizers_hides_still_fails(sabotage):
+    def fuse_wrongly(graph):
+        if len(graph.output) == 1:
+            swap("Tanh", "Softsign")(graph)
+
+    sabotage(fuse_wrongly)
+
+    report = ortkiln.check(quantized_layers())
+
+    assert not report.ok
+    assert "spans a quantizer" in report.note
+
+
+def test_a_random_model_is_refused(sabotage):
+    sabotage(lambda graph: graph.node[0].attribute.append(onnx.helper.make_attribute("seed", 1.0)))
+
+    with pytest.raises(ortkiln.InputError, match="random"):
+        ortkiln.check(parse("g (float[9] x) => (float[9] y) { y = RandomNormalLike(x) }"))
+
+
+def test_inputs_that_the_cpu_provider_rejects_are_an_input_error():
+    with pytest.raises(ortkiln.InputError, match=r"rejects the inputs \(x \[2, 5\]\)"):
+        ortkiln.check(chain(), {"x": normal(2, 5)})
