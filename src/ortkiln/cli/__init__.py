@@ -1,0 +1,5 @@
+"""The `ortkiln` command."""
+
+from ortkiln.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,38 @@
+"""Assembles the commands, and turns errors into one line and an exit status."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from ortkiln.cli.arguments import join_assignments
+from ortkiln.cli.bench import bench
+from ortkiln.cli.check import check
+from ortkiln.cli.explain import explain
+from ortkiln.cli.output import plain
+from ortkiln.errors import Error
+
+_ERROR_STATUS = 2  # as for a usage error; 1 means a mismatch
+
+app = typer.Typer(
+    help="Compile ONNX models with IREE, and compare them with ONNX Runtime's CPU provider.",
+    epilog="Example: ortkiln bench",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
+app.command(epilog="Example: ortkiln explain model.onnx")(explain)
+app.command(epilog="Example: ortkiln bench model.onnx --dim batch=8 --threads 2")(bench)
+app.command(epilog="Example: ortkiln check model.onnx --input inputs.npz --save-reproducer fault")(check)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(join_assignments(sys.argv[1:] if arguments is None else arguments), prog_name="ortkiln")
+    except (Error, OSError) as error:
+        print(f"error: {plain(str(error))}", file=sys.stderr)
+        sys.exit(_ERROR_STATUS)

@@ -1,0 +1,57 @@
+"""The arguments that the commands share, and their NAME=VALUE syntax."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from ortkiln.errors import InputError, OptionError
+
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/FILE.")]
+Backend = Annotated[str, typer.Option("--backend", metavar="NAME", help="The back end to compile for.")]
+Options = Annotated[
+    list[str] | None, typer.Option("--option", metavar="NAME=VALUE", help="A provider option. May be repeated.")
+]
+Threads = Annotated[
+    int | None, typer.Option("--threads", metavar="N", help="Threads for each engine. By default, all usable cores.")
+]
+Dims = Annotated[
+    list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="The size of a dynamic axis. May be repeated.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+
+_ASSIGNING_FLAGS = ("--option", "--dim", "--input")
+
+
+def join_assignments(arguments: Sequence[str]) -> list[str]:
+    """Undoes the shell's splitting of `--dim batch = 2`."""
+    joined: list[str] = []
+    for argument in arguments:
+        in_value = len(joined) > 1 and joined[-2] in _ASSIGNING_FLAGS and not argument.startswith("--")
+        if in_value and (argument.startswith("=") or joined[-1].endswith("=")):
+            joined[-1] += argument
+        else:
+            joined.append(argument)
+    return joined
+
+
+def parse_provider_options(assignments: list[str] | None, threads: int | None = None) -> dict[str, object]:
+    options: dict[str, object] = {}
+    for text in assignments or ():
+        name, equals, value = map(str.strip, text.partition("="))
+        if not (name and equals):
+            raise OptionError(f"--option takes NAME=VALUE, not {text!r}")
+        options[name] = value
+    return options if threads is None else options | {"threads": threads}
+
+
+def parse_dims(assignments: list[str] | None) -> dict[str, int]:
+    dims = {}
+    for text in assignments or ():
+        name, _, size = map(str.strip, text.rpartition("="))
+        if not (name and size.isdecimal()):
+            raise InputError(f"--dim takes NAME=SIZE with a size of 0 or more, not {text!r}")
+        dims[name] = int(size)
+    return dims

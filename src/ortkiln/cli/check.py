@@ -1,0 +1,108 @@
+"""`ortkiln check`"""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ortkiln.cli.arguments import (
+    Backend,
+    Dims,
+    Json,
+    ModelArgument,
+    Options,
+    Threads,
+    parse_dims,
+    parse_provider_options,
+)
+from ortkiln.cli.output import counted, describe_placement, print_json, print_table, say, show_progress
+from ortkiln.errors import InputError
+from ortkiln.session.checking import CheckReport, check_model
+from ortkiln.session.model import load_model
+from ortkiln.session.runner import DEFAULT_BACKEND, select_engines
+from ortkiln.session.values import Values
+
+_INPUT_HELP = "One input from a .npy or .pb file, or FILE.npz for several. May be repeated. The rest are generated."
+_REPRODUCER_HELP = "On a mismatch, write the nodes that show it and their inputs here."
+_LISTED_OUTPUTS = 8  # a decoder has two for each layer
+
+
+def check(
+    model: ModelArgument,
+    inputs: Annotated[list[str] | None, typer.Option("--input", metavar="NAME=FILE", help=_INPUT_HELP)] = None,
+    dim: Dims = None,
+    save_reproducer: Annotated[Path | None, typer.Option(metavar="DIR", file_okay=False, help=_REPRODUCER_HELP)] = None,
+    threads: Threads = None,
+    backend: Backend = DEFAULT_BACKEND,
+    option: Options = None,
+    json: Json = False,
+) -> None:
+    """Compare a model's outputs with the CPU provider's.
+
+    On a mismatch, finds the first node that diverges and exits with status 1.
+    """
+    with show_progress() as progress:
+        engines = select_engines(backend, parse_provider_options(option, threads), progress)
+        feeds, dims = _read_inputs(inputs or []), parse_dims(dim)
+        report = check_model(load_model(model), feeds, dims, engines)
+    if json:
+        print_json(_as_json(report))
+    else:
+        _print_report(report)
+    if save_reproducer and report.divergence:
+        report.save_reproducer(save_reproducer)
+        if not json:
+            say(f"Saved model.onnx and inputs.npz in {save_reproducer}.")
+    raise typer.Exit(0 if report.ok else 1)
+
+
+def _read_inputs(arguments: list[str]) -> Values:
+    from ortkiln.session.input_files import read_archive, read_tensor
+
+    feeds: Values = {}
+    for text in map(str.strip, arguments):
+        name, equals, file = map(str.strip, text.partition("="))
+        if text.endswith(".npz") and (not equals or Path(text).expanduser().exists()):
+            feeds |= read_archive(Path(text).expanduser())
+        elif name and file:
+            feeds[name] = read_tensor(Path(file).expanduser())
+        else:
+            raise InputError(f"--input takes NAME=FILE or FILE.npz, not {text!r}")
+    return feeds
+
+
+def _as_json(report: CheckReport) -> dict[str, object]:
+    found = report.divergence
+    return {
+        "ok": report.ok,
+        "share": report.plan.share,
+        "outputs": [asdict(output) for output in report.outputs],
+        "divergence": found and {key: getattr(found, key) for key in ("node", "op_type", "problem", "context")},
+        "note": report.note,
+    }
+
+
+def _print_report(report: CheckReport) -> None:
+    say(describe_placement(report.plan))
+    worst = sorted(report.outputs, key=lambda output: (output.problem is None, -output.error))
+    rows = ((output.name, f"{output.error:.1e}", output.problem or "agrees") for output in worst[:_LISTED_OUTPUTS])
+    print_table(["Output", "Error", "Result"], rows)
+    if rest := worst[_LISTED_OUTPUTS:]:
+        say(f"Not listed: {counted(len(rest), 'output')}, of which {sum(not o.problem for o in rest)} agree.")
+    if report.note:
+        say(report.note)
+    if found := report.divergence:
+        say(f"The first node to diverge is {found.node} ({found.op_type}): {found.problem}")
+        if found.context:
+            say(f"It diverges only with nodes before it; the reproducer keeps {len(found.context)} of them.")
+        else:
+            say("It diverges on its own, given the CPU provider's values for its inputs.")
+    if not report.ok:
+        say("MISMATCH: the outputs differ from the CPU provider's.", "bold red")
+    elif any(output.problem for output in report.outputs):
+        say("OK: the outputs differ from the CPU provider's only as far as quantization explains.", "bold green")
+    else:
+        say("OK: the outputs agree with the CPU provider's.", "bold green")

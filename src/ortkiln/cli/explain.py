@@ -1,0 +1,48 @@
+"""`ortkiln explain`"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import asdict
+
+from ortkiln.cli.arguments import Backend, Json, ModelArgument, Options, parse_provider_options
+from ortkiln.cli.output import counted, describe_placement, print_json, print_table, say, show_progress
+from ortkiln.planner.report import Plan
+from ortkiln.session.model import load_model
+from ortkiln.session.runner import DEFAULT_BACKEND, select_engines
+
+
+def explain(
+    model: ModelArgument, backend: Backend = DEFAULT_BACKEND, option: Options = None, json: Json = False
+) -> None:
+    """Show what runs where, which fusions fired, and why."""
+    with show_progress() as progress:
+        engines = select_engines(backend, parse_provider_options(option), progress)
+        plan = engines.ours(load_model(model), quiet=True).plan
+    if json:
+        print_json({"share": plan.share, "fusions": plan.fusions, **asdict(plan)})
+    else:
+        _print_plan(plan)
+
+
+def _print_plan(plan: Plan) -> None:
+    say(describe_placement(plan), "bold")
+    for number, partition in enumerate(plan.partitions, 1):
+        origin = "from the cache" if partition.cached else f"compiled in {partition.compile_seconds:.1f} s"
+        say()
+        say(f"Partition {number}: {counted(len(partition.nodes), 'node')}, {origin}", "bold")
+        say(f"  Operators: {_tally(partition.op_types)}")
+        say(f"  Fusions: {_tally(partition.fusions)}")
+    if plan.declined:
+        groups = defaultdict(list)
+        for decline in plan.declined:
+            groups[decline.op_type, decline.reason].append(decline.node)
+        say()
+        say(f"On the CPU provider: {counted(len(plan.declined), 'node')}", "bold")
+        commonest = sorted(groups.items(), key=lambda group: -len(group[1]))
+        rows = ((op_type, len(nodes), nodes[0], reason) for (op_type, reason), nodes in commonest)
+        print_table(["Operator", "Nodes", "First", "Reason"], rows)
+
+
+def _tally(names: tuple[str, ...]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(names).most_common()) or "none"

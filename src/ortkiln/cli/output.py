@@ -1,0 +1,71 @@
+"""Prints results. Names in a model are anyone's text, so none is ever read as markup or as a terminal control."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from ortkiln.planner.report import Plan
+from ortkiln.session.runner import Progress
+
+
+def plain(text: str) -> str:
+    """The text on one line, with control characters spelled out."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def say(text: str = "", style: str = "") -> None:
+    Console().print(Text(plain(text), style), soft_wrap=True)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*(Column(header, overflow="fold") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(plain(str(cell))) for cell in row))
+    Console().print(table)
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(_finite(document), indent=2))
+
+
+def _finite(value: object) -> object:
+    """JSON has no infinity, so it becomes null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def describe_placement(plan: Plan) -> str:
+    taken = sum(len(partition.nodes) for partition in plan.partitions)
+    nodes = counted(taken + len(plan.declined), "node")
+    return f"ortkiln runs {taken} of {nodes} ({percent(plan.share)}) in {counted(len(plan.partitions), 'partition')}."
+
+
+def percent(share: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{math.floor(round(share * 100, 6))}%"
+
+
+@contextmanager
+def show_progress() -> Iterator[Progress]:
+    """A spinner with the latest message, on standard error and only if that is a terminal."""
+    console = Console(stderr=True)
+    if not console.file.isatty():
+        yield lambda message: None
+        return
+    with console.status("Loading the model") as status:
+        yield lambda message: status.update(Text(plain(message)))

@@ -1,0 +1,134 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+
+from ortkiln.cli import main
+from ortkiln.session import benchmarking
+from ortkiln.session.runner import Engines, Runner
+from ortkiln.session.timing import Timing
+
+
+@pytest.fixture
+def ortkiln(capfd, monkeypatch, tmp_path):
+    """Runs a command in a folder that holds dense.onnx, and returns its status, output and error output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+    save(
+        "dense.onnx", "g (float[batch, 2] x) => (float[batch, 2] y) <float[2, 2] w = {1, 2, 3, 4}> { y = MatMul(x, w) }"
+    )
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(arguments)
+        return stop.value.code, *capfd.readouterr()
+
+    return run
+
+
+def save(path, text, node_name=""):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {text}')
+    model.graph.node[0].name = node_name
+    onnx.save(model, path)
+
+
+def test_explain_tells_what_runs_where(ortkiln):
+    status, out, err = ortkiln("explain", "dense.onnx")
+
+    assert (status, err) == (0, "")
+    assert "runs 1 of 1 node (100%) in 1 partition" in out
+
+
+def test_explain_prints_a_node_name_as_text(ortkiln):
+    name = "[/bold]:smile:\x1b[2J\nnext"
+    save("text.onnx", "g (string[2] s) => (string[2] y) { y = StringConcat(s, s) }", name)
+
+    assert r"[/bold]:smile:\x1b[2J\nnext" in ortkiln("explain", "text.onnx")[1]
+    assert json.loads(ortkiln("explain", "text.onnx", "--json")[1])["declined"][0]["node"] == name
+
+
+@pytest.mark.parametrize("dim", [["batch=3"], [" batch = 3"], ["batch", "=", "3"], ["batch=", "3"], ["batch", "=3"]])
+def test_bench_runs_at_the_given_size(ortkiln, monkeypatch, dim):
+    def run_once(reference, ours, rounds):
+        np.testing.assert_allclose(ours(), reference(), rtol=1e-5)
+        return Timing(2.0, 1.0, 2.0, 1.5, 2.5)
+
+    monkeypatch.setattr(benchmarking, "time_side_by_side", run_once)
+
+    result = json.loads(ortkiln("bench", "--dim", *dim, "dense.onnx", "--threads", "1", "--json")[1])
+
+    assert (result["inputs"], result["threads"], result["share"], result["agrees"]) == ({"x": [3, 2]}, 1, 1, True)
+
+
+def test_bench_prints_a_table(ortkiln, monkeypatch):
+    monkeypatch.setattr(benchmarking, "time_side_by_side", lambda *_: Timing(0.003, 0.002, 1.5, 1.4, 1.6))
+
+    status, out, _ = ortkiln("bench", "dense.onnx")
+
+    assert status == 0
+    assert "3.000 ms 2.000 ms 1.50x" in " ".join(out.split())
+
+
+@pytest.mark.parametrize("source", ["x=x.npy", "x = x.pb", "inputs.npz"])
+def test_check_reads_each_kind_of_input_file(ortkiln, monkeypatch, source):
+    x = np.array([[5, 6]], np.float32)
+    np.save("x.npy", x)
+    np.savez("inputs.npz", x=x)
+    onnx.save_tensor(onnx.numpy_helper.from_array(x), "x.pb")
+    seen, run = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda runner, feeds: seen.append(feeds["x"].tolist()) or run(runner, feeds))
+
+    status, out, _ = ortkiln("check", "dense.onnx", "--input", source)
+
+    assert (status, seen) == (0, [[[5, 6]]] * 2)
+    assert "OK: the outputs agree" in out
+
+
+def test_check_exits_with_1_and_saves_a_reproducer_on_a_mismatch(ortkiln, monkeypatch):
+    def negating(engines, model, *, quiet=False):
+        runner = engines.reference(model)
+        run = runner.session.run
+        runner.session.run = lambda *arguments: [-output for output in run(*arguments)]
+        return runner
+
+    monkeypatch.setattr(Engines, "ours", negating)
+
+    status, out, _ = ortkiln("check", "dense.onnx", "--save-reproducer", "fault")
+    assert status == 1
+    assert "The first node to diverge is y (MatMul)" in out
+
+    status, out, _ = ortkiln("check", "fault/model.onnx", "--input", "fault/inputs.npz", "--json")
+    assert (status, json.loads(out)["divergence"]["node"]) == (1, "y")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("explain absent.onnx", "no such file"),
+        ("explain corrupt.onnx", "cannot load corrupt.onnx"),
+        ("explain dense.onnx --backend tpu", "choose from iree-cpu"),
+        ("explain dense.onnx --option thread=2", "did you mean 'threads'"),
+        ("explain dense.onnx --option threads", "NAME=VALUE"),
+        ("bench dense.onnx --threads -1", "option 'threads'"),
+        ("bench dense.onnx --dim rows=2", "its names are 'batch'"),
+        ("bench dense.onnx --dim batch=-2", "NAME=SIZE"),
+        ("check corrupt.onnx", "cannot load corrupt.onnx"),
+        ("check dense.onnx --input x=absent.npy", "cannot read absent.npy"),
+        ("check dense.onnx --input x.npy", "NAME=FILE"),
+    ],
+)
+def test_a_mistake_is_one_line(ortkiln, tmp_path, command, message):
+    (tmp_path / "corrupt.onnx").write_bytes((tmp_path / "dense.onnx").read_bytes()[:30])
+
+    status, out, err = ortkiln(*command.split())
+
+    [line] = err.splitlines()
+    assert (status, out) == (2, "")
+    assert line.startswith("error: ")
+    assert message in line
+
+
+@pytest.mark.parametrize("command", ["explain", "bench", "check"])
+def test_help_has_an_example(ortkiln, command):
+    assert f"Example: ortkiln {command} model.onnx" in ortkiln(command, "--help")[1]
