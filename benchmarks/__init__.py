@@ -1,0 +1,1 @@
+"""Pretrained workloads, and the command that times them."""
