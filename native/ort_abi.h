@@ -17,7 +17,7 @@
 
 typedef struct {
   void* (*GetApi)(uint32_t);
-  void* unused_1[1];
+  const char* (*GetVersionString)(void);
 } OrtApiBase;
 
 typedef struct {
@@ -38,7 +38,7 @@ typedef struct {
   void* (*CreateValue)(void**, size_t, int, void**);
   void* unused_83[7];
   void* (*KernelContext_GetInput)(void*, size_t, void**);
-  void* (*KernelContext_GetOutput)(void*, size_t, int64_t*, size_t, void**);
+  void* (*KernelContext_GetOutput)(void*, size_t, const int64_t*, size_t, void**);
   void* unused_92[1];
   void (*ReleaseStatus)(void*);
   void* unused_94[2];
@@ -106,7 +106,7 @@ typedef struct {
   void* unused_380[10];
   bool (*TensorTypeAndShape_HasShape)(void*);
   void* unused_391[23];
-  void* (*GetTensorElementTypeAndShapeDataReference)(void*, int*, int64_t**, size_t*);
+  void* (*GetTensorElementTypeAndShapeDataReference)(void*, int*, const int64_t**, size_t*);
 } OrtApi;
 
 typedef struct {

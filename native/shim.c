@@ -19,9 +19,13 @@
     if (failure) return failure; \
   } while (0)
 
-// Sessions can outlive the interpreter, and calling a hook then would crash.
-#define CALL_HOOK(name, ...) \
-  (python.is_initialized() ? to_status(kiln_hooks.name(__VA_ARGS__)) : fail("the Python interpreter has exited"))
+// Sessions can outlive the interpreter, and calling a hook then would crash. A hook that Ctrl-C cuts short runs again,
+// so that, as with the CPU provider, the caller gets KeyboardInterrupt and no other error. A second Ctrl-C gives up.
+#define CALL_HOOK(name, ...)                                                                            \
+  ({                                                                                                    \
+    void* status_ = python.is_initialized() ? kiln_hooks.name(__VA_ARGS__) : fail("Python has exited"); \
+    is_interrupt(status_) ? defer_interrupt(kiln_hooks.name(__VA_ARGS__)) : status_;                    \
+  })
 
 typedef struct {
   OrtEp base;
@@ -38,6 +42,7 @@ typedef struct {
 } Kernel;
 
 const OrtApi* kiln_api;
+const char* kiln_ort_version;
 KilnHooks kiln_hooks;
 
 // Functions of Python's stable ABI, found in the host process so that one build serves every Python version.
@@ -58,10 +63,10 @@ static void* fail(const char* message) {
 
 static bool is_interrupt(void* result) { return result == (void*)KILN_INTERRUPTED; }
 
-static void* to_status(void* result) {
-  if (!is_interrupt(result)) return result;
-  python.set_interrupt();  // An exception cannot cross ONNX Runtime, so have Python raise it again on the other side.
-  return fail("interrupted");
+// An exception cannot cross ONNX Runtime, so have Python raise it again on the other side.
+static void* defer_interrupt(void* result) {
+  python.set_interrupt();
+  return is_interrupt(result) ? fail("interrupted") : result;
 }
 
 // Tensors
@@ -145,10 +150,9 @@ static void* get_capability(void* self, void* graph, void* support) {
   if (provider->interrupted || !python.is_initialized()) return NULL;
   void* result = kiln_hooks.claim((uintptr_t)provider, graph, support, provider->layout_asked);
   if (!is_interrupt(result)) return result;
-  // ONNX Runtime ignores a failure here, so stay out of Python until the interrupt reaches the session's creator.
+  // Compiling is too slow to start again. Claim nothing more, so that the interrupt soon reaches the caller.
   provider->interrupted = provider->finished = true;
-  python.set_interrupt();
-  return NULL;
+  return defer_interrupt(NULL);
 }
 
 static void* compile(void* self, void** graphs, void** fused_nodes, size_t count, void** kernels, void** contexts) {
@@ -167,13 +171,8 @@ static void* compile(void* self, void** graphs, void** fused_nodes, size_t count
 static void* start_run(void* self, void* run_options) { return finish(self); }
 
 static void release_provider(void* factory, void* provider) {
-  if (python.is_initialized()) {
-    bool interrupted = false;
-    void* result;
-    while (is_interrupt(result = kiln_hooks.release_provider((uintptr_t)provider))) interrupted = true;
-    if (result) kiln_api->ReleaseStatus(result);
-    if (interrupted) python.set_interrupt();
-  }
+  void* status = python.is_initialized() ? CALL_HOOK(release_provider, (uintptr_t)provider) : NULL;
+  if (status) kiln_api->ReleaseStatus(status);
   free(provider);
 }
 
@@ -267,6 +266,7 @@ void* CreateEpFactories(const char* name, const OrtApiBase* base, void* logger, 
     const OrtApi* oldest = base->GetApi(1);
     return oldest->CreateStatus(ORT_FAIL, "ortkiln needs ONNX Runtime 1.24 or later");
   }
+  kiln_ort_version = base->GetVersionString();
   TRY(install_hooks());
   factories[0] = &factory;
   *count = 1;

@@ -21,7 +21,8 @@ typedef struct {
   KilnTensor result;  // of the latest kiln_read_input or kiln_allocate_output
 } KilnCall;
 
-// The provider's Python side. `provider` and `kernel` are addresses, which Python uses as keys.
+// The provider's Python side. `provider` and `kernel` are addresses, which Python uses as keys. Every hook must be
+// safe to call again after an interrupt.
 typedef struct {
   void* (*list_devices)(void* factory, void** devices, size_t* count);
   void* (*create_provider)(uintptr_t provider, void* device, void* session_options, void* logger);
@@ -33,6 +34,7 @@ typedef struct {
 } KilnHooks;
 
 extern const OrtApi* kiln_api;
+extern const char* kiln_ort_version;
 extern KilnHooks kiln_hooks;
 
 // Returns a kernel whose calls gather the given inputs of its node, or NULL without memory. ONNX Runtime releases it.

@@ -54,10 +54,8 @@ def erased(node: c_ast.Node) -> str:
     name = " ".join(node.type.names) if isinstance(node.type, c_ast.IdentifierType) else node.type.name
     if name == "OrtStatusPtr":
         return "void*"
-    if name == "char":
-        base = "const char" if "const" in node.quals else "char"
-    elif name in (*SCALARS, "void", "int"):
-        base = name
+    if name in (*SCALARS, "char", "int"):
+        base = f"const {name}" if "const" in node.quals else name
     else:
         base = "int" if name in (*ENUMS, "ONNXTensorElementDataType") else "void"
     return base + "*" * depth

@@ -69,3 +69,8 @@ def read_pairs(pairs: Pointer) -> dict[str, str]:
 
 def log_warning(logger: Pointer, message: str) -> None:
     check(api.Logger_LogMessage(logger, shim.ORT_LOGGING_LEVEL_WARNING, encode(message), b"ortkiln", 0, b"IREE"))
+
+
+def ort_release() -> tuple[int, int]:
+    major, minor, *_ = decode(shim.kiln_ort_version).split(".")
+    return int(major), int(minor)

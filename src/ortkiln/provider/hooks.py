@@ -81,5 +81,5 @@ def _install(hook: Callable[..., None]) -> Pointer:
     return callback
 
 
-# The shim's pointers do not keep the callbacks alive.
-_callbacks = list(map(_install, (list_devices, create_provider, claim, compile, finish, compute, release_provider)))
+_HOOKS: list[Callable[..., None]] = [list_devices, create_provider, claim, compile, finish, compute, release_provider]
+_callbacks = [_install(hook) for hook in _HOOKS]  # The shim's pointers do not keep these alive.

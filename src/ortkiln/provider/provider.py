@@ -6,13 +6,14 @@ import traceback
 
 from ortkiln.planner.plan import Partition, Settings, plan_graph
 from ortkiln.planner.report import Decline
-from ortkiln.provider.api import Pointer, api, check, ep_api, ffi, get_text
+from ortkiln.provider.api import Pointer, api, check, ep_api, ffi, get_text, ort_release
 from ortkiln.provider.bodies import restore_bodies
 from ortkiln.provider.kernel import Kernel
 from ortkiln.provider.placement import Placement
 from ortkiln.provider.reader import Offer, read_node_ids, read_offer, read_signature
 
 _BUILT_IN_DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft"})
+_CAPTURE_REASON = "its body reads outer values, which ONNX Runtime passes to a provider only from release 1.27"
 
 
 class Provider:
@@ -43,7 +44,7 @@ class Provider:
 
     def compile(self, graph: Pointer, fused_node: Pointer) -> Kernel:
         """Loads the partition that ONNX Runtime has just fused."""
-        partition = self._claims.pop(frozenset(read_node_ids(graph)))
+        partition = self._claims[frozenset(read_node_ids(graph))]
         name = get_text(api.Node_GetName, fused_node)
         self.kernels[name] = Kernel(partition, self._settings, *read_signature(fused_node))
         self._placement.record_compiled(name, partition.report)
@@ -66,16 +67,18 @@ class Provider:
 
     def _plan(self, offer: Offer) -> tuple[list[Partition], list[Decline]]:
         free = [node for node in offer.graph.nodes if node not in offer.owners]
-        if not free:
-            return [], []
-        taken = frozenset(node.id for node in offer.graph.nodes if node in offer.owners)
+        barred = [node for node in free if node.implicit_inputs and ort_release() < (1, 27)]
+        declines = [Decline(node.label, node.op_type, _CAPTURE_REASON) for node in barred]
+        if len(barred) == len(free):
+            return [], declines
+        taken = frozenset(node.id for node in offer.graph.nodes if node in offer.owners or node in barred)
         originals = {name: kernel.partition.graph for name, kernel in self.kernels.items()}
         try:
             plan = plan_graph(restore_bodies(offer.graph, originals), self._settings, taken, offer.nested)
         except Exception as error:
             self._warn_of_bug(error)
             return [], [Decline(node.label, node.op_type, f"ortkiln failed: {error!r}") for node in free]
-        return plan.partitions, plan.declined
+        return plan.partitions, [*declines, *plan.declined]
 
     def _warn_of_bug(self, error: Exception) -> None:
         details = "".join(traceback.format_exception(error)).rstrip()

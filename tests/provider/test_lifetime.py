@@ -1,0 +1,84 @@
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from ortkiln import InputError
+from provider.support import SUPPORTED, SUPPORTED_RESULT, X, create, run_script
+
+
+def raising(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+def test_concurrent_runs_keep_their_results_apart():
+    session = create(SUPPORTED)
+
+    def run(size):
+        x = np.arange(size, dtype=np.float32)
+        return all(np.array_equal(session.run(None, {"x": x})[0], 2 * x) for _ in range(20))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(run, range(32)))
+
+
+def test_a_failed_run_raises_and_leaves_the_session_usable(provider_module, monkeypatch):
+    session = create(SUPPORTED)
+
+    with monkeypatch.context() as patch, pytest.raises(Exception, match="node 'a' dislikes this"):
+        patch.setattr(provider_module.Kernel, "compute", raising(InputError("node 'a' dislikes this")))
+        session.run(None, {"x": X})
+
+    assert session.get_providers()[0] == "IREE"
+    assert session.run(None, {"x": X})[0].tolist() == SUPPORTED_RESULT
+
+
+def test_an_interrupt_while_planning_reaches_the_caller(provider_module, monkeypatch):
+    monkeypatch.setattr(provider_module, "plan_graph", raising(KeyboardInterrupt))
+
+    with pytest.raises(KeyboardInterrupt):
+        create(SUPPORTED, fallback=True)
+
+
+def test_an_interrupt_while_running_reaches_the_caller(provider_module, monkeypatch):
+    session = create(SUPPORTED)
+
+    def interrupt_once(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(provider_module.Kernel, "compute", interrupt_once)
+
+    with pytest.raises(KeyboardInterrupt):
+        session.run(None, {"x": X})
+    assert session.run(None, {"x": X})[0].tolist() == SUPPORTED_RESULT
+
+
+def test_a_session_frees_its_kernels():
+    session = create(SUPPORTED)
+    session.run(None, {"x": X})
+    from ortkiln.provider import hooks
+
+    [kernel] = map(weakref.ref, [*hooks._providers.values()][-1].kernels.values())
+
+    del session
+    gc.collect()
+
+    assert kernel() is None
+
+
+def test_the_process_exits_cleanly_with_live_sessions(tmp_path):
+    script = """
+        import atexit
+        atexit.register(lambda: assert_works(sys.kept))
+        ortkiln.register()
+        session, sys.kept = open_session(), open_session()
+        assert_works(session)
+    """
+
+    assert run_script(script, tmp_path).stderr == ""
