@@ -113,6 +113,7 @@ def test_check_exits_with_1_and_saves_a_reproducer_on_a_mismatch(ortkiln, monkey
         ("bench dense.onnx --threads -1", "option 'threads'"),
         ("bench dense.onnx --dim rows=2", "its names are 'batch'"),
         ("bench dense.onnx --dim batch=-2", "NAME=SIZE"),
+        ("bench dense.onnx --dim batch=99999999999999999999", "cannot generate input 'x'"),
         ("check corrupt.onnx", "cannot load corrupt.onnx"),
         ("check dense.onnx --input x=absent.npy", "cannot read absent.npy"),
         ("check dense.onnx --input x.npy", "NAME=FILE"),

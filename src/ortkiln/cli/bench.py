@@ -19,7 +19,7 @@ _MODEL_HELP = "An ONNX file, or hf://OWNER/REPO/FILE. By default, a built-in BER
 
 
 def bench(
-    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=_MODEL_HELP)] = None,
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help=_MODEL_HELP)] = None,
     dim: Dims = None,
     threads: Threads = None,
     backend: Backend = DEFAULT_BACKEND,

@@ -119,7 +119,10 @@ class _Generator:
             raise InputError(f"cannot generate input {name!r}, which has no declared shape; give it")
         dims = _dimensions(kind)
         shape = tuple(self._size(dim, axis, len(dims)) for axis, dim in enumerate(dims))
-        return np.asarray(self._contents(name, shape, _dtype(kind))).astype(_dtype(kind), order="C")
+        try:
+            return np.asarray(self._contents(name, shape, _dtype(kind))).astype(_dtype(kind), order="C")
+        except (MemoryError, ValueError) as error:
+            raise InputError(f"cannot generate input {name!r} of shape {list(shape)}: {error}") from error
 
     def _size(self, dim: onnx.TensorShapeProto.Dimension, axis: int, rank: int) -> int:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
