@@ -1,0 +1,299 @@
+"""Builds core operators. Each method infers the result's shape and records the checks that keep it in bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ortkiln.graph import dims
+from ortkiln.graph.core import (
+    ARITHMETIC,
+    BITWISE,
+    BOOL,
+    COMPARISONS,
+    F16,
+    FLOAT_ONLY,
+    I64,
+    DType,
+    Operand,
+    Tensor,
+    require,
+)
+from ortkiln.graph.dims import Dim, Poly, Shape
+from ortkiln.graph.evaluate import constant_value
+from ortkiln.graph.recorder import Recorder
+
+_NEUTRAL = {"mul": 1, "div": 1, "sub": 0}
+
+
+def scalar_value(tensor: Tensor) -> float | None:
+    """The number that fills a tensor, if that is known."""
+    while tensor.op in ("broadcast", "reshape", "transpose"):
+        tensor = tensor.args[0]
+    return constant_value(tensor).item() if tensor.is_constant and tensor.size == 1 else None
+
+
+class Graph(Recorder):
+    """Axes are counted from 0 here; a rule normalizes negative ones first."""
+
+    def tensor(self, value: Operand, dtype: DType) -> Tensor:
+        """A Python number or a symbolic size as a scalar of this type. A tensor passes unchanged."""
+        if isinstance(value, Tensor):
+            return value
+        return self.cast(self.from_sizes(value), dtype) if isinstance(value, Poly) else self.constant(value, dtype)
+
+    def full(self, shape: Sequence[Dim], value: Operand, dtype: DType) -> Tensor:
+        return self.broadcast(self.tensor(value, dtype), shape)
+
+    def iota(self, size: Dim, axis: int = 0, rank: int = 1) -> Tensor:
+        """0, 1, 2... as int64 along one axis of a tensor whose other sizes are 1."""
+        self._check_sizes([size])
+        return self.reshape(self.node("iota", (), [size], I64), [size if a == axis else 1 for a in range(rank)])
+
+    def apply(self, op: str, *operands: Operand) -> Tensor:
+        """An elementwise operator with NumPy's broadcasting. Numbers take the tensors' type; nothing is promoted."""
+        typed = operands[1:] if op == "select" else operands
+        dtype = next(operand.dtype for operand in typed if isinstance(operand, Tensor))
+        args = [self.tensor(operand, dtype) for operand in operands]
+        assert all(arg.dtype == dtype for arg in args[-len(typed) :]), f"{op} of {args}"
+        assert op != "select" or args[0].dtype == BOOL
+        assert op == "select" or dtype != F16
+        assert op not in FLOAT_ONLY or dtype.kind == "f"
+        assert op not in BITWISE or dtype.kind != "f"
+        assert op not in ARITHMETIC - {"min", "max"} or dtype != BOOL
+        return self._elementwise(op, args, BOOL if op in COMPARISONS else dtype)
+
+    def _elementwise(self, op: str, args: Sequence[Tensor], dtype: DType) -> Tensor:
+        shape, args = self.align(args)
+        if op in _NEUTRAL and scalar_value(args[1]) == _NEUTRAL[op]:
+            return self.broadcast(args[0], shape)
+        if op == "select" and (chosen := scalar_value(args[0])) is not None:
+            return self.broadcast(args[1 if chosen else 2], shape)
+        # Broadcasting after the arithmetic does it once for each distinct element.
+        args = [arg.args[0] if _repeats_statically(arg) else arg for arg in args]
+        narrow = [
+            1 if all(axis < -arg.rank or arg.shape[axis] == 1 for arg in args) else shape[axis]
+            for axis in range(-len(shape), 0)
+        ]
+        return self.broadcast(self.node(op, args, narrow, dtype), shape)
+
+    def where(self, condition: Tensor, a: Operand, b: Operand) -> Tensor:
+        return self.apply("select", condition, a, b)
+
+    def equal(self, a: Operand, b: Operand) -> Tensor:
+        return self.apply("equal", a, b)
+
+    def minimum(self, a: Operand, b: Operand) -> Tensor:
+        return self.apply("min", a, b)
+
+    def maximum(self, a: Operand, b: Operand) -> Tensor:
+        return self.apply("max", a, b)
+
+    def cast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
+        target = np.dtype(dtype)
+        if x.op == "cast" and _is_lossless(x.args[0].dtype, x.dtype) and x.args[0].dtype == target:
+            return x.args[0]
+        return x if x.dtype == target else self._elementwise("cast", [x], target)
+
+    def bitcast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
+        target = np.dtype(dtype)
+        assert target.itemsize == x.dtype.itemsize
+        assert BOOL not in (target, x.dtype)
+        return x if x.dtype == target else self._elementwise("bitcast", [x], target)
+
+    def broadcast_shapes(self, *shapes: Sequence[Dim]) -> Shape:
+        """NumPy's broadcasting. It assumes that two dynamic sizes are equal, where it may."""
+        result: list[Dim] = [1] * max(map(len, shapes))
+        for shape in shapes:
+            for axis in range(-len(shape), 0):
+                a, b = result[axis], shape[axis]
+                if a == 1 or b in (1, a):
+                    result[axis] = b if a == 1 else a
+                elif self.assume(dims.equal(a, b)):
+                    result[axis] = self.same_size(a, b)
+                else:
+                    matches = dims.any_of(dims.equal(a, b), dims.equal(a, 1), dims.equal(b, 1))
+                    self.check(matches, "shapes {} and {} do not broadcast", tuple(result), tuple(shape))
+                    result[axis] = dims.broadcast_size(a, b)
+        return tuple(result)
+
+    def align(self, tensors: Sequence[Tensor]) -> tuple[Shape, list[Tensor]]:
+        """Their common shape, and the tensors with each size either statically 1 or the common one."""
+        shape = self.broadcast_shapes(*(tensor.shape for tensor in tensors))
+        aligned = []
+        for tensor in tensors:
+            common = shape[len(shape) - tensor.rank :]
+            wanted = [1 if own == 1 else size for own, size in zip(tensor.shape, common, strict=True)]
+            aligned.append(self.broadcast(tensor, wanted))
+        return shape, aligned
+
+    def broadcast(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+        """Repeats `x` to exactly this shape."""
+        shape = tuple(shape)
+        if x.shape == shape:
+            return x
+        require(x.rank <= len(shape), f"a tensor of rank {x.rank} does not broadcast to rank {len(shape)}")
+        self._check_sizes(shape)
+        x = self.reshape(x, (1,) * (len(shape) - x.rank) + x.shape)
+        matched = list(x.shape)
+        for axis, (own, size) in enumerate(zip(x.shape, shape, strict=True)):
+            if own in (1, size):
+                continue
+            if self.assume(dims.equal(own, size)):
+                matched[axis] = size
+            else:
+                matches = dims.any_of(dims.equal(own, size), dims.equal(own, 1))
+                self.check(matches, "shape {} does not broadcast to {}", x.shape, shape)
+        x = self.with_shape(x, matched)
+        if x.shape == shape:
+            return x
+        return self.node("broadcast", [x.args[0] if x.op == "broadcast" else x], shape, x.dtype)
+
+    def with_shape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+        """Checks that `x` has this shape, and returns it with the sizes spelled that way."""
+        shape = tuple(shape)
+        require(x.rank == len(shape), f"a tensor has rank {x.rank} where rank {len(shape)} is needed")
+        if x.shape == shape:
+            return x
+        for own, size in zip(x.shape, shape, strict=True):
+            self.check(dims.equal(own, size), "a tensor has shape {} where {} is needed", x.shape, shape)
+            self.same_size(own, size)
+        return self.node("slice", [x], shape, x.dtype, starts=(0,) * x.rank, steps=(1,) * x.rank)
+
+    def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+        shape = tuple(shape)
+        if x.shape == shape:
+            return x
+        self._check_sizes(shape)
+        self.check(dims.equal(x.size, dims.product(shape)), "cannot reshape {} to {}", x.shape, shape)
+        source = x.args[0] if x.op == "reshape" else x
+        return source if source.shape == shape else self.node("reshape", [source], shape, x.dtype)
+
+    def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:
+        require(sorted(perm) == list(range(x.rank)), f"{list(perm)} is no permutation of {x.rank} axes")
+        if x.op == "transpose":
+            x, perm = x.args[0], [x.attrs["perm"][axis] for axis in perm]
+        if list(perm) == sorted(perm):
+            return x
+        shape = [x.shape[axis] for axis in perm]
+        if x.op == "broadcast":
+            return self.node("broadcast", [self.transpose(x.args[0], perm)], shape, x.dtype)
+        return self.node("transpose", [x], shape, x.dtype, perm=tuple(perm))
+
+    def slice(self, x: Tensor, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Tensor:
+        """`size` elements from `start` on. A step may be negative. Nothing is clamped."""
+        if (start, size, step) == (0, x.shape[axis], 1):
+            return x
+        self._check_sizes([size])
+        ends = (start, start + (size - 1) * step)
+        inside = dims.all_of(*(dims.all_of(dims.at_most(0, end), dims.less(end, x.shape[axis])) for end in ends))
+        message = "{} elements from position {} on do not lie in an axis of size {}"
+        self.check(dims.any_of(dims.equal(size, 0), inside), message, size, start, x.shape[axis])
+        starts, steps = replaced((0,) * x.rank, axis, start), replaced((1,) * x.rank, axis, step)
+        return self.node("slice", [x], replaced(x.shape, axis, size), x.dtype, starts=starts, steps=steps)
+
+    def window(
+        self, x: Tensor, axes: Sequence[int], sizes: Sequence[Dim], steps: Sequence[Dim], dilations: Sequence[int]
+    ) -> Tensor:
+        """Sliding windows, as many as fit: each axis becomes their position, and the windows' own axes come last."""
+        shape = list(x.shape)
+        for axis, size, step, dilation in zip(axes, sizes, steps, dilations, strict=True):
+            positive = dims.all_of(dims.less(0, size), dims.less(0, step), dims.less(0, dilation))
+            self.check(positive, "window size {}, step {} and dilation {} must be positive", size, step, dilation)
+            shape[axis] = dims.maximum((x.shape[axis] - (size - 1) * dilation - 1) // step + 1, 0)
+        attrs = {"axes": tuple(axes), "steps": tuple(steps), "dilations": tuple(dilations)}
+        return self.node("window", [x], [*shape, *sizes], x.dtype, **attrs)
+
+    def pad(self, x: Tensor, lows: Sequence[Dim], highs: Sequence[Dim], fill: Operand = 0) -> Tensor:
+        """Amounts are not negative."""
+        if all(amount == 0 for amount in (*lows, *highs)):
+            return x
+        self._check_sizes([*lows, *highs])
+        shape = [low + size + high for low, size, high in zip(lows, x.shape, highs, strict=True)]
+        return self.node("pad", [x, self.reshape(self.tensor(fill, x.dtype), ())], shape, x.dtype, lows=tuple(lows))
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        assert len({part.dtype for part in parts}) == 1
+        require(len({part.rank for part in parts}) == 1, "it joins tensors of different ranks")
+        shape = list(parts[0].shape)
+        for part in parts[1:]:
+            for other in set(range(len(shape))) - {axis}:
+                message = "it joins tensors of sizes {} and {} on another axis"
+                shape[other] = self.same_size(shape[other], part.shape[other], message)
+        parts = [self.with_shape(part, replaced(shape, axis, part.shape[axis])) for part in parts]
+        parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+        while len(parts) > _MOST_PARTS:
+            parts = [self.concat(parts[at : at + _MOST_PARTS], axis) for at in range(0, len(parts), _MOST_PARTS)]
+        if len(parts) == 1:
+            return parts[0]
+        shape[axis] = dims.total(part.shape[axis] for part in parts)
+        return self.node("concat", parts, shape, parts[0].dtype, axis=axis)
+
+    def gather(self, x: Tensor, indices: Sequence[Tensor]) -> Tensor:
+        """`x[a, b, ...]` as in NumPy, with an int64 tensor for every axis. Indices are clamped: `verify` them."""
+        assert [index.dtype for index in indices] == [I64] * x.rank
+        if not indices:
+            return x
+        shape, aligned = self.align(indices)
+        possible = dims.any_of(dims.less(0, x.size), dims.equal(dims.product(shape), 0))
+        self.check(possible, "it takes elements from an empty tensor of shape {}", x.shape)
+        return self.node("gather", [x, *aligned], shape, x.dtype)
+
+    def scatter(self, x: Tensor, indices: Sequence[Tensor], updates: Tensor, kind: str | None = None) -> Tensor:
+        """`x` with `updates` put at `x[a, b, ...]`, or taken in by add, mul, min or max. Bad indices are dropped."""
+        assert [index.dtype for index in indices] == [I64] * x.rank
+        assert x.dtype == updates.dtype
+        require(x.rank > 0, "it scatters into a scalar")
+        spread = [self.broadcast(index, updates.shape) for index in indices]
+        return self.node("scatter", [x, updates, *spread], x.shape, x.dtype, kind=kind)
+
+    def reduce(self, kind: str, x: Tensor, axes: Sequence[int], *, keepdims: bool = True) -> Tensor:
+        """Folds axes with add, mul, min or max."""
+        assert x.dtype != F16
+        real = tuple(sorted({axis for axis in axes if x.shape[axis] != 1}))
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+        result = self.node("reduce", [x], shape, x.dtype, kind=kind, axes=real) if real else x
+        return result if keepdims else self.reshape(result, [s for axis, s in enumerate(shape) if axis not in axes])
+
+    def scan(self, kind: str, x: Tensor, axis: int) -> Tensor:
+        """Running add, mul, min or max, each element included."""
+        return self.node("scan", [x], x.shape, x.dtype, kind=kind, axis=axis)
+
+    def argsort(self, x: Tensor, count: Dim, *, descending: bool = False) -> Tensor:
+        """The first `count` indices that sort the last axis. Equal elements keep their order."""
+        inside = dims.all_of(dims.at_most(0, count), dims.at_most(count, x.shape[-1]))
+        self.check(inside, "cannot take {} of {} elements", count, x.shape[-1])
+        return self.node("argsort", [x], (*x.shape[:-1], count), I64, descending=descending)
+
+    def contract(self, a: Tensor, b: Tensor, *, batch: int = 0, depth: int = 1) -> Tensor:
+        """`[batch..., rows..., depth...] x [batch..., depth..., n] -> [batch..., rows..., n]`, without broadcasting."""
+        assert a.dtype == b.dtype
+        assert b.rank == batch + depth + 1
+        rows = a.shape[batch : a.rank - depth]
+        pairs = zip(a.shape[:batch] + a.shape[a.rank - depth :], b.shape[:-1], strict=True)
+        shared = [self.same_size(*pair, "it multiplies along axes of sizes {} and {}") for pair in pairs]
+        a = self.with_shape(a, (*shared[:batch], *rows, *shared[batch:]))
+        b = self.with_shape(b, (*shared, b.shape[-1]))
+        return self.node("contract", [a, b], (*shared[:batch], *rows, b.shape[-1]), a.dtype, batch=batch, depth=depth)
+
+    def _check_sizes(self, sizes: Sequence[Dim]) -> None:
+        for size in sizes:
+            assert isinstance(size, int | Poly), f"{size!r} is no Dim"
+            self.check(dims.at_most(0, size), "size {} is negative", size)
+
+
+_MOST_PARTS = 16  # a kernel has a limited number of bindings
+
+
+def replaced(shape: Sequence[Dim], axis: int, size: Dim) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _repeats_statically(x: Tensor) -> bool:
+    return x.op == "broadcast" and all(own in (1, size) for own, size in zip(x.args[0].shape, x.shape, strict=True))
+
+
+def _is_lossless(source: DType, target: DType) -> bool:
+    return bool(np.can_cast(source, target)) and (source.kind == "f" or target.kind != "f" or source.itemsize < 8)

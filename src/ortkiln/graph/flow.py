@@ -1,0 +1,93 @@
+"""Builds control flow: a choice between two blocks, and a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ortkiln.graph import dims
+from ortkiln.graph.builder import Graph
+from ortkiln.graph.core import Block, Branch, DType, Loop, Tensor, VaryingSize, require
+from ortkiln.graph.dims import Atom, Dim
+
+
+class Iteration(NamedTuple):
+    """What one pass through a loop's body gives."""
+
+    carried: Sequence[Tensor]
+    stacked: Sequence[Tensor] = ()
+    proceed: Dim = 1
+
+
+def branch(
+    g: Graph, condition: Dim, then: Callable[[], Sequence[Tensor]], otherwise: Callable[[], Sequence[Tensor]]
+) -> list[Tensor]:
+    """The results of whichever function `condition` picks. Their sizes may differ, but not their ranks."""
+    if isinstance(condition, int):
+        return list(then() if condition else otherwise())
+    first_inner = g.new_symbol()
+    bodies = Block(), Block()
+    for body, build in zip(bodies, (then, otherwise), strict=True):
+        with g.inside(body):
+            body.results = list(build())
+    varying, types = [], []
+    for position, (a, b) in enumerate(zip(bodies[0].results, bodies[1].results, strict=True)):
+        require(a.rank == b.rank, f"its branches give ranks {a.rank} and {b.rank}; they must be equal")
+        require(a.dtype == b.dtype, f"its branches give types {a.dtype} and {b.dtype}")
+        shape = list(a.shape)
+        for axis, size in enumerate(a.shape):
+            if size != b.shape[axis] or _made_since(first_inner, size):
+                varying.append(VaryingSize(position, axis, g.new_symbol()))
+                shape[axis] = varying[-1].outer.dim
+        types.append((shape, a.dtype))
+    return _results(g, g.effect("if", (), flow=Branch(condition, bodies, tuple(varying))), types)
+
+
+def loop(
+    g: Graph,
+    trips: Dim,
+    initial: Sequence[Tensor],
+    step: Callable[[Dim, Sequence[Tensor]], Iteration],
+    enter: Dim = 1,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Runs `step(index, carried)` up to `trips` times. Returns the last carried values and the stacked ones.
+
+    `step` is called again whenever a carried size turns out to vary. Stacked values must keep one shape.
+    """
+    changing: set[tuple[int, int]] = set()
+    while True:
+        index = g.new_symbol()
+        inner = {place: g.new_symbol() for place in sorted(changing)}
+        with g.inside(Block()) as body:
+            for position, value in enumerate(initial):
+                shape = [inner[position, a].dim if (position, a) in inner else s for a, s in enumerate(value.shape)]
+                body.parameters.append(g.leaf("parameter", shape, value.dtype))
+            iteration = step(index.dim, body.parameters)
+        for position, (before, after) in enumerate(zip(body.parameters, iteration.carried, strict=True)):
+            require(before.rank == after.rank, f"a carried value's rank changes from {before.rank} to {after.rank}")
+            require(before.dtype == after.dtype, f"a carried value's type changes to {after.dtype}")
+            changing.update((position, axis) for axis, size in enumerate(before.shape) if size != after.shape[axis])
+        if len(changing) == len(inner):
+            break
+    body.results = [*iteration.carried, *iteration.stacked]
+    stacked_sizes = [size for value in iteration.stacked for size in value.shape]
+    require(not _made_since(index, *stacked_sizes), "the shape of a per-iteration output may change between iterations")
+
+    count = g.new_symbol()
+    varying = tuple(VaryingSize(*place, g.new_symbol(), atom) for place, atom in inner.items())
+    types = [(list(value.shape), value.dtype) for value in initial]
+    for size in varying:
+        types[size.position][0][size.axis] = size.outer.dim
+    length = dims.maximum(trips, 0) * enter if iteration.proceed == 1 else count.dim
+    types += [([length, *value.shape], value.dtype) for value in iteration.stacked]
+    flow = Loop(trips, enter, iteration.proceed, index, count, (body,), varying)
+    results = _results(g, g.effect("loop", initial, flow=flow), types)
+    return results[: len(initial)], results[len(initial) :]
+
+
+def _results(g: Graph, owner: Tensor, types: Sequence[tuple[list[Dim], DType]]) -> list[Tensor]:
+    return [g.node("result", [owner], shape, dtype, position=position) for position, (shape, dtype) in enumerate(types)]
+
+
+def _made_since(first: Atom, *sizes: Dim) -> bool:
+    return any(not atom < first for atom in dims.symbols_of(sizes))

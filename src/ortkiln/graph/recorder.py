@@ -1,0 +1,228 @@
+"""The bookkeeping beneath the graph builder: blocks, common subexpressions, symbols and run-time checks."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from ortkiln.graph import dims
+from ortkiln.graph.core import BOOL, EFFECTS, I64, MAX_RANK, Block, Check, Declined, DType, Failure, Tensor, require
+from ortkiln.graph.dims import Atom, Dim, Poly, Shape
+from ortkiln.graph.evaluate import EVALUATED, constant_value, evaluate
+from ortkiln.graph.folding import SMALL, fold_sizes, has_static_attributes, is_small, known_sizes, object_array
+
+if TYPE_CHECKING:
+    from ortkiln.graph.builder import Graph
+
+
+class Recorder:
+    def __init__(self, *, optimistic: bool = True) -> None:
+        self.optimistic = optimistic  # whether `assume` may assume
+        self.origin = ""
+        self.main = self.block = Block()
+        self.input_symbols: list[Atom] = []
+        self.failures: list[Failure] = []
+        self.equalities: list[tuple[Dim, Dim]] = []  # those that every run must satisfy
+        self.checks_sizes = True  # off while rewriting, which makes no tensor much larger
+        self._seen: ChainMap[Hashable, Tensor | None] = ChainMap()
+        self._symbol_count = 0
+
+    def new_symbol(self, low: int = 0, high: int = dims.MAX_SIZE) -> Atom:
+        self._symbol_count += 1
+        return dims.symbol(f"s{self._symbol_count:06}", low, high)  # names sort by age
+
+    def input_size(self) -> Dim:
+        """A new size that the caller gives with each run."""
+        self.input_symbols.append(self.new_symbol())
+        return self.input_symbols[-1].dim
+
+    def is_early(self, *sizes: Dim) -> bool:
+        """Whether these follow from the inputs' shapes, and so are known before the program runs."""
+        return dims.symbols_of(sizes).issubset(self.input_symbols)
+
+    def leaf(self, op: str, shape: Sequence[Dim], dtype: DType, content: Any = None) -> Tensor:
+        require(len(shape) <= MAX_RANK, f"a tensor has rank {len(shape)}; the limit is {MAX_RANK}")
+        return Tensor(cast("Graph", self), op, (), {}, tuple(shape), dtype, self.origin, op == "constant", content)
+
+    def input(self, shape: Sequence[Dim], dtype: DType) -> Tensor:
+        self.main.parameters.append(self.leaf("input", shape, dtype))
+        return self.main.parameters[-1]
+
+    def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
+        """A NumPy value as a tensor. A large array is not copied."""
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, dtype)
+        if array.size > SMALL:
+            return self.leaf("constant", array.shape, array.dtype, array)
+        key = (array.dtype, array.shape, array.tobytes())
+        found = self._seen.get(key)
+        if found is None:
+            found = self._seen.maps[-1][key] = self.leaf("constant", array.shape, array.dtype, array)
+        return found
+
+    def from_sizes(self, sizes: Dim | Sequence[Dim], dtype: DType = I64) -> Tensor:
+        """A scalar or a vector that holds symbolic sizes."""
+        if isinstance(sizes, int | Poly):
+            return self._from_content(object_array([sizes], ()), dtype)
+        return self._from_content(object_array(sizes, (len(sizes),)), dtype)
+
+    def _from_content(self, content: Any, dtype: DType) -> Tensor:
+        if not any(isinstance(item, Poly) for item in content.flat):
+            wrapped = [int(item) % 2**64 for item in content.flat]
+            return self.constant(np.array(wrapped, np.uint64).reshape(content.shape).astype(dtype))
+        key = ("dims", dtype, content.shape, *content.flat)
+        found = self._seen.get(key)
+        if found is None:
+            found = self._seen[key] = self.leaf("dims", content.shape, dtype, content)
+            self.block.nodes.append(found)
+        return found
+
+    def node(self, op: str, args: Sequence[Tensor], shape: Sequence[Dim], dtype: DType, **attrs: Any) -> Tensor:
+        """Adds a node, unless it folds or exists already. It checks nothing about the operands."""
+        shape = tuple(shape)
+        key = _key(op, args, attrs, shape, dtype)
+        if (found := self._seen.get(key)) is not None:
+            return found
+        static = all(isinstance(dim, int) for dim in shape) and has_static_attributes(attrs)
+        constant = static and op in EVALUATED and all(arg.is_constant for arg in args)
+        # An iota stays visible as one, because an index that is an iota makes a gather contiguous.
+        keeps_iota = op == "iota" or (op == "reshape" and args[0].op == "iota")
+        if constant and not keeps_iota and is_small(shape) and all(is_small(arg.shape) for arg in args):
+            return self.constant(evaluate(op, [constant_value(arg) for arg in args], attrs, shape, dtype))
+        if (content := fold_sizes(op, args, attrs, shape, dtype)) is not None:
+            return self._from_content(content, dtype)
+        if self.checks_sizes:
+            self._check_fit(shape)
+        tensor = self.leaf(op, shape, dtype)
+        tensor.args, tensor.attrs, tensor.is_constant = tuple(args), attrs, constant
+        return self.keep(tensor)
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """Appends a node to the current block, or returns its equal if there is one."""
+        if tensor.op != "dims":
+            key = _key(tensor.op, tensor.args, tensor.attrs, tensor.shape, tensor.dtype)
+            if (found := self._seen.get(key)) is not None:
+                return found
+            self._seen[key] = tensor
+        self.block.nodes.append(tensor)
+        return tensor
+
+    def _check_fit(self, shape: Shape) -> None:
+        if shape not in self._seen:
+            self._seen[shape] = None
+            if self.is_early(*shape):  # Python evaluates these, without overflow
+                fits = dims.at_most(dims.product(shape), dims.MAX_SIZE)
+            else:
+                fits = dims.fits(shape)
+            self.check(fits, "a tensor of shape {} is too large", shape)
+
+    def effect(self, op: str, args: Sequence[Tensor], **attrs: Any) -> Tensor:
+        assert op in EFFECTS
+        return self.node(op, args, (), BOOL, **attrs)
+
+    def check(self, condition: Dim, message: str, *values: Dim | Shape, assumed: bool = False) -> None:
+        """Makes a run fail, naming the node, unless `condition` holds. `message` has a `{}` for each value."""
+        if condition == 0:
+            raise Declined(message.format(*(describe(value) for value in values)))
+        if condition != 1 and ("check", condition) not in self._seen:
+            self._seen["check", condition] = None
+            self.failures.append(Failure(self.origin, message, values, assumed))
+            self.effect("check", (), check=Check(condition, len(self.failures) - 1))
+
+    def assume(self, condition: Dim) -> bool:
+        """Whether the rule may go on as if `condition` held. Use it only for what nearly always holds.
+
+        A run for which it does not hold is repeated by a program that was built with the answer False.
+        """
+        if isinstance(condition, int) or not self.optimistic:
+            return condition == 1
+        self.check(condition, "an assumption about sizes does not hold", assumed=True)
+        return True
+
+    def same_size(self, a: Dim, b: Dim, message: str = "sizes {} and {} must be equal") -> Dim:
+        """Checks that two sizes are equal, and returns the simpler."""
+        if a == b:
+            return a
+        self.check(dims.equal(a, b), message, a, b)
+        if self.block is self.main:
+            self.equalities.append((a, b))
+        return min(a, b, key=_complexity)
+
+    def verify(self, wrong: Tensor, message: str) -> None:
+        """Makes a run fail, naming the node, if any element of a bool tensor is true. The run goes on until then."""
+        assert wrong.dtype == BOOL
+        if (known := known_sizes(wrong)) is not None:
+            self.check(1 - dims.any_of(*known.flat), message)
+        elif wrong.is_constant:
+            require(not constant_value(wrong).any(), message)
+        elif ("verify", wrong) not in self._seen:
+            self._seen["verify", wrong] = None
+            self.failures.append(Failure(self.origin, message))
+            self.effect("verify", [wrong], failure=len(self.failures) - 1)
+
+    def sizes(self, tensor: Tensor, low: int = dims.INT64_MIN, high: int = dims.INT64_MAX) -> list[Dim]:
+        """The elements of a small integer or bool tensor, flat, for use in shapes.
+
+        Where they come from data, the program waits for them. `low` and `high` must hold by construction.
+        """
+        assert tensor.dtype.kind in "iub"
+        if tensor.is_constant:
+            return [int(item) for item in constant_value(tensor).flat]
+        if (known := known_sizes(tensor)) is not None:
+            return list(known.flat)
+        require(is_small(tensor.shape), f"it takes sizes from a tensor of shape {describe(tensor.shape)}")
+        found = self._seen.get(("read", tensor))
+        if found is None:
+            low, high = (0, 1) if tensor.dtype == BOOL else (low, high)
+            symbols = tuple(self.new_symbol(low, high) for _ in range(dims.estimate(tensor.size)))
+            wide = tensor if tensor.dtype == I64 else self.node("cast", [tensor], tensor.shape, I64)
+            found = self._seen["read", tensor] = self.effect("read", [wide], symbols=symbols)
+        return [atom.dim for atom in found.attrs["symbols"]]
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[Block]:
+        """Nodes go to `block` meanwhile, and are not reused outside it."""
+        outer = self.block, self._seen
+        self.block, self._seen = block, self._seen.new_child()
+        try:
+            yield block
+        finally:
+            self.block, self._seen = outer
+
+    def forget(self) -> None:
+        """Stops reusing the nodes made so far, as before they are reordered or dropped."""
+        self._seen = ChainMap()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Undoes what was added meanwhile if an exception passes."""
+        seen = self._seen.maps[0]
+        marks = len(self.block.nodes), len(self.equalities), len(seen)
+        try:
+            yield
+        except Exception:
+            del self.block.nodes[marks[0] :], self.equalities[marks[1] :]
+            while len(seen) > marks[2]:
+                seen.popitem()
+            raise
+
+
+def _key(op: str, args: Sequence[Tensor], attrs: Any, shape: Shape, dtype: DType) -> Hashable:
+    return (op, tuple(args), tuple(attrs.values()), shape, dtype)
+
+
+def _complexity(dim: Dim) -> tuple[int, int, str]:
+    atoms = list(dims.atoms_of(dim))
+    return sum(atom.kind != "symbol" for atom in atoms), len(atoms), repr(dim)
+
+
+def describe(value: Dim | Shape) -> str:
+    """A size or a shape for a message, with a question mark for what is not known."""
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(describe, value))}]"
+    return str(value) if isinstance(value, int) else "?"

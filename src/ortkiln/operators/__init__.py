@@ -1,0 +1,1 @@
+"""ONNX operators, decomposed into core operators. One module for each family."""

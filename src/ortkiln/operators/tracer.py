@@ -1,0 +1,201 @@
+"""Lowers a source graph node by node, inferring symbolic shapes on the way."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from ortkiln.graph import dims
+from ortkiln.graph.builder import Graph
+from ortkiln.graph.core import Declined, Tensor, require
+from ortkiln.graph.dims import Atom, Dim, Shape
+from ortkiln.graph.source import DeclaredShape, SourceGraph, SourceNode
+from ortkiln.operators import storage
+from ortkiln.operators.registry import find_rule
+from ortkiln.operators.rule import Node
+
+MAX_NESTING = 16
+INTERNAL_ERROR = "ortkiln has a bug in the rule for this node"
+
+
+@dataclass
+class Trace:
+    """A source graph in core operators. Unless nodes were declined, `graph` computes its outputs from its inputs."""
+
+    graph: Graph
+    declined: dict[int, str] = field(default_factory=dict)  # reasons by node id
+    shapes: dict[str, Shape] = field(default_factory=dict)  # of every value whose rank is known
+    nodes: dict[int, list[Tensor]] = field(default_factory=dict)  # what each node became
+
+
+class _Scope:
+    """The values of a graph or of a subgraph."""
+
+    def __init__(self, g: Graph, source: SourceGraph, values: MutableMapping[str, Tensor], depth: int = 0) -> None:
+        self.g, self.source, self.values, self.depth = g, source, values, depth
+        self._constants: dict[str, Tensor] = {}
+
+    def read(self, name: str) -> Tensor:
+        if name in self.source.constants:
+            data = self.source.constants[name]
+            storage.compute_type(data.type)
+            if name not in self._constants:
+                self._constants[name] = self.g.constant(data.array)
+            return storage.widen(self.g, self._constants[name], data.type, data.shape)
+        storage.compute_type(self.source.values[name].type)
+        require(name in self.values, f"the rank of {name!r} is unknown")
+        return self.values[name]
+
+    def lower(self, node: SourceNode) -> None:
+        rule = find_rule(node)
+        operands = [self.read(name) if name else None for name in node.inputs]
+        inputs, outputs = (
+            tuple(self.source.values[name].type if name else None for name in names)
+            for names in (node.inputs, node.outputs)
+        )
+        wanted = {name: storage.compute_type(type_) for name, type_ in zip(node.outputs, outputs, strict=True) if name}
+        outer, self.g.origin = self.g.origin, f"{node.op_type} node {node.label!r}"
+        try:
+            results = rule.lower(self.g, operands, Node(node, inputs, outputs, self._subgraph))
+        finally:
+            self.g.origin = outer
+        given = {name: result for name, result in zip(node.outputs, results, strict=False) if result is not None}
+        for name, dtype in wanted.items():
+            require(name in given, f"its output {node.outputs.index(name)} is not supported")
+            assert given[name].dtype == dtype, f"output {name!r} is {given[name].dtype}, not {dtype}"
+        self.values.update({name: given[name] for name in wanted})
+
+    def _subgraph(self, source: SourceGraph, args: Sequence[Tensor]) -> list[Tensor]:
+        require(self.depth < MAX_NESTING, f"control flow is nested more than {MAX_NESTING} deep")
+        require(len(args) == len(source.inputs), f"its body has {len(source.inputs)} inputs, not {len(args)}")
+        values = ChainMap(dict(zip(source.inputs, args, strict=True)), self.values)
+        inner = _Scope(self.g, source, values, self.depth + 1)
+        for node in source.nodes:
+            try:
+                inner.lower(node)
+            except Declined as decline:
+                raise Declined(f"in its body, {node.op_type} node {node.label!r}: {decline}") from None
+        return [inner.read(name) for name in source.outputs]
+
+
+def trace(
+    source: SourceGraph,
+    input_shapes: Mapping[str, DeclaredShape | None] | None = None,
+    *,
+    optimistic: bool = True,
+    refused: Mapping[int, str] | None = None,
+) -> Trace:
+    """Lowers every node but the `refused`. What a declined node gives is treated like an input.
+
+    An optimistic trace assumes that sizes of one name are equal, and what `Graph.assume` is asked.
+    """
+    declared = {name: value.shape for name, value in source.values.items()} | dict(input_shapes or {})
+    first, places = _trace_once(source, declared, optimistic, refused or {}, {})
+    solved = _solve(first.graph) if optimistic and not first.declined else {}
+    if not solved:
+        return first
+    # Sizes that turned out equal are spelled alike from the start, so that more shapes cancel and more patterns match.
+    second, _ = _trace_once(source, declared, optimistic, refused or {}, _by_place(places, solved))
+    return first if second.declined else second
+
+
+_Place = tuple[str, int]  # a value's name and an axis
+
+
+def _by_place(places: Mapping[_Place, Dim], solved: Mapping[Atom, Dim]) -> dict[_Place, Dim]:
+    return {place: dims.substitute(size, solved) for place, size in places.items()}
+
+
+def _solve(g: Graph) -> dict[Atom, Dim]:
+    """Input sizes that follow from the other ones, as sums of them."""
+    solved: dict[Atom, Dim] = {}
+    for a, b in g.equalities:
+        zero = dims.substitute(a - b, solved)
+        if not g.is_early(zero) or any(atom.kind != "symbol" for atom in dims.atoms_of(zero)):
+            continue
+        for atom in sorted(dims.symbols_of([zero]), reverse=True):
+            sign = dims.terms_of(zero).get((atom,), 0)
+            value = atom.dim - zero * sign
+            if abs(sign) == 1 and atom not in dims.symbols_of([value]) and dims.bounds(value)[0] >= 0:
+                solved = {other: dims.substitute(size, {atom: value}) for other, size in solved.items()}
+                solved[atom] = value
+                break
+    return solved
+
+
+def _trace_once(
+    source: SourceGraph,
+    declared: Mapping[str, DeclaredShape | None],
+    optimistic: bool,
+    refused: Mapping[int, str],
+    known: Mapping[_Place, Dim],
+) -> tuple[Trace, dict[_Place, Dim]]:
+    result = Trace(g := Graph(optimistic=optimistic))
+    scope = _Scope(g, source, {})
+    places: dict[_Place, Dim] = {}
+    named: dict[str, Dim] = {}
+
+    def receive(name: str, *, is_input: bool) -> None:
+        element, shape = source.values[name].type, declared[name]
+        if element is None or shape is None:
+            return
+        sizes: list[Dim] = []
+        for axis, size in enumerate(shape):
+            if isinstance(size, int):
+                sizes.append(size)
+            elif optimistic and size in named:
+                sizes.append(named[size])
+            else:
+                sizes.append(g.input_size())
+                if size:
+                    named[size] = sizes[-1]
+            if is_input:
+                places[name, axis] = sizes[-1]
+                sizes[-1] = known.get((name, axis), sizes[-1])
+        result.shapes[name] = tuple(sizes)
+        with suppress(Declined):  # the nodes that read it give the reason
+            storage.compute_type(element)
+            stored = g.input(storage.stored_shape(element, tuple(sizes)), element.storage)
+            scope.values[name] = storage.widen(g, stored, element, tuple(sizes))
+
+    for name in _received(source):
+        receive(name, is_input=True)
+    for node in source.nodes:
+        start = len(g.main.nodes)
+        reason = refused.get(node.id) or _attempt(scope, node)
+        if reason:
+            result.declined[node.id] = reason
+        result.nodes[node.id] = g.main.nodes[start:]
+        for name in filter(None, node.outputs):
+            if reason:
+                receive(name, is_input=False)
+            else:
+                result.shapes[name] = scope.values[name].shape
+    for name in source.outputs:
+        element = source.values[name].type
+        if name in scope.values and element:
+            g.main.results.append(storage.narrow(g, scope.values[name], element))
+    return result, places
+
+
+def _received(source: SourceGraph) -> list[str]:
+    """The inputs, and for a subgraph the outer values that it reads."""
+    made = {name for node in source.nodes for name in node.outputs}
+    read = (name for node in source.nodes for name in node.reads())
+    return [
+        name for name in dict.fromkeys([*source.inputs, *read]) if name not in made and name not in source.constants
+    ]
+
+
+def _attempt(scope: _Scope, node: SourceNode) -> str | None:
+    """Lowers a node, or says why not."""
+    try:
+        with scope.g.transaction():
+            scope.lower(node)
+    except Declined as decline:
+        return str(decline)
+    except Exception as error:
+        return f"{INTERNAL_ERROR}: {error!r}"
+    return None

@@ -1,0 +1,91 @@
+"""Processors that we compile for, and the instruction sets that kernels are generated from."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass
+from functools import cache
+
+from ortkiln.errors import OptionError
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """What a kernel generator needs to know of a vector unit."""
+
+    name: str
+    lanes: int  # float32 elements in a register
+    registers: int
+    tile_vectors: int  # the width of the microkernel's tile
+
+    @property
+    def tile_rows(self) -> int:
+        """As many as leave a register for each loaded vector and one for a broadcast, up to 8 row pointers."""
+        return min((self.registers - self.tile_vectors - 1) // self.tile_vectors, 8)
+
+    @property
+    def tile_columns(self) -> int:
+        return self.tile_vectors * self.lanes
+
+
+AVX512 = InstructionSet("avx512", lanes=16, registers=32, tile_vectors=3)
+AVX2 = InstructionSet("avx2", lanes=8, registers=16, tile_vectors=2)
+NEON = InstructionSet("neon", lanes=4, registers=32, tile_vectors=3)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A level of an architecture. Code depends on nothing finer, so machines of one level can share a cache."""
+
+    name: str
+    architecture: str  # as in LLVM's target triples
+    cpu: str  # LLVM's name
+    isa: InstructionSet | None  # without one, fused operators run in their portable form
+    needs: frozenset[str] = frozenset()  # the host's feature flags, as archspec names them
+    features: str = ""
+
+    @property
+    def lanes(self) -> int:
+        return self.isa.lanes if self.isa else 4
+
+    @property
+    def runs_here(self) -> bool:
+        return self.architecture == _host_architecture() and self.needs <= _host_features()
+
+
+_V2 = frozenset({"ssse3", "sse4_1", "sse4_2", "popcnt"})
+_V3 = _V2 | {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+# The best of each architecture comes first.
+TARGETS = (
+    Target("x86-64-v4", "x86_64", "x86-64-v4", AVX512, _V4),
+    Target("x86-64-v3", "x86_64", "x86-64-v3", AVX2, _V3),
+    Target("x86-64-v2", "x86_64", "x86-64-v2", None, _V2),
+    Target("x86-64", "x86_64", "x86-64", None),
+    Target("aarch64", "aarch64", "generic", NEON, features="+neon,+reserve-x18"),
+    Target("riscv64", "riscv64", "generic-rv64", None, features="+m,+a,+f,+d,+c"),
+)
+
+
+def _host_architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+@cache
+def _host_features() -> frozenset[str]:
+    import archspec.cpu.detect
+
+    return frozenset(archspec.cpu.detect.detected_info().features)
+
+
+def find_target(name: str) -> Target:
+    """The target of this name, or for `host` the best that this machine runs."""
+    for target in TARGETS:
+        if target.runs_here if name == "host" else target.name == name.replace("_", "-"):
+            return target
+    names = ", ".join(target.name for target in TARGETS)
+    if name == "host":
+        raise OptionError(f"this processor ({platform.machine()}) is none of {names}")
+    raise OptionError(f"option 'target_cpu' is {name!r}; it must be host or one of {names}")

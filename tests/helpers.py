@@ -1,0 +1,85 @@
+"""Builds small models, and compares our sessions with the CPU provider's."""
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime as ort
+from onnx import numpy_helper
+
+import ortkiln
+from ortkiln.operators.tracer import INTERNAL_ERROR
+from ortkiln.planner.report import observe
+
+# Relative and absolute. Everything else is compared exactly.
+TOLERANCES = {np.dtype("f2"): (1e-2, 1e-3), np.dtype("f4"): (1e-4, 1e-5), np.dtype("f8"): (1e-9, 1e-12)}
+
+
+def parse(text, opset=21, **weights):
+    """A model from ONNX's text syntax. The keywords become initializers."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1]>\n{text}')
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items())
+    return model
+
+
+def normal(rng, *shape, dtype=np.float32):
+    return np.asarray(rng.standard_normal(shape), dtype)
+
+
+def _options(optimize):
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = 1
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return options
+
+
+def _source(model):
+    return model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+
+
+def cpu_session(model, *, optimize=False):
+    return ort.InferenceSession(_source(model), _options(optimize), providers=["CPUExecutionProvider"])
+
+
+def our_session(model, *, fallback=False, optimize=False, driver="local-task", **provider_options):
+    """A session with its plan as `.plan`. Unless `fallback` is set, it exists only if we run every node."""
+    ortkiln.register()
+    options = _options(optimize)
+    [device] = [d for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == driver]
+    options.add_provider_for_devices([device], {"threads": "2"} | {k: str(v) for k, v in provider_options.items()})
+    if not fallback:
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    with observe() as plan:
+        try:
+            session = ort.InferenceSession(_source(model), options, enable_fallback=False)
+        except Exception as error:
+            error.add_note(f"declined: {plan.declined}")
+            raise
+    assert not any(INTERNAL_ERROR in decline.reason for decline in plan.declined), plan.declined
+    session.plan = plan
+    return session
+
+
+def assert_same(actual, expected, tolerance=None):
+    """Compares two lists of outputs. NaN equals NaN."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        if theirs.dtype in TOLERANCES:
+            rtol, atol = tolerance or TOLERANCES[theirs.dtype]
+            np.testing.assert_allclose(ours, theirs, rtol, atol)
+        else:
+            np.testing.assert_array_equal(ours, theirs)
+
+
+def assert_matches_reference(model, *feeds, tolerance=None, options=None, **feed):
+    """Runs each feed on one session without CPU fallback, and returns its plan. `options` go to `our_session`."""
+    ours, reference = our_session(model, **(options or {})), cpu_session(model)
+    for inputs in feeds or [feed]:
+        assert_same(ours.run(None, inputs), reference.run(None, inputs), tolerance)
+    return ours.plan
+
+
+def declines(model):
+    """Why each node that we leave to the CPU provider is left, by operator."""
+    return {decline.op_type: decline.reason for decline in our_session(model, fallback=True).plan.declined}
