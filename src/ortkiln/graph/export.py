@@ -101,5 +101,6 @@ def _with_raw_text(value: Any) -> Any:
 def _list_type(node: SourceNode, name: str) -> Any:
     """The type of an empty list, which only the operator's schema knows."""
     if onnx.defs.has(node.op_type, node.version, node.domain):
-        return onnx.defs.get_schema(node.op_type, node.version, node.domain).attributes[name].type.name
+        kind: Any = onnx.defs.get_schema(node.op_type, node.version, node.domain).attributes[name].type
+        return int(kind)
     return onnx.AttributeProto.INTS
