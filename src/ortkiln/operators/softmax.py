@@ -1,6 +1,8 @@
-"""Softmax and its relatives."""
+"""Softmax and LogSoftmax."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 from ortkiln.graph import dims, fused
 from ortkiln.graph.builder import Graph
@@ -10,10 +12,23 @@ from ortkiln.operators.rule import Family, Node
 
 lowers = Family()
 
+_FIRST_WITH_ONE_AXIS = 13  # earlier versions treat all axes from `axis` on as one
+
 
 @lowers("Softmax", versions=(1, 11, 13))
 def softmax(g: Graph, x: Tensor, *, axis: int, node: Node) -> Tensor:
     axis = common.normalize_axis(axis, x.rank)
-    if node.version < 13 or axis == x.rank - 1:
+    if node.version < _FIRST_WITH_ONE_AXIS or axis == x.rank - 1:
         return g.reshape(fused.softmax(g, g.reshape(x, (*x.shape[:axis], dims.product(x.shape[axis:])))), x.shape)
     return fused.softmax_along(g, x, axis)
+
+
+@lowers("LogSoftmax", versions=(1, 11, 13))
+def log_softmax(g: Graph, x: Tensor, *, axis: int, node: Node) -> Tensor:
+    axis = common.normalize_axis(axis, x.rank)
+    return log_softmax_over(g, x, range(axis, x.rank) if node.version < _FIRST_WITH_ONE_AXIS else [axis])
+
+
+def log_softmax_over(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
+    shifted = x - g.reduce("max", x, axes)
+    return shifted - g.apply("log", g.reduce("add", g.apply("exp", shifted), axes))

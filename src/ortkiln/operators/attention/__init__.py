@@ -1,0 +1,1 @@
+"""Attention operators and rotary embeddings. All softmax attention goes through `core.attend`."""

@@ -1,0 +1,134 @@
+"""GroupQueryAttention of `com.microsoft`, which ONNX Runtime GenAI's model builder emits."""
+
+from __future__ import annotations
+
+from ortkiln.graph import dims
+from ortkiln.graph.builder import Graph, replaced
+from ortkiln.graph.core import I64, Declined, Tensor, require
+from ortkiln.graph.dims import Dim
+from ortkiln.operators import common
+from ortkiln.operators.attention import core, rotary
+from ortkiln.operators.attention.core import BATCH, HEADS, KEYS, LENGTH, QUERIES
+from ortkiln.operators.rule import MICROSOFT, Family
+
+lowers = Family()
+
+
+@lowers("GroupQueryAttention", versions=(1,), domain=MICROSOFT)
+def group_query_attention(
+    g: Graph,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    past_key: Tensor | None,
+    past_value: Tensor | None,
+    last_positions: Tensor,
+    total_length: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    bias: Tensor | None = None,
+    head_sink: Tensor | None = None,
+    *further: Tensor | None,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: int = 1,
+    do_rotary: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    local_window_size: int = -1,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+    rotary_interleaved: int = 0,
+    scale: float = 0.0,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = -1,
+    softcap: float = 0.0,
+) -> list[Tensor]:
+    require(k_quant_type == v_quant_type == "NONE" and not kv_cache_bit_width, "a quantized cache is not supported")
+    require(not further, "cache scales, weights that normalize queries and keys, and query_seqlens are not supported")
+    require(not sliding_window_cache, "sliding_window_cache is not supported")
+    require(not qk_output, "qk_output is not supported")
+    require(causal or local_window_size < 0, "it has a local window but is not causal")
+    require((past_key is None) == (past_value is None), "it needs past keys and past values, or neither")
+    require(total_length.size == 1, "total_sequence_length must be one number")
+    q, k, v = _heads(g, q, k, v, num_heads, kv_num_heads)
+    batch, _, length, _ = q.shape
+    [total] = g.sizes(total_length)
+    capacity = _capacity(g, past_key, length, total)
+
+    # A prompt starts at 0 and may be padded on the right. Otherwise the new tokens end each sequence.
+    is_prompt = dims.equal(total, length)
+    counts = g.cast(g.reshape(last_positions, (batch, 1, 1, 1)), I64) + 1
+    starts = (counts - length) * (1 - is_prompt)
+    g.verify((counts < 1) | (counts > capacity) | (starts < 0), "seqlens_k is out of range")
+    positions = starts + g.iota(length, QUERIES, 4)
+
+    if do_rotary:
+        if cos is None or sin is None:
+            raise Declined("it has do_rotary but no cosine and sine caches")
+        angles = rotary.look_up(g, cos, sin, _rotary_positions(g, positions, position_ids, is_prompt))
+        q, k = (rotary.rotate(g, x, *angles, interleaved=bool(rotary_interleaved)) for x in (q, k))
+    present = [_updated(g, past, new, starts, capacity) for past, new in ((past_key, k), (past_value, v))]
+
+    # A buffer of fixed size may be far longer than the sequences in it. All layers share this one wait.
+    longest = g.reduce("max", counts, [BATCH])
+    keys = dims.minimum(g.sizes(g.maximum(longest, 0), low=0, high=2**31)[0], capacity)
+    key = g.iota(keys, KEYS, 4)
+    visible = key < (g.minimum(positions + 1, counts) if causal else counts)
+    if local_window_size >= 0:
+        visible = visible & (positions - key < local_window_size)
+    if bias is not None:
+        require(bias.rank == 4, f"its attention bias has rank {bias.rank}; it must be 4")
+        bias = g.slice(g.with_shape(bias, (*bias.shape[:2], length, total)), KEYS, 0, keys)
+    sink = g.constant(0, q.dtype) if smooth_softmax == 1 else None
+    if head_sink is not None:
+        sink = common.along(g, g.with_shape(head_sink, [num_heads]), HEADS, 4)
+    k, v = (g.slice(cache, LENGTH, 0, keys) for cache in present)
+    y, _ = core.attend(g, q, k, v, scale=scale or None, softcap=softcap, bias=bias, visible=visible, sink=sink)
+    if local_window_size >= 0:  # the window of a padding token may hold no key
+        y = g.where(g.maximum(positions + 1 - counts, 0) < local_window_size, y, 0)
+    return [core.merge_heads(g, y), *present]
+
+
+def _heads(g: Graph, q: Tensor, k: Tensor | None, v: Tensor | None, heads: int, kv_heads: int) -> list[Tensor]:
+    if k is None or v is None:
+        require(k is v, "it needs keys and values, or neither")
+        return core.split(g, core.split_heads(g, q, heads + 2 * kv_heads), HEADS, [heads, kv_heads, kv_heads])
+    q = core.split_heads(g, q, heads)
+    shape = replaced(q.shape, HEADS, kv_heads)
+    return [q, *(g.with_shape(core.split_heads(g, x, kv_heads), shape) for x in (k, v))]
+
+
+def _capacity(g: Graph, past: Tensor | None, length: Dim, total: Dim) -> Dim:
+    """The length of the present cache, which either grows by the new tokens or is a buffer of fixed size."""
+    require(past is None or past.rank == 4, "its past must have rank 4")
+    held = 0 if past is None else past.shape[LENGTH]
+    fits = dims.any_of(dims.equal(total, held + length), dims.at_most(total, held))
+    valid = dims.all_of(fits, dims.less(0, length), dims.at_most(length, total))
+    g.check(valid, "total_sequence_length {} does not fit {} new tokens and a past of {}", total, length, held)
+    return dims.maximum(held, total)
+
+
+def _rotary_positions(g: Graph, positions: Tensor, given: Tensor | None, is_prompt: Dim) -> Tensor:
+    batch, _, length, _ = positions.shape
+    if given is None:
+        return g.reshape(positions, (batch, length))
+    given = g.with_shape(given, (batch, length))
+    # In a prompt, the CPU provider counts on from the very first id.
+    counted = g.slice(g.slice(given, 0, 0, 1), 1, 0, 1) + g.iota(length, 1, 2)
+    return g.where(g.equal(g.tensor(is_prompt, I64), 1), counted, given)
+
+
+def _updated(g: Graph, past: Tensor | None, new: Tensor, starts: Tensor, capacity: Dim) -> Tensor:
+    """Each sequence's past up to its start, then the new tokens, then zeros."""
+    offset = g.iota(capacity, LENGTH, 4) - starts
+    indices = [offset if axis == LENGTH else g.iota(size, axis, 4) for axis, size in enumerate(new.shape)]
+    present = g.where(offset < new.shape[LENGTH], g.gather(new, indices), 0)
+    if past is None:
+        return present
+    require(past.rank == 4 and past.dtype == new.dtype, "its past must have the rank and the type of its keys")
+    held = past.shape[LENGTH]
+    past = g.with_shape(past, replaced(new.shape, LENGTH, held))
+    return g.where(offset < 0, g.pad(past, [0] * 4, replaced([0] * 4, LENGTH, capacity - held)), present)

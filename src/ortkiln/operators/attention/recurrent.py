@@ -1,0 +1,71 @@
+"""LinearAttention, whose memory of earlier tokens is one matrix for each head."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ortkiln.graph import flow
+from ortkiln.graph.builder import Graph
+from ortkiln.graph.core import Tensor, require
+from ortkiln.graph.dims import Dim
+from ortkiln.operators import common
+from ortkiln.operators.attention import core
+from ortkiln.operators.attention.core import LENGTH
+from ortkiln.operators.rule import MICROSOFT, Family
+
+lowers = Family()
+
+# Whether each takes a decay, and whether it takes a rate.
+_UPDATE_RULES = {"linear": (False, False), "gated": (True, False), "delta": (False, True), "gated_delta": (True, True)}
+
+
+@lowers("LinearAttention", versions=(27,))
+@lowers("LinearAttention", versions=(1,), domain=MICROSOFT)
+def linear_attention(
+    g: Graph,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    past: Tensor | None = None,
+    decay: Tensor | None = None,
+    rate: Tensor | None = None,
+    *,
+    q_num_heads: int,
+    kv_num_heads: int,
+    chunk_size: int = 64,  # a hint that does not change the result
+    scale: float = 0.0,
+    state_window: int = 0,
+    update_rule: str = "gated_delta",
+) -> list[Tensor]:
+    require(not state_window, "state_window is not supported")
+    given = (decay is not None, rate is not None)
+    require(_UPDATE_RULES.get(update_rule) == given, f"its inputs are not those of update rule {update_rule!r}")
+    group = core.divided(g, q_num_heads, kv_num_heads, "query heads")
+    q = core.split_heads(g, q, q_num_heads)
+    batch, _, length, width = q.shape
+    shape = (batch, kv_num_heads, length, width)
+    k, v = g.with_shape(core.split_heads(g, k, kv_num_heads), shape), core.split_heads(g, v, kv_num_heads)
+    v = g.with_shape(v, (*shape[:3], v.shape[3]))
+    state_shape = (batch, kv_num_heads, width, v.shape[3])
+    kept = None if decay is None else g.apply("exp", g.broadcast(core.split_heads(g, decay, kv_num_heads), shape))
+    if rate is not None:
+        require(rate.rank == 3, f"its beta has rank {rate.rank}; it must be 3")
+        rate = g.broadcast(core.split_heads(g, rate, rate.shape[2]), (*shape[:3], 1))
+
+    def step(index: Dim, carried: Sequence[Tensor]) -> flow.Iteration:
+        def row(x: Tensor) -> Tensor:
+            return g.slice(x, LENGTH, index, 1)
+
+        def column(x: Tensor) -> Tensor:
+            return common.move_axis(g, row(x), -1, -2)
+
+        state = carried[0] if kept is None else carried[0] * column(kept)
+        update = row(v) if rate is None else (row(v) - g.contract(row(k), state, batch=2)) * row(rate)
+        state = state + column(k) * update
+        queries = g.reshape(row(q), (batch, kv_num_heads, group, width))
+        return flow.Iteration([state], [g.contract(queries, state, batch=2)])
+
+    initial = g.full(state_shape, 0, q.dtype) if past is None else g.with_shape(past, state_shape)
+    [present], [steps] = flow.loop(g, length, [initial], step)
+    y = g.reshape(common.move_axis(g, steps, 0, 1), (batch, length, q_num_heads * v.shape[3]))
+    return [y * (scale or core.inverse_root(g, q)), present]
