@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Declined, Tensor, require
@@ -15,6 +15,7 @@ from ortkiln.graph.source import ElementType, SourceGraph, SourceNode
 MICROSOFT = "com.microsoft"
 
 Results: TypeAlias = Tensor | Sequence[Tensor | None]
+Function = TypeVar("Function", bound=Callable[..., Results])
 
 
 @dataclass(frozen=True)
@@ -66,16 +67,14 @@ class Rule:
 class Family(list[Rule]):
     """The rules of one module. The module names it `lowers`, by which `registry.py` finds it."""
 
-    def __call__(
-        self, op_type: str, versions: Sequence[int], domain: str = ""
-    ) -> Callable[[Callable[..., Results]], Callable[..., Results]]:
+    def __call__(self, op_type: str, versions: Sequence[int], domain: str = "") -> Callable[[Function], Function]:
         """Makes a function the rule of an operator.
 
         After the graph, its positional parameters are the ONNX inputs, None where absent, and its keywords are the
         attributes. It raises `Declined` for what it cannot do exactly as ONNX Runtime's CPU provider does.
         """
 
-        def register(function: Callable[..., Results]) -> Callable[..., Results]:
+        def register(function: Function) -> Function:
             self.append(Rule(op_type, domain, tuple(versions), function))
             return function
 
