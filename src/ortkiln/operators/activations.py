@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import F32, F64, Tensor, require
+from ortkiln.graph.core import F32, Tensor, require
 from ortkiln.operators import common, storage
 from ortkiln.operators.elementwise import clamp
 from ortkiln.operators.rule import MICROSOFT, Family, Node
@@ -95,7 +95,7 @@ def mish(g: Graph, x: Tensor) -> Tensor:
 
 @lowers("Shrink", versions=(9,))
 def shrink(g: Graph, x: Tensor, *, bias: float, lambd: float) -> Tensor:
-    real = x if x.dtype == F64 else g.cast(x, F32)  # the CPU provider takes integers through float32
+    real = g.cast(x, F32)  # the CPU provider takes every type through float32
     return g.cast(g.where(real < -lambd, real + bias, g.where(real > lambd, real - bias, 0)), x.dtype)
 
 
