@@ -8,15 +8,18 @@ from ortkiln.graph.source import Array, ElementType, TensorData
 from ortkiln.provider.api import Pointer, api, check, ffi, get, shim
 
 _COPY_LIMIT = 1024  # bytes
+# The C API numbers types in the order in which it gained them, which for these is not ONNX's.
+_BY_NUMBER = {int(type): type for type in ElementType} | {
+    24: ElementType.UINT2,
+    25: ElementType.INT2,
+    26: ElementType.FLOAT8E8M0,
+}
 # Looked up once, because `view` runs for every tensor of every call.
-_TYPES = {int(type): (type, type.storage, type.per_byte > 1) for type in ElementType if type != ElementType.STRING}
+_TYPES = {n: (type, type.storage, type.per_byte > 1) for n, type in _BY_NUMBER.items() if type != ElementType.STRING}
 
 
 def element_type(number: int) -> ElementType | None:
-    try:
-        return ElementType(number)
-    except ValueError:
-        return None
+    return _BY_NUMBER.get(number)
 
 
 def view(tensor: Pointer) -> TensorData:
