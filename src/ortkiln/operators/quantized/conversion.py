@@ -1,0 +1,94 @@
+"""Operators that quantize or dequantize."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ortkiln.graph import dims
+from ortkiln.graph.builder import Graph
+from ortkiln.graph.core import F32, Tensor, require
+from ortkiln.graph.source import ElementType
+from ortkiln.operators import storage
+from ortkiln.operators.common import normalize_axis
+from ortkiln.operators.quantized import scaling
+from ortkiln.operators.rule import MICROSOFT, Family, Node
+
+lowers = Family()
+
+_VERSIONS = (10, 13, 19, 21, 23, 24, 25, 28)
+
+
+@lowers("QuantizeLinear", versions=_VERSIONS)
+@lowers("QuantizeLinear", versions=(1,), domain=MICROSOFT)
+def quantize_linear(
+    g: Graph,
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    node: Node,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Tensor:
+    """Like the CPU provider, it divides in float32 whatever `precision` says, and adds no zero point to floats."""
+    target = _output_type(node)
+    dtype = storage.compute_type(target)
+    require(precision != ElementType.DOUBLE, "it asks for a division in float64; float32 is the widest supported")
+    require(scale.dtype == F32, f"its scale is {scale.dtype}; it must be a float")
+
+    def convert(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        if dtype == F32:
+            return storage.rounded(g, x / scale, target, saturate=bool(saturate))
+        return scaling.quantize(g, x, scale, zero, storage.bit_width(target))
+
+    zero = g.full(scale.shape, 0, dtype) if zero is None else zero
+    return _with_parameters(g, convert, g.cast(x, F32), scale, zero, axis, block_size)
+
+
+@lowers("DequantizeLinear", versions=_VERSIONS)
+@lowers("DequantizeLinear", versions=(1,), domain=MICROSOFT)
+def dequantize_linear(
+    g: Graph,
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor | None = None,
+    *,
+    node: Node,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    if zero is not None and x.dtype == F32:
+        g.verify(~g.equal(zero, 0), "the zero point of a floating-point type must be 0")
+        zero = None
+    zero = g.full(scale.shape, 0, x.dtype) if zero is None else zero
+    real = _with_parameters(g, lambda *operands: scaling.dequantize(g, *operands), x, scale, zero, axis, block_size)
+    return storage.rounded(g, real, _output_type(node))
+
+
+@lowers("DynamicQuantizeLinear", versions=(11,))
+def dynamic_quantize_linear(g: Graph, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return scaling.quantize_dynamically(g, x)
+
+
+def _output_type(node: Node) -> ElementType:
+    [element] = node.output_types
+    assert element is not None
+    return element
+
+
+def _with_parameters(
+    g: Graph, function: Callable[..., Tensor], x: Tensor, scale: Tensor, zero: Tensor, axis: int, block: int
+) -> Tensor:
+    """Applies an elementwise function with a scale and a zero point per tensor, per axis or per block."""
+    require(block >= 0, f"block_size {block} is negative")
+    if scale.rank <= 1 and (scale.size == 1 or x.rank == 0 or (not block and not -x.rank <= axis < x.rank)):
+        return function(x, *scaling.per_tensor(g, scale, zero, zero.dtype))
+    axis = normalize_axis(axis, x.rank)
+    if block:
+        return scaling.blockwise(g, function, x, scale, zero, axis=axis, block=block)
+    g.check(dims.equal(scale.size, zero.size), "it has {} scales and {} zero points", scale.size, zero.size)
+    return function(x, *(scaling.per_axis(g, each, x.shape[axis], x.rank - 1 - axis) for each in (scale, zero)))

@@ -1,0 +1,100 @@
+"""Scales and zero points: their shapes, and the arithmetic between real and quantized values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ortkiln.graph import dims
+from ortkiln.graph.builder import Graph, replaced
+from ortkiln.graph.core import F32, I32, U8, DType, Tensor, require
+from ortkiln.graph.dims import Dim
+
+
+def single(g: Graph, x: Tensor, what: str) -> Tensor:
+    """A parameter of a whole tensor, as a scalar."""
+    g.check(dims.equal(x.size, 1), what + " has shape {}; it must be a single value", x.shape)
+    return g.reshape(x, ())
+
+
+def single_zero(g: Graph, zero: Tensor | None, dtype: DType) -> Tensor:
+    return g.constant(0, dtype) if zero is None else single(g, zero, "a zero point")
+
+
+def per_tensor(g: Graph, scale: Tensor, zero: Tensor | None, dtype: DType) -> tuple[Tensor, Tensor]:
+    return single(g, scale, "a scale"), single_zero(g, zero, dtype)
+
+
+def per_axis(g: Graph, parameter: Tensor, size: Dim, later_axes: int = 0) -> Tensor:
+    """A single value or a vector of `size`, shaped to broadcast along an axis that has `later_axes` after it."""
+    require(parameter.rank <= 1, f"a scale or zero point has rank {parameter.rank}; it must be a scalar or a vector")
+    if parameter.size == 1:
+        return g.reshape(parameter, ())
+    return g.reshape(g.broadcast(parameter, [size]), (size,) + (1,) * later_axes)
+
+
+def blockwise(
+    g: Graph, function: Callable[..., Tensor], x: Tensor, *parameters: Tensor, axis: int, block: int
+) -> Tensor:
+    """Applies an elementwise function to `x` and to parameters that change every `block` steps along an axis."""
+    size, before, after = x.shape[axis], x.shape[:axis], x.shape[axis + 1 :]
+    count = dims.ceil_div(size, block)
+    blocked = (*before, count, block, *after)
+    spread = [
+        g.reshape(g.with_shape(parameter, replaced(x.shape, axis, count)), replaced(blocked, axis + 1, 1))
+        for parameter in parameters
+    ]
+    if count * block == size:
+        return g.reshape(function(g.reshape(x, blocked), *spread), x.shape)
+    padded = [g.reshape(g.broadcast(parameter, blocked), (*before, count * block, *after)) for parameter in spread]
+    return function(x, *(g.slice(parameter, axis, 0, size) for parameter in padded))
+
+
+def limits(dtype: DType, bits: int | None = None) -> tuple[int, int]:
+    """The least and the greatest value of an integer type, or of its lowest bits."""
+    unused = 8 * dtype.itemsize - bits if bits else 0
+    return int(np.iinfo(dtype).min) >> unused, int(np.iinfo(dtype).max) >> unused
+
+
+def saturate(g: Graph, x: Tensor, dtype: DType, bits: int | None = None) -> Tensor:
+    """Whole floats as integers. NaN becomes the least."""
+    low, high = limits(dtype, bits)
+    x = g.where(x > low, x, low)
+    return g.cast(g.where(x < high, x, high), dtype)
+
+
+def to_steps(g: Graph, x: Tensor, zero: Tensor, bits: int | None = None) -> Tensor:
+    """Rounds `x` to even, and only then moves it by the zero point, whose type it takes."""
+    return saturate(g, g.apply("round", g.cast(x, F32)) + g.cast(zero, F32), zero.dtype, bits)
+
+
+def quantize(g: Graph, x: Tensor, scale: Tensor, zero: Tensor, bits: int | None = None) -> Tensor:
+    return to_steps(g, x / scale, zero, bits)
+
+
+def requantize(g: Graph, sums: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """Brings int32 sums to the type of `zero`."""
+    return to_steps(g, g.cast(sums, F32) * scale, zero)
+
+
+def centered(g: Graph, x: Tensor, zero: Tensor) -> Tensor:
+    """`x - zero` in float32, which is exact for 16 bits or fewer."""
+    if x.dtype == zero.dtype == I32:
+        return g.cast(x - zero, F32)
+    return g.cast(x, F32) - g.cast(zero, F32)
+
+
+def dequantize(g: Graph, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    return centered(g, x, zero) * scale
+
+
+def quantize_dynamically(g: Graph, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`x` as uint8, with the scale and zero point that span its values and 0. NaN counts as 0 for the span."""
+    flat = g.reshape(x, [x.size])
+    low = g.minimum(g.reduce("min", g.where(flat < 0, flat, 0), [0], keepdims=False), 0)
+    high = g.maximum(g.reduce("max", g.where(flat > 0, flat, 0), [0], keepdims=False), 0)
+    scale = g.where(g.equal(low, high), 1, (high - low) / 255)
+    place = -low / scale
+    zero = g.cast(g.apply("round", g.where(place < 255, place, 255)), U8)
+    return quantize(g, x, scale, zero), scale, zero
