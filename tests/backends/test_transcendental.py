@@ -1,6 +1,7 @@
 """The generated maths functions, against NumPy's in a wider type."""
 
 import math
+import platform
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import pytest
 from helpers import our_session, parse
 
 TYPES = pytest.mark.parametrize(("element", "dtype"), [("float", np.dtype("f4")), ("double", np.dtype("f8"))])
+# The oldest x86-64 has no fused multiply-add and no rounding instruction.
+TARGETS = pytest.mark.parametrize("target", ["host", *(["x86-64"] if platform.machine() == "x86_64" else [])])
 COUNT = 20_000
 WIDE = np.longdouble
 # Where long double is float64, the reference has an error of its own.
@@ -74,9 +77,11 @@ def assert_within(ulps, actual, exact, name, *inputs):
 
 
 @TYPES
-def test_unary_functions_are_accurate_over_the_whole_range(rng, element, dtype):
+@TARGETS
+def test_unary_functions_are_accurate_over_the_whole_range(rng, element, dtype, target):
     nodes = "\n".join(f"{op.lower()} = {op}(x)" for op in UNARY)
-    session = our_session(parse(f"g ({element}[N] x) => ({', '.join(UNARY).lower()}) {{ {nodes} }}", opset=22))
+    model = parse(f"g ({element}[N] x) => ({', '.join(UNARY).lower()}) {{ {nodes} }}", opset=22)
+    session = our_session(model, target_cpu=target)
     x = sweep(rng, dtype).astype(dtype)
 
     for actual, (op, (reference, ulps)) in zip(session.run(None, {"x": x}), UNARY.items(), strict=True):
@@ -84,7 +89,8 @@ def test_unary_functions_are_accurate_over_the_whole_range(rng, element, dtype):
 
 
 @TYPES
-def test_pow_is_accurate_and_fmod_is_exact(rng, element, dtype):
+@TARGETS
+def test_pow_is_accurate_and_fmod_is_exact(rng, element, dtype, target):
     model = parse(f"g ({element}[N] x, {element}[N] y) => (p, m) {{ p = Pow(x, y)  m = Mod<fmod=1>(x, y) }}")
     bases = np.concatenate([abs(any_size(rng, dtype)), rng.uniform(0.5, 1.5, COUNT)]).astype(dtype)
     results_of_any_size = rng.uniform(-1.1, 1.1, bases.size) * math.log(np.finfo(dtype).max) / np.log(bases)
@@ -97,7 +103,7 @@ def test_pow_is_accurate_and_fmod_is_exact(rng, element, dtype):
     ]
     x, y = np.concatenate(cases, axis=1).astype(dtype)
 
-    power, rest = our_session(model).run(None, {"x": x, "y": y})
+    power, rest = our_session(model, target_cpu=target).run(None, {"x": x, "y": y})
 
     assert_within(1, power, np.power(x.astype(WIDE), y), "Pow", x, y)
     assert_within(0, rest, np.fmod(x, y).astype(WIDE), "Mod", x, y)
@@ -109,6 +115,15 @@ def test_powers_that_float64_can_hold_are_exact():
     session = our_session(parse("g (double[N] x, double[N] y) => (p) { p = Pow(x, y) }"))
 
     assert session.run(None, {"x": x, "y": y})[0].tolist() == [base**n for base, n in cases]
+
+
+@TYPES
+def test_log_reads_subnormals(element, dtype):
+    x = np.finfo(dtype).smallest_subnormal * np.array([1, 3, 1000, 2**22 + 1], dtype)
+
+    [y] = our_session(parse(f"g ({element}[N] x) => (y) {{ y = Log(x) }}")).run(None, {"x": x})
+
+    assert_within(1, y, np.log(x.astype(WIDE)), "Log", x)
 
 
 def test_saturating_functions_reach_one_and_never_pass_it():

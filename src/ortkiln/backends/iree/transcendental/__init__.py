@@ -1,8 +1,10 @@
 """The transcendental operators and the float remainder, for float32 and float64 scalars and vectors.
 
 Generated code can call no maths library, so these are written out in arithmetic. They are within 4 ulp over the whole
-range, and treat NaN, infinities and signed zeros as C does. All are free of branches, except that `sin`, `cos` and
-`tan` take a longer way for angles from 2^20 on, and `rem` loops for quotients from 2^23 on.
+range (`tan` within 5), and treat NaN, infinities and signed zeros as C does. All are free of branches, except that
+`sin`, `cos` and `tan` take a longer way for angles from 2^20 on, and `rem` loops for quotients from 2^23 on.
+
+IREE runs kernels with subnormals flushed to zero, so such operands and results may be 0. `log` still reads them.
 """
 
 from __future__ import annotations

@@ -72,12 +72,14 @@ def power_of_two(biased: Value) -> Value:
 def decompose(x: Value, least: float = math.sqrt(0.5)) -> tuple[Value, Value]:
     """`m` in `[least, 2 * least)` and a whole `e`, both floats, with `x = m * 2^e`. `x` is positive and finite."""
     code, width = x.code, FRACTION_BITS[x.dtype]
-    subnormal = x < 2.0 ** (1 - BIAS[x.dtype])
-    bits = bits_of(x * code.where(subnormal, code.constant(2.0**width, x.dtype), 1))
+    # Float instructions may take a subnormal for zero, so its fraction is read as that of a number from 1 to 2.
+    subnormal = bits_of(x) < 2**width
+    fraction = code.bitcast(bits_of(x) | BIAS[x.dtype] << width, x.dtype) - 1
+    bits = bits_of(code.where(subnormal, fraction, x))
     exponent = (bits - int(np.asarray(least, x.dtype).view(bits.dtype))) >> width
     mantissa = code.bitcast(bits - (exponent << width), x.dtype)
     whole = code.cast(code.cast(exponent, I32), x.dtype)  # only AVX-512 converts vectors of int64
-    return mantissa, code.where(subnormal, whole - width, whole)
+    return mantissa, code.where(subnormal, whole + (1 - BIAS[x.dtype]), whole)
 
 
 def split(x: Value) -> tuple[Value, Value]:

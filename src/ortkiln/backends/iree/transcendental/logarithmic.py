@@ -6,7 +6,7 @@ import math
 
 from ortkiln.backends.iree.mlir import Value
 from ortkiln.backends.iree.transcendental.coefficients import LOG
-from ortkiln.backends.iree.transcendental.floats import LN2_PARTS, decompose, fma, polynomial, with_sign
+from ortkiln.backends.iree.transcendental.floats import LN2_PARTS, bits_of, decompose, fma, polynomial, with_sign
 
 _LARGE = 2.0**56  # adding 1 to it changes nothing, and its square is a finite float32
 
@@ -23,7 +23,7 @@ def log(x: Value, correction: Value | None = None) -> Value:
     small = exponent * low if correction is None else fma(exponent, low, correction)
     result = fma(exponent, high, f + fma(s, fma(square, polynomial(square, LOG[x.dtype]), -f), small))
     special = code.where(code.equal(x, 0), -math.inf, code.where(x < 0, math.nan, x))
-    return code.where((x > 0) & (x < math.inf), result, special)
+    return code.where((bits_of(x) > 0) & (x < math.inf), result, special)
 
 
 def log1p(x: Value) -> Value:
