@@ -16,19 +16,14 @@ class InstructionSet:
     name: str
     lanes: int  # float32 elements in a register
     registers: int
-    tile_vectors: int  # the width of the microkernel's tile
+    tile_vectors: int  # the greatest width of the microkernel's tile
 
-    @property
-    def tile_rows(self) -> int:
+    def tile_rows(self, vectors: int) -> int:
         """As many as leave a register for each loaded vector and one for a broadcast, up to 8 row pointers."""
-        return min((self.registers - self.tile_vectors - 1) // self.tile_vectors, 8)
-
-    @property
-    def tile_columns(self) -> int:
-        return self.tile_vectors * self.lanes
+        return min((self.registers - vectors - 1) // vectors, 8)
 
 
-AVX512 = InstructionSet("avx512", lanes=16, registers=32, tile_vectors=3)
+AVX512 = InstructionSet("avx512", lanes=16, registers=32, tile_vectors=4)
 AVX2 = InstructionSet("avx2", lanes=8, registers=16, tile_vectors=2)
 NEON = InstructionSet("neon", lanes=4, registers=32, tile_vectors=3)
 

@@ -160,7 +160,7 @@ class Graph(Recorder):
         for own, size in zip(x.shape, shape, strict=True):
             self.check(dims.equal(own, size), "a tensor has shape {} where {} is needed", x.shape, shape)
             self.same_size(own, size)
-        return self.node("slice", [x], shape, x.dtype, starts=(0,) * x.rank, steps=(1,) * x.rank)
+        return self.node("slice", [x], shape, x.dtype, starts=(0,) * x.rank, steps=(1,) * x.rank, whole=True)
 
     def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         shape = tuple(shape)

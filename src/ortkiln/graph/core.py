@@ -9,7 +9,7 @@
 | `reshape` | | The same elements in row-major order |
 | `transpose` | `perm` | |
 | `broadcast` | | Same rank; each size is the operand's, or that is 1, perhaps only at run time |
-| `slice` | `starts`, `steps` | `out[i] = x[start + i * step]` on each axis |
+| `slice` | `starts`, `steps`, `whole` | `out[i] = x[start + i * step]`; if `whole`, only the sizes are spelled anew |
 | `window` | `axes`, `steps`, `dilations` | `out[i, k] = x[i * step + k * dilation]`; the `k` axes come last |
 | `pad` | `lows` | Filled with the second operand |
 | `concat` | `axis` | |
@@ -56,6 +56,8 @@ COMPARISONS = frozenset({"equal", "less", "at_most"})
 ARITHMETIC = frozenset({"add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max"})
 ELEMENTWISE = FLOAT_ONLY | BITWISE | COMPARISONS | ARITHMETIC | {"select", "cast", "bitcast"}
 VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "window"})
+# An element of these can be computed by itself, wherever it is needed.
+FUSIBLE = VIEWS | ELEMENTWISE | {"iota", "dims", "pad", "concat", "gather"}
 EFFECTS = frozenset({"read", "check", "verify", "if", "loop"})
 
 MAX_RANK = 16

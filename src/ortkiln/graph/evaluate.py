@@ -56,7 +56,9 @@ UFUNCS: Mapping[str, Any] = {
 }
 
 
-def _slice(shape: tuple[int, ...], x: Array, *, starts: Sequence[int], steps: Sequence[int]) -> Array:
+def _slice(
+    shape: tuple[int, ...], x: Array, *, starts: Sequence[int], steps: Sequence[int], whole: bool = False
+) -> Array:
     if 0 in shape:
         return np.empty(shape, x.dtype)
     ahead = x[tuple(slice(start, None, step) for start, step in zip(starts, steps, strict=True))]

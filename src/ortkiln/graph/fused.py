@@ -5,7 +5,7 @@
 | `softmax` | x | Over the last axis |
 | `normalize` | x, extras | `formula((x - mean) / sqrt(variance + epsilon))` on the last axis; mean 0 unless `center` |
 | `dense` | a, b, extras | `formula(contract(a, b))` |
-| `attention` | q, k, v, extras | `softmax(formula(q @ k^T)) @ v`; with `zero_nan`, weights that are NaN count as 0 |
+| `attention` | q, k, v, extras | `softmax(formula(q @ k^T)) @ v`, its axes in `order`; `zero_nan` zeroes NaN weights |
 
 The extras are the other operands of the formula, and broadcast against the value that it works on.
 """
@@ -57,7 +57,9 @@ def softmax_along(g: Graph, x: Tensor, axis: int) -> Tensor:
     return weights / g.reduce("add", weights, [axis])
 
 
-def _finish(g: Graph, node: Tensor, main: Tensor) -> Tensor:
+def finish(g: Graph, node: Tensor, main: Tensor) -> Tensor:
+    """Applies a fused node's formula to `main`, in core operators."""
+
     def step(op: str, dtype: DType, args: Sequence[Tensor]) -> Tensor:
         convert = {"cast": g.cast, "bitcast": g.bitcast}.get(op)
         return convert(args[0], dtype) if convert else g.apply(op, *args)
@@ -71,21 +73,21 @@ def _portable_normalize(g: Graph, node: Tensor) -> Tensor:
     if node.attrs["center"]:
         x = x - g.reduce("add", x, [x.rank - 1]) / x.shape[-1]
     variance = g.reduce("add", x * x, [x.rank - 1]) / x.shape[-1]
-    return _finish(g, node, x / g.apply("sqrt", variance + node.attrs["epsilon"]))
+    return finish(g, node, x / g.apply("sqrt", variance + node.attrs["epsilon"]))
 
 
 def _portable_dense(g: Graph, node: Tensor) -> Tensor:
-    return _finish(g, node, g.contract(*node.args[:2], batch=node.attrs["batch"], depth=node.attrs["depth"]))
+    return finish(g, node, g.contract(*node.args[:2], batch=node.attrs["batch"], depth=node.attrs["depth"]))
 
 
 def _portable_attention(g: Graph, node: Tensor) -> Tensor:
     q, k, v = node.args[:3]
     batch = q.rank - 2
     scores = g.contract(q, g.transpose(k, [*range(batch), batch + 1, batch]), batch=batch)
-    weights = softmax_along(g, _finish(g, node, scores), batch + 1)
+    weights = softmax_along(g, finish(g, node, scores), batch + 1)
     if node.attrs["zero_nan"]:
         weights = g.where(g.equal(weights, weights), weights, 0)
-    return g.contract(weights, v, batch=batch)
+    return g.transpose(g.contract(weights, v, batch=batch), node.attrs["order"])
 
 
 PORTABLE: Mapping[str, Callable[[Graph, Tensor], Tensor]] = {

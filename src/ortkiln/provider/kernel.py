@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 
 import numpy as np
 
 from ortkiln.errors import CompileError
-from ortkiln.graph.source import Array, TensorData
+from ortkiln.graph.source import Array
 from ortkiln.planner.plan import Partition, Settings
 from ortkiln.planner.runner import Runner
 from ortkiln.provider.api import Pointer, check, shim
@@ -28,15 +27,10 @@ class Kernel:
         self.partition = partition
         self.input_slots = [input_slots[name] for name in graph.inputs]
         self._output_slots = [output_slots.get(name) for name in graph.outputs]
-        self._constant_slots = {name: slot for name, slot in input_slots.items() if name in graph.constants}
         self._runner = Runner(partition, settings)
-        self._bound = False
-        self._binding = threading.Lock()
 
     def compute(self, call: Pointer) -> None:
         """Runs the partition on a KilnCall."""
-        if not self._bound:
-            self._bind_constants(call)
 
         def allocate(index: int, shape: tuple[int, ...]) -> Array:
             slot = self._output_slots[index]
@@ -49,20 +43,9 @@ class Kernel:
         inputs = call.inputs
         self._runner.run([view(inputs[i]) for i in range(len(self.input_slots))], allocate)
 
-    def _bind_constants(self, call: Pointer) -> None:
-        with self._binding:
-            if not self._bound:
-                self._runner.rebind({name: _read_input(call, slot) for name, slot in self._constant_slots.items()})
-                self._bound = True
-
     def _scratch(self, index: int, shape: tuple[int, ...]) -> Array:
         """Room for an output that nothing reads, and that the fused node therefore lacks."""
         graph = self.partition.graph
         type = graph.values[graph.outputs[index]].type
         assert type is not None
         return np.empty(type.stored_shape(shape), type.storage)
-
-
-def _read_input(call: Pointer, slot: int) -> TensorData:
-    check(shim.kiln_read_input(call, slot))
-    return view(call.result)

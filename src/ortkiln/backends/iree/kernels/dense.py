@@ -1,0 +1,160 @@
+"""The kernel for `dense`: matrix products and, as its left operand may be any view, convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ortkiln.backends.iree.kernels.kernel import RESULT, Kernel
+from ortkiln.backends.iree.kernels.memory import Memory
+from ortkiln.backends.iree.kernels.microkernel import Axis, accumulate, scalar_readers, unrolling
+from ortkiln.backends.iree.mlir import Value
+from ortkiln.graph import dims
+from ortkiln.graph.builder import Graph
+from ortkiln.graph.core import F32, Tensor
+from ortkiln.graph.dims import Dim
+from ortkiln.graph.fused import extras_of
+from ortkiln.graph.indexing import ravel, unravel
+from ortkiln.targets import InstructionSet
+
+_LINE = 16  # elements in a cache line
+# The rows of a block stay in the second-level cache while every panel passes. This is their number of elements.
+_BLOCK = 96 * 1024
+
+
+def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
+    """The same node, with its right operand in panels as wide as a tile: `[batch..., panel, depth..., column]`."""
+    a, b, *extras = node.args
+    batch, columns = node.attrs["batch"], b.shape[-1]
+    width = _tile_vectors(isa, columns) * isa.lanes
+    panels = dims.ceil_div(columns, width)
+    padding = [0] * (b.rank - 1) + [dims.maximum(panels * width - columns, 0)]
+    b = g.pad(b, [0] * b.rank, padding)
+    b = g.node("reshape", [b], (*b.shape[:-1], panels, width), F32)
+    b = g.transpose(b, [*range(batch), b.rank - 2, *range(batch, b.rank - 2), b.rank - 1])
+    return g.node("dense", [a, b, *extras], node.shape, node.dtype, **node.attrs)
+
+
+def _tile_vectors(isa: InstructionSet, columns: Dim) -> int:
+    """The width that wastes the least, on padding and on loads."""
+
+    def time(vectors: int) -> float:
+        rows = isa.tile_rows(vectors)
+        return -(-dims.estimate(columns) // (vectors * isa.lanes)) * vectors * (1 + 0.5 * (1 / rows + 1 / vectors))
+
+    return min(range(isa.tile_vectors, 0, -1), key=time)
+
+
+class _Dense:
+    """Tiles are numbered by batch, block of rows, panel and then row. Each workgroup takes a run of them."""
+
+    def __init__(self, k: Kernel, node: Tensor) -> None:
+        assert k.target.isa
+        self.k, self.node = k, node
+        a, packed = node.args[:2]
+        batch = node.attrs["batch"]
+        self.batch_shape, self.row_shape = node.shape[:batch], node.shape[batch:-1]
+        self.rows, self.columns = dims.product(self.row_shape), node.shape[-1]
+        self.panels, self.width = packed.shape[batch], dims.estimate(packed.shape[-1])
+        self.vectors = self.width // k.lanes
+        self.height = min(k.target.isa.tile_rows(self.vectors), max(dims.bounds(self.rows)[1], 1))
+        self.depth = [Axis(k.symbol(), size) for size in packed.shape[batch + 1 : -1]]
+        self.depth_size = dims.product(axis.size for axis in self.depth)
+
+        self.batch, self.panel, self.first_row, self.row, self.column = (k.symbol() for _ in range(5))
+        self.index = unravel(self.batch.dim, self.batch_shape) + unravel(self.row.dim, self.row_shape)
+        self.left = k.expressions.element(a, (*self.index, *(axis.symbol.dim for axis in self.depth)))
+        self.right = k.expressions.element(packed, (0,) * packed.rank)
+        self.tile = Memory.on_stack(k.code, F32, self.height * self.width)
+
+    def emit(self) -> None:
+        k, height = self.k, self.height
+        tiles = dims.ceil_div(self.rows, height)
+        most = dims.maximum(_BLOCK // (height * dims.maximum(self.depth_size, 1)), 4)
+        blocks = dims.ceil_div(tiles, most)
+        per_block = dims.ceil_div(tiles, dims.maximum(blocks, 1))
+        space = (dims.product(self.batch_shape), blocks, self.panels, per_block)
+        number, place = k.symbol(), k.symbol()
+        batch, block, panel, tile = unravel(number.dim, space)
+
+        def one_tile() -> None:
+            start = k.size((block * per_block + tile) * height)
+            values = {self.batch: k.size(batch), self.panel: k.size(panel), self.first_row: start, place: k.size(tile)}
+            with k.bound(values):
+                left = k.size(self.rows) - start
+                k.code.branch(left > 0, lambda: self._tile(left, place.dim, per_block))
+
+        cost = self.depth_size * (height * self.vectors // 2) + 100
+        k.loop(number, *k.share(dims.product(space), dims.ceil_div(cost, 4), per_worker=2), one_tile)
+
+    def _tile(self, left: Value, place: Dim, per_block: Dim) -> None:
+        """A last, partial tile runs on the lowest variant that covers it, and repeats its last row."""
+        rest = self.rows % self.height
+        if isinstance(rest, int):
+            heights = sorted({rest or self.height, self.height})
+        else:
+            heights = sorted({1, (self.height + 1) // 2, self.height})
+
+        def variant(choices: list[int]) -> Callable[[], None]:
+            def emit() -> None:
+                if len(choices) == 1:
+                    self._multiply(choices[0], place, per_block, exact=isinstance(rest, int))
+                else:
+                    self.k.code.branch(left > choices[0], variant(choices[1:]), variant(choices[:1]))
+
+            return emit
+
+        variant(heights)()
+        self._finish(self.k.code.apply("min", left, self.height))
+
+    def _multiply(self, height: int, place: Dim, per_block: Dim, *, exact: bool) -> None:
+        k, code, width = self.k, self.k.code, self.width
+        rows = [self.first_row.dim + row for row in range(height)]
+        if not exact:
+            rows[1:] = [dims.minimum(row, dims.maximum(self.rows - 1, 0)) for row in rows[1:]]
+        scalars = scalar_readers(k, self.left, self.row, rows, self.depth)
+        weights, panel_size = k.buffer(self.right.payload, F32), self.depth_size * width
+        start = k.size((self.batch.dim * self.panels + self.panel.dim) * panel_size)
+        step = ravel([axis.symbol.dim for axis in self.depth], [axis.size for axis in self.depth])
+
+        # The tiles of a panel share out the fetching of the next one from memory.
+        share = dims.ceil_div(width, dims.maximum(per_block, 1))
+        ahead, pace = start + k.size(panel_size + place * share * self.depth_size), k.size(share)
+        lines = max(unrolling(self.depth[-1].size) * width // _LINE // 3, 1)
+
+        def prefetch() -> None:
+            position = ahead + k.size(step) * pace
+            for line in range(lines):
+                weights.prefetch(position + line * _LINE, locality=2)
+
+        def columns() -> list[Value]:
+            position = start + k.size(step * width)
+            return [weights.load(position + vector * k.lanes, k.lanes) for vector in range(self.vectors)]
+
+        zeros = [code.constant(0, F32, k.lanes)] * (height * self.vectors)
+        for position, total in enumerate(accumulate(k, self.depth, scalars, columns, zeros, prefetch)):
+            self.tile.store(total, position * k.lanes)
+
+    def _finish(self, height: Value) -> None:
+        """Applies the formula in a loop over the tile, which keeps the code small and costs next to nothing."""
+        k, code, node = self.k, self.k.code, self.node
+        column = self.column.dim + k.lane.dim
+        extras = [k.expressions.operand(extra, (*self.index, column)) for extra in extras_of(node)]
+        offset = (self.batch.dim * self.rows + self.row.dim) * self.columns + column
+        first_row, first_column = k.size(self.first_row.dim), k.size(self.panel.dim * self.width)
+        stop = code.apply("min", first_column + self.width, k.size(self.columns))
+
+        def one_vector() -> None:
+            inside = (k.size(self.row.dim) - first_row) * self.width + (k.size(self.column.dim) - first_column)
+            value = k.finish(node.attrs["formula"], self.tile.load(inside, k.lanes), extras)
+            k.store(k.buffer(RESULT, node.dtype), offset, value)
+
+        def one_row() -> None:
+            for extra in extras:
+                k.hoist(extra, self.column, k.lane)
+            k.vector_loop(self.column, self.columns, one_vector, part=(first_column, stop))
+
+        k.loop(self.row, first_row, first_row + height, one_row)
+
+
+def dense(k: Kernel, node: Tensor) -> None:
+    _Dense(k, node).emit()

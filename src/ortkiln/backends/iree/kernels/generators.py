@@ -1,0 +1,22 @@
+"""Which kernels compute a stored tensor, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from ortkiln.backends.iree.kernels import attention, dense, loops, rows, sorting
+from ortkiln.backends.iree.kernels.kernel import Kernel
+from ortkiln.graph.core import FUSIBLE, Tensor
+
+GENERATORS: Mapping[str, Sequence[Callable[[Kernel, Tensor], None]]] = {
+    **{op: [loops.materialize] for op in FUSIBLE},
+    "verify": [loops.verify],
+    "reduce": [loops.reduce],
+    "scan": [loops.scan],
+    "scatter": [loops.start_scatter, loops.scatter],
+    "argsort": [sorting.argsort],
+    "softmax": [rows.softmax],
+    "normalize": [rows.normalize],
+    "dense": [dense.dense],
+    "attention": [attention.attention],
+}

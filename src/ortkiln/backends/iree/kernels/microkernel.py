@@ -1,0 +1,86 @@
+"""The register tile that dense layers, convolutions and attention share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ortkiln.backends.iree.kernels.expressions import Expression
+from ortkiln.backends.iree.kernels.kernel import Kernel
+from ortkiln.backends.iree.mlir import Value
+from ortkiln.graph import dims
+from ortkiln.graph.dims import Atom, Dim
+
+_UNROLL = 4
+
+
+class Axis(NamedTuple):
+    """An axis that is summed over."""
+
+    symbol: Atom
+    size: Dim
+
+
+def scalar_readers(
+    k: Kernel, element: Expression, row: Atom, rows: Sequence[Dim], depth: Sequence[Axis]
+) -> list[Callable[[], Value]]:
+    """For each of a tile's rows, a function that loads `element` once the depth's symbols have values.
+
+    The part of each address that stays fixed is computed here, outside the loops.
+    """
+    if element.kind != "load":  # a tensor that is filled with one number
+        return [lambda: k.value(element)] * len(rows)
+    memory, moving = k.buffer(element.payload, element.dtype), {axis.symbol for axis in depth}
+
+    def reader(place: Dim) -> Callable[[], Value]:
+        terms = dims.terms_of(dims.substitute(element.dim, {row: place}))
+        rest = dims.from_terms({m: c for m, c in terms.items() if any(not moving.isdisjoint(a.symbols) for a in m)})
+        base = k.size(dims.from_terms(terms) - rest)
+        return lambda: memory.load(base + k.size(rest))
+
+    return [reader(place) for place in rows]
+
+
+def accumulate(
+    k: Kernel,
+    depth: Sequence[Axis],
+    scalars: Sequence[Callable[[], Value]],
+    vectors: Callable[[], Sequence[Value]],
+    totals: Sequence[Value],
+    each_pass: Callable[[], None] | None = None,
+) -> list[Value]:
+    """`totals[i, j] += scalars[i] * vectors[j]` over the depth. `each_pass` runs once in each unrolled iteration."""
+    code, (symbol, size) = k.code, depth[0]
+    if len(depth) > 1:
+        return k.loop(
+            symbol, 0, k.size(size), lambda *inner: accumulate(k, depth[1:], scalars, vectors, inner, each_pass), totals
+        )
+
+    def steps(count: int) -> Callable[..., list[Value]]:
+        def body(start: Value, *carried: Value) -> list[Value]:
+            sums = list(carried)
+            for step in range(count):
+                with k.bound({symbol: start + step}):
+                    if each_pass and step == 0:
+                        each_pass()
+                    columns = vectors()
+                    for i, scalar in enumerate(scalars):
+                        spread = code.spread(scalar(), k.lanes)
+                        for j, column in enumerate(columns):
+                            at = i * len(columns) + j
+                            sums[at] = code.multiply_add(spread, column, sums[at])
+            return sums
+
+        return body
+
+    unroll = unrolling(size)
+    whole = size // unroll * unroll
+    totals = code.loop(0, k.size(whole), unroll, steps(unroll), totals)
+    return totals if whole == size else code.loop(k.size(whole), k.size(size), 1, steps(1), totals)
+
+
+def unrolling(size: Dim) -> int:
+    """A static size gets a factor of itself where it has a small one, which saves the code for the rest."""
+    if isinstance(size, int):
+        return next((factor for factor in (_UNROLL, 3, 2, 5, 7) if size % factor == 0), 1)
+    return 2

@@ -1,0 +1,124 @@
+"""Records dispatches and copies into IREE command buffers, with barriers only where they depend on each other."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from ortkiln.backends.iree.mlir import Code, Value
+from ortkiln.graph.core import I32
+
+BUFFER, LIST = "!hal.buffer", "!util.list<!hal.buffer>"
+_COMMANDS, _FENCE = "!hal.command_buffer", "!hal.fence"
+
+# Gives a slot's buffer, after replacing it if it is too small. The caller keeps the slots between runs, so a run
+# allocates nothing once the sizes have been seen. Commands that use a replaced buffer keep it alive.
+RESERVE = f"""
+util.func private @reserve(%slots: {LIST}, %slot: index, %bytes: index) -> {BUFFER}
+    attributes {{inlining_policy = #util.inline.never}} {{
+  %zero = arith.constant 0 : index
+  %old = util.list.get %slots[%slot] : {LIST}
+  %null = util.null : {BUFFER}
+  %missing = util.cmp.eq %old, %null : {BUFFER}
+  cf.cond_br %missing, ^allocate, ^measure
+^measure:
+  %length = hal.buffer.length<%old : {BUFFER}> : index
+  %small = arith.cmpi ult, %length, %bytes : index
+  cf.cond_br %small, ^allocate, ^keep
+^keep:
+  util.return %old : {BUFFER}
+^allocate:
+  %device = hal.devices.get %zero : !hal.device
+  %allocator = hal.device.allocator<%device : !hal.device> : !hal.allocator
+  %any = arith.constant -1 : i64
+  %type = hal.memory_type<"HostVisible|DeviceLocal"> : i32
+  %usage = hal.buffer_usage<"Transfer|DispatchStorage|Mapping"> : i32
+  %new = hal.allocator.allocate<%allocator : !hal.allocator> affinity(%any) type(%type) usage(%usage) : {BUFFER}{{%bytes}}
+  util.list.set %slots[%slot], %new : {LIST}
+  util.return %new : {BUFFER}
+}}"""
+
+
+class Place(NamedTuple):
+    """A buffer, and a name for its memory that tells which commands conflict."""
+
+    buffer: Value
+    memory: Hashable
+
+
+class Commands:
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        self._device = code.pure(f"hal.devices.get {code.index(0)} : !hal.device", opaque="!hal.device")
+        self._any_queue = code.constant(-1)
+        self._read: set[Hashable] = set()
+        self._written: set[Hashable] = set()
+        self.current = self._begin()
+
+    def _begin(self) -> Value:
+        options = f'mode(OneShot) categories("Transfer|Dispatch") affinity({self._any_queue})'
+        text = f"hal.command_buffer.create device({self._device} : !hal.device) {options} : {_COMMANDS}"
+        return self._code.effect(text, opaque=_COMMANDS)
+
+    def _record(self, op: str, rest: str = "") -> None:
+        self._code.emit(f"hal.command_buffer.{op}<{self.current} : {_COMMANDS}> {rest}")
+
+    def barrier(self) -> None:
+        if self._written:
+            stages = 'source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer")'
+            self._record("execution_barrier", f'{stages} flags("None")')
+        self._read, self._written = set(), set()
+
+    def _order(self, reads: Sequence[Place], writes: Sequence[Place]) -> None:
+        read, written = {place.memory for place in reads}, {place.memory for place in writes}
+        if not self._written.isdisjoint(read | written) or not self._read.isdisjoint(written):
+            self.barrier()
+        self._read |= read
+        self._written |= written
+
+    def dispatch(
+        self, entry: tuple[Value, Value], groups: Value, sizes: Sequence[Value], places: Sequence[Place], written: Place
+    ) -> None:
+        code, (executable, function) = self._code, entry
+        self._order(places, [written])
+        halves = ", ".join(str(code.cast(half, I32)) for size in sizes for half in (size, size >> 32))
+        bindings = ", ".join(f"({place.buffer} : {BUFFER})[{code.index(0)}, {code.index(-1)}]" for place in places)
+        self._record(
+            "dispatch",
+            f"target({executable} : !hal.executable)[{function}] "
+            f"workgroups([{code.index(groups)}, {code.index(1)}, {code.index(1)}]) "
+            f'{f"constants([{halves}]) " if sizes else ""}bindings([{bindings}]) flags("None")',
+        )
+
+    def copy(self, source: Place, target: Place, length: Value, offset: Value | int = 0) -> None:
+        code = self._code
+        self._order([source], [target])
+
+        def record() -> None:
+            self._record(
+                "copy_buffer",
+                f"source({source.buffer} : {BUFFER})[{code.index(0)}] target({target.buffer} : {BUFFER})"
+                f'[{code.index(offset)}] length({code.index(length)}) flags("None")',
+            )
+
+        code.branch(length > 0, record)
+
+    def submit(self) -> None:
+        """Runs what has been recorded, and waits for it."""
+        code, device = self._code, f"{self._device} : !hal.device"
+        self._record("finalize")
+        nothing = code.pure(f"util.null : {_FENCE}", opaque=_FENCE)
+        done = code.effect(f'hal.fence.create device({device}) flags("None") : {_FENCE}', opaque=_FENCE)
+        code.emit(
+            f"hal.device.queue.execute<{device}> affinity({self._any_queue}) wait({nothing}) signal({done}) "
+            f'commands({self.current}) flags("None")'
+        )
+        status = code.effect(
+            f'hal.fence.await until([{done}]) timeout_millis({code.constant(-1, I32)}) flags("None") : i32'
+        )
+        code.emit(f'util.status.check_ok {status}, "a kernel failed"')
+        self._read, self._written = set(), set()
+
+    def flush(self) -> None:
+        self.submit()
+        self.current = self._begin()

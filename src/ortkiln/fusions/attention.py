@@ -1,0 +1,91 @@
+"""`softmax(formula(q @ k^T)) @ v` -> `attention`, which never stores the scores."""
+
+from __future__ import annotations
+
+from ortkiln.graph import dims
+from ortkiln.graph.builder import Graph, scalar_value
+from ortkiln.graph.core import F32, Tensor
+from ortkiln.graph.fused import extras_of, finish
+from ortkiln.graph.indexing import keeps_order
+from ortkiln.graph.rewriting import Uses
+
+_MAX_HEAD = 256  # the kernel keeps a block of queries and of results on the stack
+
+
+def fuse_attention(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
+    if not _is_matrix_product(node):
+        return None
+    weights, values = _only_for(node.args[0], uses), node.args[1]
+    zeroed = _without_nan(weights, uses) if uses[weights] == 1 else None
+    softmax = weights if zeroed is None else zeroed
+    if softmax.op != "softmax" or (zeroed is None and uses[softmax] != 1):
+        return None
+    [scores] = softmax.args
+    if not _is_matrix_product(scores) or uses[scores] != 1 or scores.dtype != F32:
+        return None
+    queries, keys = scores.args[:2]
+    heads = (queries.shape[-1], values.shape[-1])
+    if not all(isinstance(size, int) and 0 < size <= _MAX_HEAD for size in heads):
+        return None
+    # Exporters may merge and split the batch axes on the way, or spell the same sizes differently.
+    batch, last = scores.shape[:-2], scores.rank - 1
+    if scores.rank == node.rank and _only_respelled(node.args[0]):
+        values = _respelled(g, values, (*batch, scores.shape[-1], heads[1]))
+    elif scores.shape[-2:] == node.args[0].shape[-2:] and dims.product(batch) == dims.product(node.shape[:-2]):
+        values = g.reshape(values, (*batch, *values.shape[-2:]))
+    else:
+        return None
+    operands = [queries, g.transpose(keys, [*range(last - 1), last, last - 1]), values, *extras_of(scores)]
+    attrs = {"formula": scores.attrs["formula"], "zero_nan": zeroed is not None, "order": tuple(range(last + 1))}
+    g.origin = softmax.origin
+    result = g.node("attention", operands, (*scores.shape[:-1], heads[1]), F32, **attrs)
+    result = _respelled(g, result, node.shape) if _only_respelled(node.args[0]) else g.reshape(result, node.shape)
+    return finish(g, node, result)
+
+
+def absorb_transpose(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
+    """The kernel can write whole rows in any order, which saves the copy that puts the heads side by side."""
+    if node.op != "transpose" or node.attrs["perm"][-1] != node.rank - 1:
+        return None
+    [source] = node.args
+    if source.op != "attention" or uses[source] != 1:
+        return None
+    order = tuple(source.attrs["order"][axis] for axis in node.attrs["perm"])
+    g.origin = source.origin
+    return g.node("attention", source.args, node.shape, F32, **{**source.attrs, "order": order})
+
+
+def _is_matrix_product(node: Tensor) -> bool:
+    return node.op == "dense" and node.attrs["depth"] == 1 and node.attrs["batch"] == node.rank - 2
+
+
+def _only_for(x: Tensor, uses: Uses) -> Tensor:
+    """Beneath the reshapes that nothing else uses."""
+    while keeps_order(x) and uses[x] == 1:
+        x = x.args[0]
+    return x
+
+
+def _only_respelled(x: Tensor) -> bool:
+    while keeps_order(x):
+        if x.op == "reshape":
+            return False
+        x = x.args[0]
+    return True
+
+
+def _respelled(g: Graph, x: Tensor, shape: dims.Shape) -> Tensor:
+    if x.shape == shape:
+        return x
+    return g.node("slice", [x], shape, x.dtype, starts=(0,) * x.rank, steps=(1,) * x.rank, whole=True)
+
+
+def _without_nan(node: Tensor, uses: Uses) -> Tensor | None:
+    """`p` of `where(p == p, p, 0)`, if nothing else uses it."""
+    if node.op != "select":
+        return None
+    test, kept, zero = node.args
+    if test.op == "not" and uses[test] == 1:
+        test, kept, zero = test.args[0], zero, kept
+    matches = test.op == "equal" and test.args == (kept, kept) and scalar_value(zero) == 0
+    return kept if matches and uses[test] == 1 and uses[kept] == 3 else None

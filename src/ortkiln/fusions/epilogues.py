@@ -1,0 +1,70 @@
+"""Fuses the elementwise steps after a contraction or a normalization into it, saving their passes over memory."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
+
+from ortkiln.graph.builder import Graph
+from ortkiln.graph.core import ELEMENTWISE, F32, Tensor
+from ortkiln.graph.fused import Formula
+from ortkiln.graph.rewriting import Uses, prune, rewrite
+
+_MOST_STEPS = 24
+
+
+def fuse_epilogues(g: Graph) -> None:
+    uses = prune(g)
+    chains: dict[Tensor, list[Tensor]] = {}  # by their last node
+    for block in g.main.blocks():
+        users: dict[Tensor, list[int]] = defaultdict(list)
+        for position, node in enumerate(block.nodes):
+            for arg in node.args:
+                users[arg].append(position)
+        taken: set[Tensor] = set()
+        # Where two chains meet, the later one goes on: the other's result exists by then.
+        for node in reversed(block.nodes):
+            if node.op in ("contract", "normalize") and node.dtype == F32 and not node.is_constant:
+                chain = _chain(node, block.nodes, users, uses, taken)
+                chains[chain[-1]] = chain
+                taken.update(chain)
+    members = {node for chain in chains.values() for node in chain[:-1]}
+
+    def replace(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
+        if node in members:
+            return node  # not kept: only the rest of its chain used it
+        return _fused(g, chains[node]) if node in chains else None
+
+    rewrite(g, replace)
+
+
+def _chain(
+    start: Tensor, nodes: Sequence[Tensor], users: Mapping[Tensor, list[int]], uses: Uses, taken: Container[Tensor]
+) -> list[Tensor]:
+    """The most steps after `start` of which only the last is used by anything else."""
+    chain, length = [start], 1
+    pending, open_uses = sorted(users[start]), uses[start]
+    while pending and len(chain) <= _MOST_STEPS:
+        node = nodes[heapq.heappop(pending)]
+        if node is chain[-1]:
+            continue
+        if node.op not in ELEMENTWISE or node.shape != start.shape or node in taken:
+            break
+        open_uses -= sum(arg in chain for arg in node.args)
+        chain.append(node)
+        if open_uses == 0:
+            length = len(chain)
+        open_uses += uses[node]
+        for position in users[node]:
+            heapq.heappush(pending, position)
+    return chain[:length]
+
+
+def _fused(g: Graph, chain: Sequence[Tensor]) -> Tensor:
+    start, *steps = chain
+    extras = list(dict.fromkeys(arg for step in steps for arg in step.args if arg not in chain))
+    values = [start, *extras, *steps]
+    formula = Formula(tuple((step.op, step.dtype, tuple(map(values.index, step.args))) for step in steps))
+    g.origin, op = start.origin, "dense" if start.op == "contract" else start.op
+    return g.node(op, [*start.args, *extras], start.shape, chain[-1].dtype, **{**start.attrs, "formula": formula})

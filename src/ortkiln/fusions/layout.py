@@ -1,0 +1,173 @@
+"""Moves transposes and reshapes below the operators that read them.
+
+Transposes then meet and cancel, so a network of convolutions stays channels-last from end to end. And elementwise
+steps come to stand next to the contraction that they follow, into which they can be fused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from ortkiln.graph.builder import Graph
+from ortkiln.graph.core import ELEMENTWISE, Tensor
+from ortkiln.graph.indexing import keeps_order, reshape_groups, underlying
+from ortkiln.graph.rewriting import Uses
+
+T = TypeVar("T")
+
+
+def _inverse(perm: Sequence[int]) -> list[int]:
+    return sorted(range(len(perm)), key=perm.__getitem__)
+
+
+def _permuted(items: Sequence[T], perm: Sequence[int]) -> tuple[T, ...]:
+    return tuple(items[axis] for axis in perm)
+
+
+def _with_rank(g: Graph, x: Tensor, rank: int) -> Tensor:
+    return g.reshape(x, (1,) * (rank - x.rank) + x.shape)
+
+
+def _transposed(g: Graph, x: Tensor, perm: Sequence[int]) -> Tensor:
+    """Moving only axes of size 1 is a reshape, which needs no memory of its own."""
+    if x.size == 1:
+        return g.reshape(x, ())
+    result = g.transpose(_with_rank(g, x, len(perm)), perm)
+    if result.op == "transpose" and _moves_nothing(result):
+        return g.reshape(result.args[0], result.shape)
+    return result
+
+
+def _moves_nothing(transpose: Tensor) -> bool:
+    real = [axis for axis, size in zip(transpose.attrs["perm"], transpose.shape, strict=True) if size != 1]
+    return real == sorted(real)
+
+
+class ViewSinker:
+    def __init__(self) -> None:
+        self._products: set[Tensor] = set()  # contractions, and the elementwise steps after them
+
+    def __call__(self, g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
+        if node.is_constant or not node.args or node.size == 0:
+            return None
+        x = node.args[0]
+        if node.op == "contract":
+            self._products.add(node)
+        elif node.op in ELEMENTWISE:
+            return self._elementwise(g, node.op, node.args, node)
+        elif node.op == "transpose":
+            return g.reshape(_transposed(g, x, node.attrs["perm"]), node.shape)
+        elif node.op == "softmax" and keeps_order(x) and x.args[0].shape[-1:] == x.shape[-1:]:
+            return _view_like(g, x, g.node("softmax", x.args, x.args[0].shape, x.dtype))
+        elif node.op == "reshape" and x.op == "reshape":
+            return g.node("reshape", x.args, node.shape, x.dtype) if x.args[0].shape != node.shape else x.args[0]
+        elif node.op == "concat":
+            return _concat(g, node)
+        elif x.op == "transpose" and not x.is_constant:
+            return _reshape(g, node) if node.op == "reshape" else _by_axes(g, node)
+        return None
+
+    def _elementwise(self, g: Graph, op: str, args: Sequence[Tensor], like: Tensor) -> Tensor:
+        """The operator on `args`, which has the shape `like.shape` and the type `like.dtype`."""
+        full = [arg for arg in args if arg.shape == like.shape and not arg.is_constant]
+        products = [arg for arg in full if self._is_product(arg)]
+        view = next((arg for arg in products or full if arg.op == "transpose" or products), None)
+        if any(arg in self._products for arg in products):
+            view = None
+        inner: list[Tensor | None] = [None]
+        if view is not None and view.op == "transpose":
+            inner = [_transposed(g, arg, _inverse(view.attrs["perm"])) for arg in args]
+        elif view is not None:
+            inner = [_before_reshape(g, arg, view) for arg in args]
+        operands = [arg for arg in inner if arg is not None]
+        if view is not None and len(operands) == len(args):
+            source = g.leaf(op, view.args[0].shape, like.dtype)
+            return _view_like(g, view, self._elementwise(g, op, operands, source))
+        result = g.node(op, args, like.shape, like.dtype)
+        if products:
+            self._products.add(result)
+        return result
+
+    def _is_product(self, x: Tensor) -> bool:
+        while x.op == "transpose" or keeps_order(x):
+            x = x.args[0]
+        return x in self._products
+
+
+def _view_like(g: Graph, view: Tensor, x: Tensor) -> Tensor:
+    if view.op == "transpose":
+        return g.transpose(x, view.attrs["perm"])
+    return g.node(view.op, [x], view.shape, x.dtype, **view.attrs)
+
+
+def _before_reshape(g: Graph, operand: Tensor, view: Tensor) -> Tensor | None:
+    """An operand of an elementwise operator on `view`, for the same operator on what `view` reshapes."""
+    shape = view.args[0].shape
+    if operand.size == 1:
+        return g.reshape(operand, ())
+    if keeps_order(operand) and operand.args[0].shape == shape and operand.shape == view.shape:
+        return operand.args[0]
+    operand = _with_rank(g, operand, view.rank)
+    if view.op == "slice":
+        narrow = [1 if own == 1 else size for own, size in zip(operand.shape, shape, strict=True)]
+        return g.node("slice", [operand], narrow, operand.dtype, **view.attrs)
+    spread, narrow = list(operand.shape), list(shape)
+    groups = reshape_groups(shape, view.shape)
+    for before, after in groups:
+        if all(operand.shape[axis] == 1 for axis in after):
+            narrow[before.start : before.stop] = [1] * len(before)
+        else:
+            spread[after.start : after.stop] = view.shape[after.start : after.stop]
+    last = groups[-1][1]
+    if tuple(spread[last.start :]) != operand.shape[last.start :]:
+        return None  # finding its elements would take a division in every lane
+    operand = g.broadcast(operand, spread)
+    source = underlying(operand) if operand.op == "reshape" else operand
+    return source if source.shape == tuple(narrow) else g.node("reshape", [source], narrow, operand.dtype)
+
+
+def _reshape(g: Graph, node: Tensor) -> Tensor | None:
+    """Possible where the axes that it merges were neighbours before the transpose too."""
+    [transposed] = node.args
+    perm, groups = transposed.attrs["perm"], reshape_groups(transposed.shape, node.shape)
+    if transposed.size != node.size:
+        return None
+    real = [axis for axis, size in enumerate(transposed.args[0].shape) if size != 1]
+    runs = []
+    for before, after in groups:
+        places = [real.index(perm[axis]) for axis in before if transposed.shape[axis] != 1]
+        if not places:
+            places = [-1]
+        if places != list(range(places[0], places[0] + len(places))):
+            return None
+        runs.append((places[0], after))
+    order = [axis for _, after in sorted(runs, key=lambda run: run[0]) for axis in after]
+    return g.transpose(g.reshape(transposed.args[0], _permuted(node.shape, order)), _inverse(order))
+
+
+def _concat(g: Graph, node: Tensor) -> Tensor | None:
+    moving = [part for part in node.args if not part.is_constant]
+    perms = {part.attrs["perm"] if part.op == "transpose" else None for part in moving}
+    if len(perms) != 1 or (perm := perms.pop()) is None:
+        return None
+    parts = [g.transpose(part, _inverse(perm)) for part in node.args]
+    shape = _permuted(node.shape, _inverse(perm))
+    return g.transpose(g.node("concat", parts, shape, node.dtype, axis=perm[node.attrs["axis"]]), perm)
+
+
+def _by_axes(g: Graph, node: Tensor) -> Tensor | None:
+    """For operators that treat each axis by itself."""
+    transposed, *rest = node.args
+    perm, attrs = transposed.attrs["perm"], dict(node.attrs)
+    back = _inverse(perm)
+    if node.op in ("slice", "pad"):
+        attrs.update({name: _permuted(attrs[name], back) for name in ("starts", "steps", "lows") if name in attrs})
+    elif node.op == "reduce":
+        attrs["axes"] = tuple(sorted(perm[axis] for axis in attrs["axes"]))
+    elif node.op == "gather" and node.rank == transposed.rank:
+        rest = [_transposed(g, index, back) for index in _permuted(rest, back)]
+    else:
+        return None
+    result = g.node(node.op, [*transposed.args, *rest], _permuted(node.shape, back), node.dtype, **attrs)
+    return g.transpose(result, perm)

@@ -1,0 +1,31 @@
+"""Names the fused operators of a graph, for reports."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ortkiln.graph.builder import Graph
+from ortkiln.graph.core import Tensor
+from ortkiln.graph.fused import MAIN_OPERANDS, extras_of
+
+
+def fusion_names(g: Graph) -> tuple[str, ...]:
+    return tuple(_name(node) for node in g.main.walk() if node.op in MAIN_OPERANDS)
+
+
+def _name(node: Tensor) -> str:
+    if node.op == "normalize":
+        return "LayerNorm" if node.attrs["center"] else "RmsNorm"
+    if node.op != "dense":
+        return node.op.capitalize()
+    return "+".join(["Conv" if node.attrs["depth"] > 1 else "Dense", *dict.fromkeys(_epilogue(node))])
+
+
+def _epilogue(node: Tensor) -> Iterator[str]:
+    extras = dict(enumerate(extras_of(node), 1))
+    for op, _, operands in node.attrs["formula"].steps:
+        tensors = [extras[position] for position in operands if position in extras and extras[position].size != 1]
+        if op == "add" and tensors:
+            yield "Residual" if tensors[0].size == node.size and not tensors[0].is_constant else "Bias"
+        else:
+            yield "Activation"

@@ -1,0 +1,54 @@
+"""Layer normalization, RMS normalization and softmax as exporters spell them out. Each becomes one pass over memory."""
+
+from __future__ import annotations
+
+from ortkiln.graph import fused
+from ortkiln.graph.builder import Graph, scalar_value
+from ortkiln.graph.core import F32, Tensor
+from ortkiln.graph.rewriting import Uses
+
+
+def fuse_rows(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
+    if node.dtype != F32 or node.is_constant or not (quotient := _as_quotient(node)):
+        return None
+    x, divisor = quotient
+    if x.shape != node.shape:
+        return None
+    if x.op == "exp" and _folded("add", divisor) is x and (shifted := x.args[0]).op == "sub":
+        scores, top = shifted.args
+        return fused.softmax(g, scores) if _folded("max", top) is scores else None
+    if divisor.op != "sqrt" or (padded := divisor.args[0]).op != "add":
+        return None
+    for variance, epsilon in (padded.args, padded.args[::-1]):
+        squares, number = _averaged(variance), scalar_value(epsilon)
+        if squares is not None and squares.op == "mul" and squares.args == (x, x) and number is not None:
+            center = x.op == "sub" and _averaged(x.args[1]) is x.args[0]
+            return fused.normalize(g, x.args[0] if center else x, number, center=center)
+    return None
+
+
+def _as_quotient(node: Tensor) -> tuple[Tensor, ...] | None:
+    """`a` and `b` of `a / b` or of `a * (1 / b)`."""
+    if node.op == "div":
+        return node.args
+    if node.op == "mul":
+        for factor, other in (node.args, node.args[::-1]):
+            if other.op == "div" and scalar_value(other.args[0]) == 1:
+                return factor, other.args[1]
+    return None
+
+
+def _folded(kind: str, node: Tensor) -> Tensor | None:
+    """The tensor whose last axis this reduces."""
+    matches = node.op == "reduce" and (node.attrs["kind"], node.attrs["axes"]) == (kind, (node.rank - 1,))
+    return node.args[0] if matches else None
+
+
+def _averaged(node: Tensor) -> Tensor | None:
+    """The tensor whose last axis this is the mean of."""
+    if node.op != "div" or (x := _folded("add", node.args[0])) is None or node.shape != node.args[0].shape:
+        return None
+    count = node.args[1]
+    if count.op == "cast" and (size := count.args[0]).op == "dims" and size.content is not None:
+        return x if list(size.content.flat) == [x.shape[-1]] else None
+    return x if scalar_value(count) == x.shape[-1] else None

@@ -1,0 +1,62 @@
+"""Groups claimed nodes into as few partitions as the other nodes allow."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Set
+
+from ortkiln.graph.dims import Shape
+from ortkiln.graph.source import SourceGraph, SourceNode, ValueInfo
+
+
+def group_nodes(graph: SourceGraph, claimed: Set[int], free: Set[int]) -> list[list[SourceNode]]:
+    """Groups by stage: the most times that a path to a node leaves the claimed nodes and comes back.
+
+    No path leaves such a group and enters it again, and no two groups wait for each other. The `free` nodes only
+    compute shapes. They wait for their first user, in whose partition their results can stay symbolic.
+    """
+    producers = {name: node for node in graph.nodes for name in node.outputs if name}
+    users: dict[int, list[int]] = defaultdict(list)
+    stages: dict[int, int] = {}
+    for node in graph.nodes:
+        ours = node.id in claimed
+        stage = 0 if ours else -1
+        for name in node.reads():
+            if producer := producers.get(name):
+                users[producer.id].append(node.id)
+                stage = max(stage, stages[producer.id] + (ours and producer.id not in claimed))
+        stages[node.id] = stage
+    for node in reversed(graph.nodes):
+        if node.id in free and users[node.id]:
+            stages[node.id] = min(stages[user] for user in users[node.id])
+    groups = defaultdict(list)
+    for node in graph.nodes:
+        if node.id in claimed:
+            groups[stages[node.id]].append(node)
+    return [groups[stage] for stage in sorted(groups)]
+
+
+class Cutter:
+    """Cuts groups of nodes out of a graph."""
+
+    def __init__(self, graph: SourceGraph, shapes: Mapping[str, Shape]) -> None:
+        self._graph, self._shapes = graph, shapes
+        self._readers: dict[str, set[int]] = defaultdict(set, {name: {-1} for name in graph.outputs})
+        for node in graph.nodes:
+            for name in node.reads():
+                self._readers[name].add(node.id)
+
+    def cut(self, nodes: Sequence[SourceNode]) -> SourceGraph:
+        """The nodes as a graph whose inputs have the inferred shapes, which say more than the declared ones."""
+        graph, inside = self._graph, {node.id for node in nodes}
+        made = dict.fromkeys(name for node in nodes for name in node.outputs if name)
+        read = dict.fromkeys(name for node in nodes for name in node.reads() if name not in made)
+        inputs = tuple(name for name in read if name not in graph.constants)
+        values = {name: graph.values[name] for name in (*read, *made) if name in graph.values}
+        for name in inputs:
+            if name in self._shapes:
+                shape = tuple(size if isinstance(size, int) else repr(size) for size in self._shapes[name])
+                values[name] = ValueInfo(values[name].type, shape)
+        outputs = tuple(name for name in made if not self._readers[name] <= inside)
+        constants = {name: graph.constants[name] for name in read if name in graph.constants}
+        return SourceGraph(tuple(nodes), inputs, outputs, values, constants, graph.opsets)

@@ -1,0 +1,91 @@
+"""Runs a partition with the first variant whose assumptions hold, and makes a more general one if none does."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, TypeAlias
+
+from ortkiln.backends.interface import Allocate, RunFailure
+from ortkiln.errors import CompileError
+from ortkiln.graph.source import SourceGraph, TensorData
+from ortkiln.operators.tracer import trace
+from ortkiln.planner.plan import Partition
+from ortkiln.planner.settings import Settings
+from ortkiln.planner.variant import Shapes, Variant
+
+if TYPE_CHECKING:
+    from ortkiln.planner.fallback import CpuRunner
+
+_REMEMBERED_SHAPES = 256
+# Each input's static sizes, with None for the others.
+_Signature: TypeAlias = tuple[tuple[int | None, ...], ...]
+
+
+class _Loaded:
+    def __init__(self, variant: Variant, settings: Settings) -> None:
+        self._variant = variant
+        self._executable = variant.compiled.load(settings.driver, settings.threads)
+        self._prepare = lru_cache(_REMEMBERED_SHAPES)(variant.prepare)
+
+    def try_run(self, inputs: Sequence[TensorData], shapes: Shapes, allocate: Allocate) -> bool:
+        """False, with no output made, if an assumption does not hold."""
+        call = self._prepare(shapes)
+        if call is None:
+            return False
+        outputs = [allocate(position, shape) for position, shape in call.outputs]
+        try:
+            self._executable.run([tensor.array for tensor in inputs], call.sizes, outputs, allocate)
+        except RunFailure as stop:
+            self._variant.fail(stop.failure, call.sizes)
+            return False
+        return True
+
+
+class Runner:
+    def __init__(self, partition: Partition, settings: Settings) -> None:
+        self._graph, self._settings = partition.graph, settings
+        self._first = _Loaded(partition.variant, settings)
+        self._general: dict[_Signature, _Loaded | CpuRunner] = {}
+        self._lock = threading.Lock()
+
+    def run(self, inputs: Sequence[TensorData], allocate: Allocate) -> None:
+        shapes = tuple([tensor.shape for tensor in inputs])
+        if self._first.try_run(inputs, shapes, allocate):
+            return
+        signature = _signature(self._graph, shapes)
+        with self._lock:
+            if signature not in self._general:
+                self._general[signature] = self._make_general(signature)
+        general = self._general[signature]
+        if not isinstance(general, _Loaded):
+            general.run(inputs, allocate)
+        elif not general.try_run(inputs, shapes, allocate):
+            raise CompileError("ortkiln has a bug: a program without assumptions refused its inputs")
+
+    def _make_general(self, signature: _Signature) -> _Loaded | CpuRunner:
+        try:
+            traced = trace(self._graph, dict(zip(self._graph.inputs, signature, strict=True)), optimistic=False)
+            for node in self._graph.nodes:
+                if node.id in traced.declined:
+                    raise CompileError(f"{node.op_type} node {node.label!r}: {traced.declined[node.id]}")
+            return _Loaded(Variant(self._graph, traced, self._settings), self._settings)
+        except CompileError as error:
+            problem = f"ortkiln cannot run a partition with inputs of these shapes ({error})"
+            if not self._settings.allow_fallback:
+                raise CompileError(f"{problem}, and fallback to the CPU provider is disabled") from error
+            self._settings.warn(f"{problem}; the CPU provider runs it for them")
+            from ortkiln.planner.fallback import CpuRunner
+
+            return CpuRunner(self._graph, self._settings.threads)
+
+
+def _signature(graph: SourceGraph, shapes: Shapes) -> _Signature:
+    """Keeps the declared static sizes of the inputs that have them all right."""
+    signature = []
+    for name, shape in zip(graph.inputs, shapes, strict=True):
+        static = tuple(size if isinstance(size, int) else None for size in graph.values[name].shape or ())
+        truthful = len(static) == len(shape) and all(a in (None, b) for a, b in zip(static, shape, strict=True))
+        signature.append(static if truthful else (None,) * len(shape))
+    return tuple(signature)

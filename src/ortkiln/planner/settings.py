@@ -1,0 +1,17 @@
+"""What a session has settled before its graph is planned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ortkiln.options import Options
+
+
+@dataclass(frozen=True)
+class Settings:
+    options: Options
+    driver: str
+    threads: int
+    allow_fallback: bool  # whether ONNX Runtime's CPU provider may run anything
+    warn: Callable[[str], None]
