@@ -10,9 +10,9 @@ from ortkiln.graph.core import F32, F64, I64, Tensor, require
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.folding import known_sizes
 from ortkiln.graph.source import TensorData
-from ortkiln.operators import storage
+from ortkiln.operators import common, storage
 from ortkiln.operators.arguments import expect, single, vector_of
-from ortkiln.operators.rule import Family
+from ortkiln.operators.rule import Family, Node
 
 lowers = Family()
 
@@ -67,3 +67,21 @@ def _float_range(g: Graph, start: Tensor, limit: Tensor, delta: Tensor) -> Tenso
     [count] = g.sizes(g.cast(g.where(valid & (steps > 0), steps, 0), I64), 0, dims.MAX_SIZE)
     # The CPU provider adds the step again and again, and the rounding errors grow beyond those of a product.
     return g.scan("add", g.where(g.equal(g.iota(count), 0), start, delta), 0)
+
+
+@lowers("EyeLike", versions=(9, 22))
+def eye_like(g: Graph, x: Tensor, *, node: Node, k: int = 0, dtype: int | None = None) -> Tensor:
+    require(x.rank == 2, f"its input has rank {x.rank}; it must be 2")
+    diagonal = g.iota(x.shape[1], 1, 2) - g.iota(x.shape[0], 0, 2)
+    return g.cast(g.equal(diagonal, k), storage.compute_type(node.output_types[0]))
+
+
+@lowers("OneHot", versions=(9, 11, 28))
+def one_hot(g: Graph, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    axis = common.normalize_axis(axis, indices.rank + 1)
+    [count] = g.sizes(g.cast(single(g, depth, "the depth"), I64))
+    g.check(dims.less(0, count), "the depth is {}; it must be positive", count)
+    values = g.with_shape(values, [2])
+    off, on = (g.slice(values, 0, position, 1) for position in (0, 1))
+    index = common.unsqueeze(g, g.cast(indices, I64), axis)
+    return g.where(g.equal(g.where(index < 0, index + count, index), g.iota(count, axis, index.rank)), on, off)

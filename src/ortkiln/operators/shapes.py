@@ -41,9 +41,18 @@ def reshape(g: Graph, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor
     if not g.is_early(*known):
         g.check(dims.fits(known), "cannot reshape {} to {}", x.shape, asked)
     others = dims.product(known)
-    g.check(dims.any_of(dims.less(0, others), 1 - count), "cannot reshape {} to {}", x.shape, asked)
-    rest = x.size // others
+    if allowzero and not expect(g, dims.less(0, others)):
+        # The CPU provider lets the empty axes of both shapes cancel.
+        rest = dims.select(dims.equal(others, 0), _nonempty_size(x.shape) // _nonempty_size(known), x.size // others)
+        divides = dims.equal(_nonempty_size(x.shape), rest * _nonempty_size(known))
+    else:
+        rest, divides = x.size // others, 0
+    g.check(dims.any_of(dims.less(0, others), divides, 1 - count), "cannot reshape {} to {}", x.shape, asked)
     return g.reshape(x, [dims.select(flag, rest, size) for flag, size in zip(inferred, known, strict=True)])
+
+
+def _nonempty_size(shape: Sequence[Dim]) -> Dim:
+    return dims.product(dims.maximum(size, 1) for size in shape)
 
 
 def _copy_zero(g: Graph, x: Tensor, axis: int, size: Dim) -> Dim:
@@ -54,7 +63,7 @@ def _copy_zero(g: Graph, x: Tensor, axis: int, size: Dim) -> Dim:
         return size
     own = x.shape[axis]
     # An empty axis is no exception if the input's is empty too, as with an empty batch.
-    if size == own or expect(g, dims.any_of(1 - is_zero, dims.equal(own, 0))):
+    if size == own or (size != 0 and expect(g, dims.any_of(1 - is_zero, dims.equal(own, 0)))):
         return size
     return dims.select(is_zero, own, size)
 
@@ -91,7 +100,23 @@ def transpose(g: Graph, x: Tensor, *, perm: Sequence[int] | None = None) -> Tens
 
 @lowers("Concat", versions=(4, 11, 13))
 def concat(g: Graph, *parts: Tensor, axis: int) -> Tensor:
-    return g.concat(parts, common.normalize_axis(axis, parts[0].rank))
+    axis = common.normalize_axis(axis, parts[0].rank)
+    require(len({part.rank for part in parts}) == 1, "it joins tensors of different ranks")
+    others = [replaced(part.shape, axis, 1) for part in parts]
+    agree = dims.all_of(*(dims.equal(*pair) for shape in others for pair in zip(others[0], shape, strict=True)))
+    if g.assume(agree):
+        return g.concat(parts, axis)
+    # The CPU provider overlooks the other sizes of an empty part, such as the batch size of an empty cache.
+    shape = others[0]
+    for part, own in reversed(list(zip(parts, others, strict=True))):
+        shape = tuple(dims.select(dims.less(0, part.size), *pair) for pair in zip(own, shape, strict=True))
+    fitted = []
+    for part, own in zip(parts, others, strict=True):
+        fits = dims.any_of(dims.equal(part.size, 0), dims.all_of(*map(dims.equal, own, shape)))
+        wanted = replaced(shape, axis, part.shape[axis])
+        g.check(fits, "it joins a tensor of shape {} where {} is needed", part.shape, wanted)
+        fitted.append(g.reshape(part, wanted))
+    return g.concat(fitted, axis)
 
 
 @lowers("Expand", versions=(8, 13))

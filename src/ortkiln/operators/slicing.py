@@ -50,11 +50,13 @@ def _slice_axis(g: Graph, x: Tensor, axis: int, start: Dim, end: Dim, step: Dim)
     size = x.shape[axis]
     g.check(1 - dims.equal(step, 0), "a step is 0")
     backwards = 0 if expect(g, dims.less(0, step)) else dims.less(step, 0)
-    is_open = (
-        0 if isinstance(end, dims.Poly) and g.is_early(end) else dims.any_of(*(dims.equal(end, e) for e in _OPEN_ENDS))
-    )
+    is_open = dims.any_of(*(dims.equal(end, marker) for marker in _OPEN_ENDS))
+    if expect(g, 1 - is_open):
+        is_open = 0
     first = _position(g, start, size, 0, size - backwards)
-    stop = dims.select(is_open, dims.select(backwards, -1, size), _position(g, end, size, -backwards, size))
+    stop = dims.select(backwards, -1, size)
+    if is_open != 1:
+        stop = dims.select(is_open, stop, _position(g, end, size, -backwards, size))
     span = dims.select(backwards, first - stop, stop - first)
     is_clamped = any(atom.kind in ("min", "max", "select") for atom in dims.atoms_of(span))
     if is_clamped or not expect(g, dims.at_most(0, span)):
@@ -74,10 +76,14 @@ def _position(g: Graph, index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
         place = index + size
     else:
         place = from_start(g, index, size)
-    if isinstance(index, dims.Poly) or abs(index) <= _NEAR:
-        if expect(g, dims.all_of(dims.at_most(low, place), dims.at_most(place, high))):
-            return place
+    is_likely_inside = isinstance(index, dims.Poly) or abs(index) <= _NEAR
+    if is_likely_inside and expect(g, dims.all_of(dims.at_most(low, place), dims.at_most(place, high))):
+        return place
     return dims.clamp(place, low, high)
+
+
+def flip(g: Graph, x: Tensor, axis: int) -> Tensor:
+    return g.slice(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
 
 
 def from_start(g: Graph, index: Dim, size: Dim) -> Dim:
@@ -113,8 +119,8 @@ def split_axis(
 
 
 def _nearly_equal_lengths(g: Graph, size: Dim, count: int) -> list[Dim]:
-    """Only the last part may be shorter, and none is empty."""
+    """Only the last part may be shorter."""
     length = dims.ceil_div(size, count)
     last = size - length * (count - 1)
-    g.check(dims.less(0, last), "cannot split size {} into {} parts", size, count)
+    g.check(dims.at_most(0, last), "cannot split size {} into {} parts", size, count)
     return [*[length] * (count - 1), last]
