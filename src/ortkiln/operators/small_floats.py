@@ -23,14 +23,15 @@ _NAN = 0x7FC00000
 
 @dataclass(frozen=True)
 class Format:
-    """A sign, an exponent and a fraction in a byte or less. The last three fields are codes."""
+    """A sign, an exponent and a fraction in a byte or less."""
 
     width: int
     fraction_bits: int
     bias: int
-    largest: int
-    overflow: int
+    largest: int  # the code of the greatest number
+    overflow: int  # the code for what is greater, without saturation
     nan: int
+    anomaly: tuple[float, float, int] | None = None  # a range of overflows that the CPU provider gives another code
 
     @property
     def sign(self) -> int:
@@ -60,9 +61,9 @@ class Format:
 
 
 FORMATS = {
-    ElementType.FLOAT8E4M3FN: Format(8, 3, bias=7, largest=0x7E, overflow=0x7F, nan=0x7F),
+    ElementType.FLOAT8E4M3FN: Format(8, 3, bias=7, largest=0x7E, overflow=0x7F, nan=0x7F, anomaly=(480, 496, 0x7E)),
     ElementType.FLOAT8E4M3FNUZ: Format(8, 3, bias=8, largest=0x7F, overflow=0x80, nan=0x80),
-    ElementType.FLOAT8E5M2: Format(8, 2, bias=15, largest=0x7B, overflow=0x7C, nan=0x7F),
+    ElementType.FLOAT8E5M2: Format(8, 2, bias=15, largest=0x7B, overflow=0x7C, nan=0x7F, anomaly=(61440, 65536, 0x7F)),
     ElementType.FLOAT8E5M2FNUZ: Format(8, 2, bias=16, largest=0x7F, overflow=0x80, nan=0x80),
     ElementType.FLOAT4E2M1: Format(4, 1, bias=1, largest=7, overflow=7, nan=7),
 }
@@ -111,10 +112,14 @@ def _to_bfloat16(g: Graph, bits: Tensor) -> Tensor:
 def _to_format(g: Graph, bits: Tensor, kind: Format, saturate: bool) -> Tensor:
     magnitude = bits & _MAGNITUDE
     normal = _round_off(magnitude, _FRACTION_BITS - kind.fraction_bits) - ((_BIAS - kind.bias) << kind.fraction_bits)
-    steps = g.bitcast(magnitude, F32) * math.ldexp(1, kind.bias - 1 + kind.fraction_bits)
+    size = g.bitcast(magnitude, F32)
+    steps = size * math.ldexp(1, kind.bias - 1 + kind.fraction_bits)
     is_subnormal = magnitude < (_BIAS - kind.bias + 1) << _FRACTION_BITS
     codes = g.where(is_subnormal, g.cast(g.apply("round", steps), I32), normal)
     codes = g.minimum(codes, kind.largest if saturate else kind.overflow)
+    if kind.anomaly and not saturate:
+        low, high, code = kind.anomaly
+        codes = g.where((size >= low) & (size < high), code, codes)
     nan = kind.nan - g.minimum(bits & 3, 2) if kind.has_infinity else kind.nan
     codes = g.where(magnitude > _INFINITY, nan, codes)
     is_negative = bits < 0 if kind.has_negative_zero else (bits < 0) & (codes > 0)
@@ -129,5 +134,7 @@ def _to_exponent(g: Graph, bits: Tensor, saturate: bool, round_mode: str) -> Ten
     last_of_least = {"down": 2 * half - 1, "nearest": half + half // 2 - 1, "up": half}[round_mode]
     magnitude = bits & _MAGNITUDE
     codes = g.where(bits <= last_of_least, 0, g.maximum((bits + carries[round_mode]) >> _FRACTION_BITS, 1))
-    codes = g.minimum(codes, 0xFE) if saturate else g.where(bits < half, 0xFF, codes)
+    codes = (
+        g.minimum(codes, 0xFE) if saturate else g.where((bits < half) | (bits > 0xFE << _FRACTION_BITS), 0xFF, codes)
+    )
     return g.where(magnitude > _INFINITY, 0xFF, codes)

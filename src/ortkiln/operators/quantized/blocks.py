@@ -41,6 +41,7 @@ def matmul_n_bits(
     if zeros is None:
         zeros = g.full([N, blocks], 2 ** (bits - 1), U8)
     elif zeros.dtype == U8:
+        require(groups is None, "it has g_idx and packed zero points, which the CPU provider then ignores")
         zeros = storage.unpack(g, g.reshape(zeros, [N, dims.ceil_div(blocks * bits, 8)]), bits, blocks)
     else:
         zeros = g.reshape(zeros, [N, blocks])

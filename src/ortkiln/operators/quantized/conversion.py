@@ -33,19 +33,22 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    """Like the CPU provider, it divides in float32 whatever `precision` says, and adds no zero point to floats."""
+    """Like the CPU provider, it adds no zero point to floats."""
     target = _output_type(node)
     dtype = storage.compute_type(target)
-    require(precision != ElementType.DOUBLE, "it asks for a division in float64; float32 is the widest supported")
     require(scale.dtype == F32, f"its scale is {scale.dtype}; it must be a float")
+    is_half = node.version >= 23 and (precision or node.input_types[1]) == ElementType.FLOAT16
+    require(is_half or precision in (0, ElementType.FLOAT), f"precision is {precision}; it must be float or float16")
+    division = ElementType.FLOAT16 if is_half else ElementType.FLOAT
 
     def convert(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        steps = storage.rounded(g, storage.rounded(g, x, division) / storage.rounded(g, scale, division), division)
         if dtype == F32:
-            return storage.rounded(g, x / scale, target, saturate=bool(saturate))
-        return scaling.quantize(g, x, scale, zero, storage.bit_width(target))
+            return storage.rounded(g, steps, target, saturate=bool(saturate))
+        return scaling.to_steps(g, steps, zero, storage.bit_width(target))
 
     zero = g.full(scale.shape, 0, dtype) if zero is None else zero
-    return _with_parameters(g, convert, g.cast(x, F32), scale, zero, axis, block_size)
+    return _with_parameters(g, convert, x, scale, zero, axis, block_size)
 
 
 @lowers("DequantizeLinear", versions=_VERSIONS)

@@ -66,11 +66,11 @@ def saturate(g: Graph, x: Tensor, dtype: DType, bits: int | None = None) -> Tens
 
 def to_steps(g: Graph, x: Tensor, zero: Tensor, bits: int | None = None) -> Tensor:
     """Rounds `x` to even, and only then moves it by the zero point, whose type it takes."""
-    return saturate(g, g.apply("round", g.cast(x, F32)) + g.cast(zero, F32), zero.dtype, bits)
+    return saturate(g, g.apply("round", x) + g.cast(zero, F32), zero.dtype, bits)
 
 
-def quantize(g: Graph, x: Tensor, scale: Tensor, zero: Tensor, bits: int | None = None) -> Tensor:
-    return to_steps(g, x / scale, zero, bits)
+def quantize(g: Graph, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    return to_steps(g, x / scale, zero)
 
 
 def requantize(g: Graph, sums: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
