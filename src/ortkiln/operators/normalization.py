@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ortkiln.graph import dims, fused
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import F64, I32, I64, Tensor, require
+from ortkiln.graph.core import I32, I64, Tensor, require
 from ortkiln.operators import common, storage
 from ortkiln.operators.rule import MICROSOFT, Family, Node
 
@@ -182,17 +182,26 @@ def instance_normalization(g: Graph, x: Tensor, gain: Tensor, bias: Tensor, *, e
     return _normalized(g, x, 2, epsilon) * _per_channel(g, gain, x) + _per_channel(g, bias, x)
 
 
-# Version 18, which has one gain for each group, is deprecated and ONNX Runtime does not load it.
-@lowers("GroupNormalization", versions=(21,))
+@lowers("GroupNormalization", versions=(18, 21))
 def group_normalization(
-    g: Graph, x: Tensor, gain: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+    g: Graph,
+    x: Tensor,
+    gain: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    node: Node,
 ) -> Tensor:
     require(x.rank >= 2, f"its input has rank {x.rank}; it must be at least 2")
     require(num_groups > 0, f"it has {num_groups} groups")
     batch, channels, *rest = x.shape
     g.check(dims.equal(channels % num_groups, 0), "{} channels do not divide into {} groups", channels, num_groups)
-    grouped = g.reshape(x, (batch, num_groups, channels // num_groups, *rest))
-    return g.reshape(_normalized(g, grouped, 2, epsilon), x.shape) * _per_channel(g, gain, x) + _per_channel(g, bias, x)
+    y = _normalized(g, g.reshape(x, (batch, num_groups, channels // num_groups, *rest)), 2, epsilon)
+    if node.version >= 21:  # before, the gain and the bias had one value for each group
+        y = g.reshape(y, x.shape)
+    return g.reshape(y * _per_channel(g, gain, y) + _per_channel(g, bias, y), x.shape)
 
 
 @lowers("LpNormalization", versions=(1, 22))
@@ -211,7 +220,5 @@ def mean_variance_normalization(
         axes = (0, 1, 2, 3) if across_channels else (0, 2, 3)
     require(len(axes) > 0, "its list of axes is empty")
     mean, variance = _moments(g, x, [common.normalize_axis(axis, x.rank) for axis in axes])
-    # The CPU provider's float32 kernel leaves out the epsilon of ONNX's definition.
-    return (
-        (x - mean) / (g.apply("sqrt", variance) + (1e-9 if x.dtype == F64 else 0)) if normalize_variance else x - mean
-    )
+    # The CPU provider leaves out the epsilon of ONNX's definition.
+    return (x - mean) / g.apply("sqrt", variance) if normalize_variance else x - mean

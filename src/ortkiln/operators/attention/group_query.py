@@ -6,10 +6,11 @@ from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import I64, Declined, Tensor, require
 from ortkiln.graph.dims import Dim
+from ortkiln.graph.source import ElementType
 from ortkiln.operators import common
 from ortkiln.operators.attention import core, rotary
 from ortkiln.operators.attention.core import BATCH, HEADS, KEYS, LENGTH, QUERIES
-from ortkiln.operators.rule import MICROSOFT, Family
+from ortkiln.operators.rule import MICROSOFT, Family, Node
 
 lowers = Family()
 
@@ -45,6 +46,7 @@ def group_query_attention(
     sliding_window_cache: int = 0,
     smooth_softmax: int = -1,
     softcap: float = 0.0,
+    node: Node,
 ) -> list[Tensor]:
     require(k_quant_type == v_quant_type == "NONE" and not kv_cache_bit_width, "a quantized cache is not supported")
     require(not further, "cache scales, weights that normalize queries and keys, and query_seqlens are not supported")
@@ -76,19 +78,21 @@ def group_query_attention(
     longest = g.reduce("max", counts, [BATCH])
     keys = dims.minimum(g.sizes(g.maximum(longest, 0), low=0, high=2**31)[0], capacity)
     key = g.iota(keys, KEYS, 4)
-    visible = key < (g.minimum(positions + 1, counts) if causal else counts)
-    if local_window_size >= 0:
-        visible = visible & (positions - key < local_window_size)
     if bias is not None:
         require(bias.rank == 4, f"its attention bias has rank {bias.rank}; it must be 4")
         bias = g.slice(g.with_shape(bias, (*bias.shape[:2], length, total)), KEYS, 0, keys)
     sink = g.constant(0, q.dtype) if smooth_softmax == 1 else None
     if head_sink is not None:
         sink = common.along(g, g.with_shape(head_sink, [num_heads]), HEADS, 4)
+    ends = g.minimum(positions + 1, counts) if causal else counts
+    # Over padding, the window slides on in the CPU provider's flash kernel. Its other kernel stops the window.
+    is_flash = node.input_types[0] == ElementType.FLOAT and softcap == 0 and sink is None
+    window_starts = (positions + 1 if is_flash else ends) - local_window_size
+    visible = key < ends if local_window_size < 0 else (key < ends) & (key >= window_starts)
     k, v = (g.slice(cache, LENGTH, 0, keys) for cache in present)
     y, _ = core.attend(g, q, k, v, scale=scale or None, softcap=softcap, bias=bias, visible=visible, sink=sink)
-    if local_window_size >= 0:  # the window of a padding token may hold no key
-        y = g.where(g.maximum(positions + 1 - counts, 0) < local_window_size, y, 0)
+    if local_window_size >= 0:
+        y = g.where(window_starts < ends, y, 0)
     return [core.merge_heads(g, y), *present]
 
 

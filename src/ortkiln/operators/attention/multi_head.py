@@ -45,6 +45,8 @@ def attention(
         (x.rank, weights.rank) == (3, 2), f"its input and weights have ranks {x.rank} and {weights.rank}, not 3 and 2"
     )
     require(len(qkv_hidden_sizes) in (0, 3), f"qkv_hidden_sizes has {len(qkv_hidden_sizes)} elements, not 3")
+    if mask is not None and mask.rank == 1:
+        g.verify(g.slice(mask, 0, 0, x.shape[0]) < 0, "a sequence in mask_index has a negative length")
     projected = _biased(g, g.contract(x, weights), bias)
     parts = core.split(g, projected, 2, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
     q, k, v = (core.split_heads(g, part, num_heads) for part in parts)
@@ -117,9 +119,10 @@ def _scores_bias(
     keys = k.shape[LENGTH]
     bias = None if mask is None else core.as_bias(g, _visible(g, mask, batch, queries, keys), penalty, q)
     if causal_from is not None:
-        # A lone query sees every key.
-        last = g.iota(queries, QUERIES, 4) + dims.select(dims.equal(queries, 1), keys, causal_from)
-        inside = g.iota(keys, KEYS, 4) <= last
+        query = g.iota(queries, QUERIES, 4)
+        inside = g.iota(keys, KEYS, 4) <= query + causal_from
+        if keys != queries + causal_from:  # the last query sees every key, even in cross attention
+            inside = inside | g.equal(query, queries - 1)
         lowest = float(np.finfo(q.dtype).min)
         bias = core.as_bias(g, inside, lowest, q) if bias is None else g.where(inside, bias, lowest)
     if extra is None:
@@ -133,13 +136,14 @@ def _visible(g: Graph, mask: Tensor, batch: Dim, queries: Dim, keys: Dim) -> Ten
     if mask.rank == 3:
         return common.unsqueeze(g, g.with_shape(mask, (batch, queries, keys)) > 0, 1)
     if mask.rank == 2:
-        return common.unsqueeze(g, g.with_shape(mask, (batch, keys)) > 0, 1, 2)
-    # Where each sequence ends, and perhaps after those, where each starts.
+        if mask.shape[1] != 1 and g.assume(dims.all_of(*map(dims.equal, mask.shape, (batch, keys)))):
+            return common.unsqueeze(g, g.with_shape(mask, (batch, keys)) > 0, 1, 2)
+        is_column = g.equal(g.tensor(mask.shape[1], I64), 1)  # such a mask is ignored
+        return common.unsqueeze(g, (g.broadcast(mask, (batch, keys)) > 0) | is_column, 1, 2)
+    # Where each sequence ends. Next come either their starts, or offsets that only GPU kernels read.
     size = mask.shape[0]
-    has_starts = dims.equal(size, 2 * batch)
-    g.check(
-        dims.any_of(dims.equal(size, batch), has_starts), "a mask of size {} does not fit {} sequences", size, batch
-    )
+    fits = dims.any_of(*(dims.equal(size, known) for known in (batch, 2 * batch, 3 * batch + 2)))
+    g.check(fits, "a mask of size {} does not fit {} sequences", size, batch)
     ends, starts = (common.along(g, g.cast(g.slice(mask, 0, at, batch), I64), BATCH, 4) for at in (0, size - batch))
     key = g.iota(keys, KEYS, 4)
-    return key < ends if size == batch else (key < ends) & (key >= starts * has_starts)
+    return key < ends if size == batch else (key < ends) & (key >= starts * dims.equal(size, 2 * batch))

@@ -56,7 +56,10 @@ def attention(
     position = g.iota(queries, QUERIES, 4)
     if past_key is not None and past_value is not None:
         k, v = g.concat([past_key, k], LENGTH), g.concat([past_value, v], LENGTH)
-        position = position + past_key.shape[LENGTH]
+        earlier = past_key.shape[LENGTH]
+        if math.isfinite(hidden):  # in the kernels, a lone query after a past sees every key
+            earlier = dims.select(dims.all_of(dims.equal(queries, 1), dims.less(0, earlier)), k.shape[LENGTH], earlier)
+        position = position + earlier
     key, visible = g.iota(k.shape[LENGTH], KEYS, 4), None
     if key_counts is not None:
         counts = common.along(g, g.with_shape(key_counts, q.shape[:1]), BATCH, 4)
