@@ -16,6 +16,11 @@ def expect(g: Graph, condition: Dim) -> bool:
     return g.is_early(condition) and g.assume(condition)
 
 
+def expect_nonnegative(g: Graph, value: Dim) -> bool:
+    """`expect` that a value is at least 0, unless it is one such as `-n`, which cannot be more."""
+    return value == 0 or (dims.bounds(value)[1] > 0 and expect(g, dims.at_most(0, value)))
+
+
 def axes_of(given: Tensor | None, attribute: Sequence[int] = ()) -> list[int]:
     """Axes from an input, or from the attribute that older opsets have instead."""
     if given is None:

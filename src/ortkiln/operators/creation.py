@@ -11,7 +11,7 @@ from ortkiln.graph.dims import Dim
 from ortkiln.graph.folding import known_sizes
 from ortkiln.graph.source import TensorData
 from ortkiln.operators import common, storage
-from ortkiln.operators.arguments import expect, single, vector_of
+from ortkiln.operators.arguments import expect, expect_nonnegative, single, vector_of
 from ortkiln.operators.rule import Family, Node
 
 lowers = Family()
@@ -39,7 +39,7 @@ def arange(g: Graph, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type:
 def _integer_range(g: Graph, first: Dim, stop: Dim, step: Dim) -> Tensor:
     g.check(1 - dims.equal(step, 0), "the step is 0")
     span = dims.select(dims.less(step, 0), first - stop, stop - first)
-    if not expect(g, dims.at_most(0, span)):
+    if not expect_nonnegative(g, span):
         span = dims.maximum(span, 0)
     offsets = g.iota(dims.ceil_div(span, dims.absolute(step))) * step
     return offsets if first == 0 else offsets + first

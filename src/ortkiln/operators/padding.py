@@ -9,7 +9,7 @@ from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import Operand, Tensor, require
 from ortkiln.graph.dims import Dim
 from ortkiln.operators import common
-from ortkiln.operators.arguments import axes_of, bounded, distinct_axes, expect, single, vector_of
+from ortkiln.operators.arguments import axes_of, bounded, distinct_axes, expect, expect_nonnegative, single, vector_of
 from ortkiln.operators.rule import MICROSOFT, Family
 
 lowers = Family()
@@ -59,9 +59,9 @@ def _crop(g: Graph, x: Tensor, axis: int, low: Dim, high: Dim) -> tuple[Tensor, 
     size = x.shape[axis]
     total = low + size + high
     g.check(dims.at_most(0, total), "pads {} and {} leave less than nothing of size {}", low, high, size)
-    before, after = (0 if expect(g, dims.at_most(0, pad)) else dims.maximum(-pad, 0) for pad in (low, high))
+    before, after = (0 if expect_nonnegative(g, pad) else dims.maximum(-pad, 0) for pad in (low, high))
     kept = size - before - after
-    if expect(g, dims.at_most(0, kept)):
+    if expect_nonnegative(g, kept):
         return g.slice(x, axis, before, kept), low + before, high + after
     kept, low = dims.maximum(kept, 0), dims.clamp(low, 0, total)
     return g.slice(x, axis, before, kept), low, total - kept - low

@@ -51,7 +51,10 @@ def _first_extreme(g: Graph, kind: str, x: Tensor, axis: int) -> Tensor:
 
 @lowers("Hardmax", versions=(13,))
 def hardmax(g: Graph, x: Tensor, *, axis: int = -1) -> Tensor:
-    axis = common.normalize_axis(axis, x.rank)
+    return _mark_first_max(g, x, common.normalize_axis(axis, x.rank))
+
+
+def _mark_first_max(g: Graph, x: Tensor, axis: int) -> Tensor:
     return g.cast(g.equal(g.iota(x.shape[axis], axis, x.rank), _first_extreme(g, "max", x, axis)), x.dtype)
 
 
@@ -59,7 +62,7 @@ def hardmax(g: Graph, x: Tensor, *, axis: int = -1) -> Tensor:
 def hardmax_of_trailing_axes(g: Graph, x: Tensor, *, axis: int = 1) -> Tensor:
     axis = common.normalize_axis(axis, x.rank)
     rows = g.reshape(x, [*x.shape[:axis], dims.product(x.shape[axis:])])
-    return g.reshape(hardmax(g, rows), x.shape)
+    return g.reshape(_mark_first_max(g, rows, axis), x.shape)
 
 
 @lowers("TopK", versions=(1,))

@@ -9,7 +9,7 @@ from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import Tensor, require
 from ortkiln.graph.dims import Dim
 from ortkiln.operators import common
-from ortkiln.operators.arguments import axes_of, expect, vector_of
+from ortkiln.operators.arguments import axes_of, expect, expect_nonnegative, vector_of
 from ortkiln.operators.rule import Family
 
 lowers = Family()
@@ -32,7 +32,7 @@ def reshape(g: Graph, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor
     inferred: list[Dim] = []
     for axis, size in enumerate(asked):
         g.check(dims.at_most(-1, size), "cannot reshape {} to {}", x.shape, asked)
-        inferred.append(0 if expect(g, dims.at_most(0, size)) else dims.less(size, 0))
+        inferred.append(0 if expect_nonnegative(g, size) else dims.less(size, 0))
         known.append(dims.select(inferred[-1], 1, size if allowzero else _copy_zero(g, x, axis, size)))
     count = dims.total(inferred)
     g.check(dims.at_most(count, 1), "shape {} has more than one -1", asked)

@@ -9,7 +9,7 @@ from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor, require
 from ortkiln.graph.dims import Dim
 from ortkiln.operators import common
-from ortkiln.operators.arguments import axes_of, bounded, distinct_axes, expect, vector_of
+from ortkiln.operators.arguments import axes_of, bounded, distinct_axes, expect, expect_nonnegative, vector_of
 from ortkiln.operators.rule import Family, Node
 
 lowers = Family()
@@ -59,7 +59,7 @@ def _slice_axis(g: Graph, x: Tensor, axis: int, start: Dim, end: Dim, step: Dim)
         stop = dims.select(is_open, stop, _position(g, end, size, -backwards, size))
     span = dims.select(backwards, first - stop, stop - first)
     is_clamped = any(atom.kind in ("min", "max", "select") for atom in dims.atoms_of(span))
-    if is_clamped or not expect(g, dims.at_most(0, span)):
+    if is_clamped or not expect_nonnegative(g, span):
         span = dims.maximum(span, 0)
     count = dims.ceil_div(span, dims.select(backwards, -step, step))
     if count == 0:
@@ -88,7 +88,7 @@ def flip(g: Graph, x: Tensor, axis: int) -> Tensor:
 
 def from_start(g: Graph, index: Dim, size: Dim) -> Dim:
     """An index that counts from the end if it is negative, as one that does not."""
-    if dims.bounds(index)[1] > 0 and expect(g, dims.at_most(0, index)):
+    if expect_nonnegative(g, index):
         return index
     return dims.select(dims.less(index, 0), index + size, index)
 
