@@ -303,6 +303,8 @@ def col2im(
     sizes, block = g.sizes(image_shape), g.sizes(block_shape)
     rank = len(sizes)
     require(0 < rank == len(block), f"image_shape has {rank} sizes and block_shape {len(block)}; they must be as many")
+    undilated = all(dilation == 1 for dilation in dilations or ())
+    require(rank == 2 or undilated, f"it has dilations {dilations}; the CPU provider follows ONNX for them only in 2-D")
     sweeps = []
     for size, kernel, stride, dilation, low, high in zip(
         sizes,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
@@ -14,7 +14,8 @@ from ortkiln.operators import common
 SAME = ("SAME_UPPER", "SAME_LOWER")
 
 
-class Sweep(NamedTuple):
+@dataclass(frozen=True)
+class Sweep:
     """The windows along one axis. Tap `k` of window `i` is at `i * stride + k * dilation - low`."""
 
     kernel: Dim
