@@ -53,7 +53,8 @@ def _chain(
             break
         open_uses -= sum(arg in chain for arg in node.args)
         chain.append(node)
-        if open_uses == 0:
+        # A normalization keeps its row in the result between passes, so that must be float32.
+        if open_uses == 0 and (start.op != "normalize" or node.dtype == F32):
             length = len(chain)
         open_uses += uses[node]
         for position in users[node]:

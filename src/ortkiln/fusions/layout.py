@@ -68,12 +68,13 @@ class ViewSinker:
             return _reshape(g, node) if node.op == "reshape" else _by_axes(g, node)
         return None
 
-    def _elementwise(self, g: Graph, op: str, args: Sequence[Tensor], like: Tensor) -> Tensor:
+    def _elementwise(self, g: Graph, op: str, args: Sequence[Tensor], like: Tensor, *, moved: bool = False) -> Tensor:
         """The operator on `args`, which has the shape `like.shape` and the type `like.dtype`."""
         full = [arg for arg in args if arg.shape == like.shape and not arg.is_constant]
         products = [arg for arg in full if self._is_product(arg)]
         view = next((arg for arg in products or full if arg.op == "transpose" or products), None)
-        if any(arg in self._products for arg in products):
+        # Moving one transpose transposes the other operands, and moving those in turn would never end.
+        if any(arg in self._products for arg in products) or (moved and not products) or like.size == 1:
             view = None
         inner: list[Tensor | None] = [None]
         if view is not None and view.op == "transpose":
@@ -83,7 +84,7 @@ class ViewSinker:
         operands = [arg for arg in inner if arg is not None]
         if view is not None and len(operands) == len(args):
             source = g.leaf(op, view.args[0].shape, like.dtype)
-            return _view_like(g, view, self._elementwise(g, op, operands, source))
+            return _view_like(g, view, self._elementwise(g, op, operands, source, moved=True))
         result = g.node(op, args, like.shape, like.dtype)
         if products:
             self._products.add(result)
