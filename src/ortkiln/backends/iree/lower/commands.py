@@ -13,10 +13,12 @@ _COMMANDS, _FENCE = "!hal.command_buffer", "!hal.fence"
 
 # Gives a slot's buffer, after replacing it if it is too small. The caller keeps the slots between runs, so a run
 # allocates nothing once the sizes have been seen. Commands that use a replaced buffer keep it alive.
+# The size is no index, because IREE merges two parameters of one type when some call passes the same value for both.
 RESERVE = f"""
-util.func private @reserve(%slots: {LIST}, %slot: index, %bytes: index) -> {BUFFER}
+util.func private @reserve(%slots: {LIST}, %slot: index, %size: i64) -> {BUFFER}
     attributes {{inlining_policy = #util.inline.never}} {{
   %zero = arith.constant 0 : index
+  %bytes = arith.index_cast %size : i64 to index
   %old = util.list.get %slots[%slot] : {LIST}
   %null = util.null : {BUFFER}
   %missing = util.cmp.eq %old, %null : {BUFFER}

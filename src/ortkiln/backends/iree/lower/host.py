@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ortkiln.backends.interface import Program
-from ortkiln.backends.iree.kernels.generators import GENERATORS
-from ortkiln.backends.iree.kernels.kernel import STATUS, Kernel
+from ortkiln.backends.iree.kernels.kernel import STATUS
 from ortkiln.backends.iree.lower.commands import BUFFER, LIST, Commands, Place
 from ortkiln.backends.iree.lower.library import Library
 from ortkiln.backends.iree.lower.schedule import Schedule
@@ -20,7 +19,6 @@ from ortkiln.graph import dims
 from ortkiln.graph.core import BOOL, EFFECTS, I64, Block, Branch, Loop, Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.indexing import underlying
-from ortkiln.targets import Target
 
 CHECK_FAILED = "check failed:"
 _ITERATIONS_PER_SUBMISSION = 256  # bounds the memory of a long loop's commands
@@ -31,8 +29,8 @@ def _bytes(tensor: Tensor) -> Dim:
 
 
 class Host:
-    def __init__(self, program: Program, schedule: Schedule, target: Target, library: Library) -> None:
-        self._program, self._schedule, self._target, self._library = program, schedule, target, library
+    def __init__(self, program: Program, schedule: Schedule, library: Library) -> None:
+        self._program, self._schedule, self._library = program, schedule, library
         code = self._code = Code()
         self._size = Sizes(code)
         self._arguments: list[Value] = []
@@ -108,7 +106,7 @@ class Host:
 
     def _reserve(self, slot: int, size: Value) -> Place:
         code = self._code
-        call = f"@reserve({self._slots}, {code.index(slot)}, {code.index(size)}) : ({LIST}, index, index) -> {BUFFER}"
+        call = f"@reserve({self._slots}, {code.index(slot)}, {size}) : ({LIST}, index, i64) -> {BUFFER}"
         return Place(code.effect(f"util.call {call}", opaque=BUFFER), slot)
 
     def _reads(self, node: Tensor) -> set[Tensor]:
@@ -159,13 +157,10 @@ class Host:
         written = self._status if node.op == "verify" else self._places[node]
         if node.size == 0:
             return
-        for generate in GENERATORS[node.op]:
-            kernel = Kernel(self._target, self._schedule.stored)
-            generate(kernel, node)
-            places = [written if isinstance(key, str) else self._place(key) for key in kernel.buffers]
-            entry = self._library.entry(self._code, node.op, kernel)
-            sizes = [self._size(size) for size in kernel.arguments]
-            self._commands.dispatch(entry, self._size(kernel.groups), sizes, places, written)
+        for call in self._library.dispatches(node):
+            places = [written if tensor is None else self._place(tensor) for tensor in call.buffers]
+            entry, sizes = Library.load(self._code, call.name), [self._size(size) for size in call.sizes]
+            self._commands.dispatch(entry, self._size(call.groups), sizes, places, written)
 
     def _copy_to_slots(self, tensors: Sequence[Tensor], slots: Sequence[int]) -> None:
         for tensor, slot in zip(tensors, slots, strict=True):
