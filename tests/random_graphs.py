@@ -11,7 +11,6 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import argparse
 import sys
 import tempfile
-import textwrap
 import warnings
 from collections import Counter
 from unittest import mock
@@ -72,7 +71,7 @@ def judge(seed):
                         return "wrong", f"{stage}: {problem}"
                     dispute = f"{stage}: {problem}"
     except Exception as error:
-        return "error", textwrap.shorten(f"{stage}: {error}", 500)
+        return "error", f"{stage}: {' '.join(str(error).split())[-500:]}"
     if dispute:
         return "disputed", dispute
     details = dict.fromkeys(cause for cause in causes if "too small" not in cause)
