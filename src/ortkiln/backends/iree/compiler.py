@@ -71,8 +71,8 @@ def build(program: Program, target: Target, options: Options, warn: Callable[[st
 
 
 def module_text(program: Program, schedule: Schedule, target: Target) -> str:
-    library = Library(target)
-    main = Host(program, schedule, target, library).text()
+    library = Library(target, schedule.stored)
+    main = Host(program, schedule, library).text()
     return "\n".join([library.text(), RESERVE, main])
 
 

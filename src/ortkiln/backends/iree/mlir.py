@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from ortkiln.backends.iree import arithmetic
 from ortkiln.graph.core import BOOL, I64, DType
 
 
+@cache
 def type_text(dtype: DType, lanes: int = 0) -> str:
     element = "i1" if dtype == BOOL else f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
     return f"vector<{lanes}x{element}>" if lanes else element
@@ -24,7 +25,7 @@ def _binary(op: str, *, swap: bool = False) -> Callable[[Value, Scalar], Value]:
     return lambda self, other: self.code.apply(op, *((other, self) if swap else (self, other)))
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Value:
     """A scalar or a vector in a register. Python's operators mean what the core operators do."""
 
@@ -68,7 +69,7 @@ class Code:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.known: ChainMap[Hashable, Any] = ChainMap()  # what the enclosing regions have computed
+        self.known: dict[Hashable, Any] = {}  # what the enclosing regions have computed
         self._count = 0
 
     def fresh_name(self) -> str:
@@ -95,7 +96,7 @@ class Code:
     def constant(self, number: Any, dtype: DTypeLike = I64, lanes: int = 0) -> Value:
         """A literal. For a vector, `number` is one for all lanes or a sequence."""
         dtype = np.dtype(dtype)
-        if np.ndim(number):
+        if isinstance(number, Sequence | np.ndarray) and np.ndim(number):
             text = f"[{', '.join(_literal(item, dtype) for item in number)}]"
         else:
             text = _literal(number, dtype)
@@ -166,9 +167,11 @@ class Code:
 
     @contextmanager
     def region(self) -> Iterator[None]:
-        outer, self.known = self.known, self.known.new_child()
+        """What becomes known meanwhile is forgotten afterwards. Nothing that was known may be replaced."""
+        before = len(self.known)
         yield
-        self.known = outer
+        while len(self.known) > before:
+            self.known.popitem()
 
     def _structured(self, line: int, head: str, like: Sequence[Value]) -> list[Value]:
         """Fills in the first line of an operation with regions, once the types of its results are known."""

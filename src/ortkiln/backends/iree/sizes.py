@@ -46,10 +46,10 @@ class Sizes:
     def _atom(self, atom: Atom) -> Value:
         known: Value | None = self._code.known.get(atom)
         if known is None:
-            known = self._code.known[atom] = self._resolve(atom) or self._function(atom)
+            known = self._code.known[atom] = self._resolve(atom) or self.function(atom)
         return known
 
-    def _function(self, atom: Atom) -> Value:
+    def function(self, atom: Atom) -> Value:
         code = self._code
         assert atom.kind != "symbol", f"{atom} is not bound"
         args = [self(arg) for arg in atom.args]

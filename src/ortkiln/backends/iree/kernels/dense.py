@@ -18,7 +18,9 @@ from ortkiln.targets import InstructionSet
 
 _LINE = 16  # elements in a cache line
 # The rows of a block stay in the second-level cache while every panel passes. This is their number of elements.
-_BLOCK = 96 * 1024
+_BLOCK = 64 * 1024
+_STEPS_AHEAD = 8  # how early weights are fetched from the second-level cache
+
 
 
 def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
@@ -35,11 +37,11 @@ def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
 
 
 def _tile_vectors(isa: InstructionSet, columns: Dim) -> int:
-    """The width that wastes the least, on padding and on loads."""
+    """The width that wastes the least on padding, on streaming weights, and on broadcasts."""
 
     def time(vectors: int) -> float:
         rows = isa.tile_rows(vectors)
-        return -(-dims.estimate(columns) // (vectors * isa.lanes)) * vectors * (1 + 0.5 * (1 / rows + 1 / vectors))
+        return -(-dims.estimate(columns) // (vectors * isa.lanes)) * vectors * (1 + 1.5 / rows + 0.35 / vectors)
 
     return min(range(isa.tile_vectors, 0, -1), key=time)
 
@@ -84,7 +86,9 @@ class _Dense:
                 k.code.branch(left > 0, lambda: self._tile(left, place.dim, per_block))
 
         cost = self.depth_size * (height * self.vectors // 2) + 100
-        k.loop(number, *k.share(dims.product(space), dims.ceil_div(cost, 4), per_worker=2), one_tile)
+        # With few rows, time goes to waiting for weights, and each workgroup starts with none of them fetched.
+        per_worker = dims.clamp(tiles // 4, 1, 4)
+        k.loop(number, *k.share(dims.product(space), dims.ceil_div(cost, 4), per_worker), one_tile)
 
     def _tile(self, left: Value, place: Dim, per_block: Dim) -> None:
         """A last, partial tile runs on the lowest variant that covers it, and repeats its last row."""
@@ -119,7 +123,7 @@ class _Dense:
         # The tiles of a panel share out the fetching of the next one from memory.
         share = dims.ceil_div(width, dims.maximum(per_block, 1))
         ahead, pace = start + k.size(panel_size + place * share * self.depth_size), k.size(share)
-        lines = max(unrolling(self.depth[-1].size) * width // _LINE // 3, 1)
+        lines = max(unrolling(self.depth[-1].size) * width // _LINE // 2, 1)
 
         def prefetch() -> None:
             position = ahead + k.size(step) * pace
@@ -128,6 +132,8 @@ class _Dense:
 
         def columns() -> list[Value]:
             position = start + k.size(step * width)
+            for line in range(0, width, _LINE):
+                weights.prefetch(position + (_STEPS_AHEAD * width + line), locality=3)
             return [weights.load(position + vector * k.lanes, k.lanes) for vector in range(self.vectors)]
 
         zeros = [code.constant(0, F32, k.lanes)] * (height * self.vectors)

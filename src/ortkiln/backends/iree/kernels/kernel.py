@@ -35,11 +35,20 @@ class Kernel:
         self.buffers: dict[Tensor | str, Memory] = {}
         self.arguments: dict[Dim, Value] = {}  # sizes that the host works out
         self.groups: Dim = 1
+        self.mask: Value | None = None
         self._local: set[Atom] = set()
         self.size = Sizes(self.code, self._resolve)
         self.expressions = Expressions(stored, self.symbol)
         self.lane = self.symbol(self.lanes - 1)
         self.code.known[self.lane] = self.code.constant(range(self.lanes), I64, self.lanes)
+
+    def pinned(self, value: Value) -> Value:
+        """The same number, with its origin hidden from LLVM.
+
+        LLVM derives a loop's addresses anew from their origins, and if there is a division among those, it does so
+        inside the loop. That halves the speed of the microkernel.
+        """
+        return self.code.pure(f'llvm.inline_asm "", "=r,0" {value} : (i64) -> i64')
 
     def symbol(self, high: int = dims.MAX_SIZE) -> Atom:
         atom = dims.symbol(f"k{len(self._local):04}", 0, high)
@@ -54,9 +63,11 @@ class Kernel:
     def _resolve(self, atom: Atom) -> Value | None:
         if atom in self.expressions.indirect:
             return self.value(self.expressions.indirect[atom])
-        if not self._local.isdisjoint(atom.symbols):
-            return None
-        return self.argument(atom.dim)
+        if self._local.isdisjoint(atom.symbols):
+            return self.argument(atom.dim)
+        if atom.kind == "div" and not self.varies(atom.dim):
+            return self.pinned(self.size.function(atom))
+        return None
 
     def argument(self, dim: Dim) -> Value:
         """A number that comes with the dispatch, so that kernels which differ only in it are compiled once."""
@@ -65,17 +76,15 @@ class Kernel:
     @contextmanager
     def bound(self, values: Mapping[Atom, Value], mask: Value | None = None) -> Iterator[None]:
         """Gives values to symbols that have none. A mask limits the lanes that are read and written."""
+        outer = self.mask
         with self.code.region():
-            self.code.known.update(values)  # type: ignore[arg-type]
-            if mask:
-                self.code.known["mask"] = mask
+            assert self.code.known.keys().isdisjoint(values)
+            self.code.known.update(values.items())
+            self.mask = mask or outer
             yield
+        self.mask = outer
 
-    @property
-    def mask(self) -> Value | None:
-        return self.code.known.get("mask")
-
-    def share(self, count: Dim, cost: Dim, per_worker: int = 4) -> tuple[Value, Value]:
+    def share(self, count: Dim, cost: Dim, per_worker: Dim = 4) -> tuple[Value, Value]:
         """Divides `count` items of `cost` operations among workgroups, and returns this one's range.
 
         With several workgroups for each worker, one that starts late or is slow delays the others less.
@@ -89,7 +98,7 @@ class Kernel:
             code.pure(f"arith.index_cast {index} : index to i64")
             for index in [code.effect(f"hal.interface.workgroup.{name}[0] : index") for name in ("id", "count")]
         )
-        return total * group / groups, total * (group + 1) / groups
+        return self.pinned(total * group / groups), self.pinned(total * (group + 1) / groups)
 
     def loop(
         self,

@@ -68,7 +68,7 @@ def for_each_vector(k: Kernel, rows: Rows, cost: Dim, body: Callable[[], None], 
         stop = code.apply("min", (last - start) * k.lanes, k.size(rows.length))
         one_row((code.apply("max", first - start, 0) * k.lanes, stop))
 
-    k.loop(rows.row, first / per_row, (last + per_row - 1) / per_row, part_of_row)
+    k.loop(rows.row, k.pinned(first / per_row), (last + per_row - 1) / per_row, part_of_row)
 
 
 def copy(k: Kernel, source: Tensor, element: Callable[[Shape], Expression]) -> None:

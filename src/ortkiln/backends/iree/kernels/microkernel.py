@@ -11,7 +11,6 @@ from ortkiln.backends.iree.mlir import Value
 from ortkiln.graph import dims
 from ortkiln.graph.dims import Atom, Dim
 
-_UNROLL = 4
 
 
 class Axis(NamedTuple):
@@ -82,5 +81,5 @@ def accumulate(
 def unrolling(size: Dim) -> int:
     """A static size gets a factor of itself where it has a small one, which saves the code for the rest."""
     if isinstance(size, int):
-        return next((factor for factor in (_UNROLL, 3, 2, 5, 7) if size % factor == 0), 1)
+        return next((factor for factor in (2, 3) if size % factor == 0), 1)
     return 2

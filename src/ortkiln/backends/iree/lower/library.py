@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import NamedTuple
 
+from ortkiln.backends.iree.kernels.generators import GENERATORS
 from ortkiln.backends.iree.kernels.kernel import Kernel
 from ortkiln.backends.iree.mlir import Code, Value
+from ortkiln.graph.core import Tensor
+from ortkiln.graph.dims import Dim
+from ortkiln.graph.evaluate import constant_value
 from ortkiln.targets import Target
 
 STACK_BYTES = 2**18  # the most that a kernel may put on the stack
@@ -21,16 +26,63 @@ class _Entry(NamedTuple):
     layout: str
 
 
-class Library:
-    def __init__(self, target: Target) -> None:
-        self._target = target
-        self._entries: dict[str, _Entry] = {}  # by the kernel's text
+class Dispatch(NamedTuple):
+    """How to call a kernel."""
 
-    def entry(self, code: Code, op: str, kernel: Kernel) -> tuple[Value, Value]:
-        """The executable and the function to dispatch. Kernels with the same text are one."""
-        name = self._entries.setdefault(kernel.text(), _Entry(f"{op}_{len(self._entries)}", kernel.layout)).name
-        executable = code.effect(f"util.global.load immutable @{name}_executable : !hal.executable")
-        return executable, code.effect(f"util.global.load immutable @{name}_function : i64")
+    name: str
+    groups: Dim
+    sizes: Sequence[Dim]
+    buffers: Sequence[Tensor | None]  # None for the one that it writes
+
+
+class Library:
+    def __init__(self, target: Target, stored: Container[Tensor]) -> None:
+        self._target, self._stored = target, stored
+        self._entries: dict[str, _Entry] = {}  # by the kernel's text
+        self._generated: dict[Hashable, tuple[list[Tensor], list[Dispatch]]] = {}
+
+    def dispatches(self, node: Tensor) -> list[Dispatch]:
+        """The calls that compute a node. A model's repeated layers are generated and compiled once."""
+        signature, operands = self._signature(node)
+        if signature not in self._generated:
+            self._generated[signature] = operands, [self._generate(node, make) for make in GENERATORS[node.op]]
+        first, dispatches = self._generated[signature]
+        mine: dict[Tensor | None, Tensor] = dict(zip(first, operands, strict=True))
+        return [call._replace(buffers=[mine.get(tensor) for tensor in call.buffers]) for call in dispatches]
+
+    def _generate(self, node: Tensor, make: Callable[[Kernel, Tensor], None]) -> Dispatch:
+        kernel = Kernel(self._target, self._stored)
+        make(kernel, node)
+        entry = self._entries.setdefault(kernel.text(), _Entry(f"{node.op}_{len(self._entries)}", kernel.layout))
+        buffers = [None if isinstance(key, str) else key for key in kernel.buffers]
+        return Dispatch(entry.name, kernel.groups, list(kernel.arguments), buffers)
+
+    def _signature(self, node: Tensor) -> tuple[Hashable, list[Tensor]]:
+        """All that a node's kernels depend on, and the stored tensors among its operands."""
+        numbers: dict[Tensor, int] = {}
+        parts: list[Hashable] = []
+
+        def visit(tensor: Tensor) -> int:
+            if tensor not in numbers:
+                if tensor in self._stored and tensor is not node:
+                    how: Hashable = None
+                elif tensor.is_constant and tensor.size == 1:
+                    how = constant_value(tensor).tobytes()
+                else:
+                    sizes = () if tensor.content is None else tuple(tensor.content.flat)
+                    how = tensor.op, tuple(tensor.attrs.items()), sizes, tuple(map(visit, tensor.args))
+                numbers[tensor] = len(parts)
+                parts.append((how, tensor.shape, tensor.dtype))
+            return numbers[tensor]
+
+        visit(node)
+        return tuple(parts), [tensor for tensor in numbers if tensor in self._stored]
+
+    @staticmethod
+    def load(code: Code, name: str) -> tuple[Value, Value]:
+        """A kernel's executable and function."""
+        executable = code.pure(f"util.global.load immutable @{name}_executable : !hal.executable")
+        return executable, code.pure(f"util.global.load immutable @{name}_function : i64")
 
     def text(self) -> str:
         lines = sum(text.count("\n") for text in self._entries)

@@ -1,0 +1,77 @@
+import multiprocessing
+
+import numpy as np
+import pytest
+
+from helpers import assert_matches_reference, normal, our_session, parse
+
+REVERSE = "g (float[N] x) => (float[N] y) { r = Slice(x, last, first, axis, last)  y = Add(r, x) }"
+
+
+@pytest.fixture(scope="module")
+def mirror():
+    return our_session(parse(REVERSE, last=[-1], first=[-(2**62)], axis=[0]))
+
+
+@pytest.mark.parametrize("offset", [0, 1, 4, 36])
+def test_inputs_may_lie_anywhere(mirror, rng, offset):
+    x = np.zeros(4000 + offset, np.uint8)[offset:].view(np.float32)
+    x[:] = normal(rng, 1000)
+    x.flags.writeable = False
+
+    np.testing.assert_array_equal(mirror.run(None, {"x": x})[0], x + x[::-1])
+
+
+def test_an_output_may_be_bound_to_an_input_s_memory(mirror, rng):
+    x = normal(rng, 1000)
+    expected = x + x[::-1]
+    binding = mirror.io_binding()
+    binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+    binding.bind_output("y", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+
+    mirror.run_with_iobinding(binding)
+
+    np.testing.assert_array_equal(x, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_process_can_use_an_inherited_session(mirror, rng):
+    x = normal(rng, 100_000)
+    mirror.run(None, {"x": x})
+    context = multiprocessing.get_context("fork")
+    answers = context.SimpleQueue()
+    child = context.Process(target=lambda: answers.put(mirror.run(None, {"x": x})[0][0]), daemon=True)
+
+    child.start()
+    child.join(60)
+
+    assert child.exitcode == 0
+    assert answers.get() == x[0] + x[-1]
+
+
+def test_subnormal_numbers_survive_elementwise_operators():
+    model = parse("g (float[N] x) => (float[N] twice, bool[N] set) { twice = Add(x, x)  set = Cast<to=9>(x) }")
+
+    assert_matches_reference(model, x=np.float32([1e-40, -1e-45, 0, 1]), tolerance=(0, 0))
+
+
+def test_an_impossibly_large_tensor_is_an_error():
+    session = our_session(parse("g (int64[2] shape) => (float[A, B] y) { y = ConstantOfShape(shape) }"))
+
+    for shape, message in [([2**32, 2**32], "too large"), ([2**23, 2**23], "not enough memory")]:
+        with pytest.raises(Exception, match=message):
+            session.run(None, {"shape": np.array(shape)})
+    assert session.run(None, {"shape": np.array([2, 3])})[0].shape == (2, 3)
+
+
+def test_long_chains_and_many_operands_are_split_into_kernels(rng):
+    names = [f"x{i}" for i in range(70)]
+    chain = " ".join(f"c{i + 1} = {'Neg' if i % 2 else 'Abs'}(c{i})" for i in range(600))
+    inputs = ", ".join(f"float[N] {name}" for name in names)
+    model = parse(
+        f"""g ({inputs}) => (float[N] c600, float[M] joined) {{
+            c0 = Sum({", ".join(names)})  {chain}  joined = Concat<axis=0>({", ".join(names)})
+        }}"""
+    )
+
+    assert_matches_reference(model, {name: normal(rng, 21) for name in names})
