@@ -79,7 +79,8 @@ typedef struct {
   void* unused_342[2];
   void* (*Graph_GetNumNodes)(void*, size_t*);
   void* (*Graph_GetNodes)(void*, void**, size_t);
-  void* unused_346[2];
+  void* (*Graph_GetParentNode)(void*, void**);
+  void* unused_347[1];
   void* (*Node_GetId)(void*, size_t*);
   void* (*Node_GetName)(void*, const char**);
   void* (*Node_GetOperatorType)(void*, const char**);

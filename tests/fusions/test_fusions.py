@@ -74,9 +74,11 @@ def test_a_gated_layer_multiplies_in_the_later_product(rng):
 def test_convolutions_stay_channels_last_between_layers(rng, monkeypatch):
     transposes, build = [], compiler.build
 
+    def moves_channels(node):
+        return not node.is_constant and node.args[0].op != "window"
+
     def count(program, *rest):
-        transposes.extend(n for n in program.graph.main.walk() if n.op == "transpose" and n in program.graph.main.results)
-        transposes.extend(n for n in program.graph.main.walk() if n.op == "pad" and n.args[0].op == "transpose")
+        transposes.extend(n for n in program.graph.main.walk() if n.op == "transpose" and moves_channels(n))
         return build(program, *rest)
 
     monkeypatch.setattr(compiler, "build", count)

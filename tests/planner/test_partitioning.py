@@ -42,7 +42,10 @@ def test_a_declined_node_splits_the_graph_and_shapes_stay_symbolic(rng):
 
     plan = assert_matches_reference(model, x=normal(rng, 3, 8), options={"fallback": True})
 
-    assert [sorted(p.op_types) for p in plan.partitions] == [["MatMul"], ["Add", "Concat", "MatMul", "Reshape", "Shape"]]
+    assert [sorted(p.op_types) for p in plan.partitions] == [
+        ["MatMul"],
+        ["Add", "Concat", "MatMul", "Reshape", "Shape"],
+    ]
     assert [decline.op_type for decline in plan.declined] == ["RandomUniformLike"]
 
 
@@ -58,7 +61,7 @@ def test_a_small_island_is_handed_back(rng):
 def test_a_model_s_own_text_stays_text():
     model = parse("g (float[N] a, float[N] b) => (float[N] y) { y = Sub(a, b) }")
     names = ['x"} %0 {0}\n', 'x"} %0 {0}\t']
-    model.graph.node[0].name = "{}\\\"é"
+    model.graph.node[0].name = '{}\\"é'
     for position, name in enumerate(names):
         model.graph.input[position].name = model.graph.node[0].input[position] = name
         model.graph.input[position].type.tensor_type.shape.dim[0].dim_param = "exit()#" + name

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from ortkiln.graph import dims
 from ortkiln.graph.core import Tensor
@@ -48,7 +49,7 @@ def reshape_groups(source: Shape, target: Shape) -> list[tuple[range, range]]:
         if dim != 1 and cuts[-1][0] < ends.get(size, 0) < len(source):
             cuts.append((ends[size], axis + 1))
     cuts.append((len(source), len(target)))
-    return [(range(a, c), range(b, d)) for (a, b), (c, d) in zip(cuts, cuts[1:], strict=False)]
+    return [(range(a, c), range(b, d)) for (a, b), (c, d) in pairwise(cuts)]
 
 
 def broadcast_index(index: Sequence[Dim], shape: Shape) -> Shape:

@@ -117,10 +117,8 @@ class Recorder:
     def _check_fit(self, shape: Shape) -> None:
         if shape not in self._seen:
             self._seen[shape] = None
-            if self.is_early(*shape):  # Python evaluates these, without overflow
-                fits = dims.at_most(dims.product(shape), dims.MAX_SIZE)
-            else:
-                fits = dims.fits(shape)
+            # Python makes the early checks, and its integers do not overflow.
+            fits = dims.at_most(dims.product(shape), dims.MAX_SIZE) if self.is_early(*shape) else dims.fits(shape)
             self.check(fits, "a tensor of shape {} is too large", shape)
 
     def effect(self, op: str, args: Sequence[Tensor], **attrs: Any) -> Tensor:

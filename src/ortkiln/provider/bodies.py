@@ -1,6 +1,6 @@
 """Undoes our own fusions inside control-flow bodies.
 
-ONNX Runtime offers and compiles a body before the node that holds it, and gives no way to look up from the body. So
+ONNX Runtime offers and compiles a body before the node that holds it, and hides the graph around that node. So
 we claim what we can in each body, and put the original nodes back when the holder is offered, to claim it whole.
 """
 

@@ -67,6 +67,8 @@ class Provider:
 
     def _plan(self, offer: Offer) -> tuple[list[Partition], list[Decline]]:
         free = [node for node in offer.graph.nodes if node not in offer.owners]
+        if offer.holder == "SequenceMap":  # ONNX Runtime rewrites it as a Loop, which fails if its body has fused nodes
+            return [], []
         barred = [node for node in free if node.implicit_inputs and ort_release() < (1, 27)]
         declines = [Decline(node.label, node.op_type, _CAPTURE_REASON) for node in barred]
         if len(barred) == len(free):
@@ -74,7 +76,7 @@ class Provider:
         taken = frozenset(node.id for node in offer.graph.nodes if node in offer.owners or node in barred)
         originals = {name: kernel.partition.graph for name, kernel in self.kernels.items()}
         try:
-            plan = plan_graph(restore_bodies(offer.graph, originals), self._settings, taken, offer.nested)
+            plan = plan_graph(restore_bodies(offer.graph, originals), self._settings, taken, bool(offer.holder))
         except Exception as error:
             self._warn_of_bug(error)
             return [], [Decline(node.label, node.op_type, f"ortkiln failed: {error!r}") for node in free]

@@ -15,7 +15,7 @@ class Offer:
     """A graph in which the provider may claim nodes."""
 
     graph: SourceGraph  # For a control-flow body, the outer values that it reads follow its own inputs.
-    nested: bool  # A body that reads no outer value cannot be told from a main graph.
+    holder: str  # for a body, the operator that holds it
     handles: dict[int, Pointer]  # by node id; valid until the callback returns
     owners: dict[SourceNode, str]  # the providers of nodes that have one, in bodies too
 
@@ -25,7 +25,9 @@ def read_offer(handle: Pointer) -> Offer:
     reader = _GraphReader(handle, _read_opsets(handle), owners)
     graph = reader.read()
     captured = tuple(name for name in reader.outer if name not in graph.constants)
-    return Offer(replace(graph, inputs=graph.inputs + captured), bool(reader.outer), reader.handles, owners)
+    parent = get("void*", api.Graph_GetParentNode, handle)
+    holder = get_text(api.Node_GetOperatorType, parent) if parent else ""
+    return Offer(replace(graph, inputs=graph.inputs + captured), holder, reader.handles, owners)
 
 
 def read_node_ids(graph: Pointer) -> list[int]:

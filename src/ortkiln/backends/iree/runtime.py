@@ -141,5 +141,5 @@ def _safe_to_read(inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Arr
         starts, given = (np.array([array.ctypes.data for array in arrays], np.uint64) for arrays in (outputs, inputs))
         ends = starts + np.array([output.nbytes for output in outputs], np.uint64)
         given_ends = given + np.array([array.nbytes for array in inputs], np.uint64)
-        shared = ((given[:, None] < ends) & (starts < given_ends[:, None])).any(axis=1).tolist()
+        shared = [bool(row.any()) for row in (given[:, None] < ends) & (starts < given_ends[:, None])]
     return [x.copy() if overlaps or not x.flags.aligned else x for x, overlaps in zip(inputs, shared, strict=True)]

@@ -22,7 +22,6 @@ _BLOCK = 64 * 1024
 _STEPS_AHEAD = 8  # how early weights are fetched from the second-level cache
 
 
-
 def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     """The same node, with its right operand in panels as wide as a tile: `[batch..., panel, depth..., column]`."""
     a, b, *extras = node.args

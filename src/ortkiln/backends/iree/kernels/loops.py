@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ortkiln.backends.iree.kernels.expressions import Expression
 from ortkiln.backends.iree.kernels.kernel import RESULT, STATUS, Kernel
@@ -16,7 +16,8 @@ from ortkiln.graph.indexing import ravel, unravel
 _LONG_ROW = 4096
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True)
+class Rows:
     """A shape as rows of vectors."""
 
     row: Atom

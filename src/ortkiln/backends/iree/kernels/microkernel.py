@@ -12,7 +12,6 @@ from ortkiln.graph import dims
 from ortkiln.graph.dims import Atom, Dim
 
 
-
 class Axis(NamedTuple):
     """An axis that is summed over."""
 

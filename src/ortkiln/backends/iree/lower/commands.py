@@ -35,7 +35,8 @@ util.func private @reserve(%slots: {LIST}, %slot: index, %size: i64) -> {BUFFER}
   %any = arith.constant -1 : i64
   %type = hal.memory_type<"HostVisible|DeviceLocal"> : i32
   %usage = hal.buffer_usage<"Transfer|DispatchStorage|Mapping"> : i32
-  %new = hal.allocator.allocate<%allocator : !hal.allocator> affinity(%any) type(%type) usage(%usage) : {BUFFER}{{%bytes}}
+  %new = hal.allocator.allocate<%allocator : !hal.allocator> affinity(%any) type(%type) usage(%usage)
+      : {BUFFER}{{%bytes}}
   util.list.set %slots[%slot], %new : {LIST}
   util.return %new : {BUFFER}
 }}"""

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Hashable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from ortkiln.backends.iree.kernels.generators import GENERATORS
 from ortkiln.backends.iree.kernels.kernel import Kernel
+from ortkiln.backends.iree.kernels.subnormals import keeping_subnormals
 from ortkiln.backends.iree.mlir import Code, Value
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.evaluate import constant_value
+from ortkiln.graph.fused import PORTABLE
 from ortkiln.targets import Target
 
 STACK_BYTES = 2**18  # the most that a kernel may put on the stack
@@ -52,7 +55,9 @@ class Library:
 
     def _generate(self, node: Tensor, make: Callable[[Kernel, Tensor], None]) -> Dispatch:
         kernel = Kernel(self._target, self._stored)
-        make(kernel, node)
+        # The tuned kernels keep the flushing: subnormals are slow, and below what their sums can resolve.
+        with nullcontext() if node.op in PORTABLE else keeping_subnormals(kernel.code, self._target.architecture):
+            make(kernel, node)
         entry = self._entries.setdefault(kernel.text(), _Entry(f"{node.op}_{len(self._entries)}", kernel.layout))
         buffers = [None if isinstance(key, str) else key for key in kernel.buffers]
         return Dispatch(entry.name, kernel.groups, list(kernel.arguments), buffers)

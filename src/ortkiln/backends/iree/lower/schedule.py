@@ -10,7 +10,7 @@ from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import ELEMENTWISE, FUSIBLE, TRANSCENDENTAL, VIEWS, Tensor
 from ortkiln.graph.folding import SMALL
 from ortkiln.graph.fused import extras_of
-from ortkiln.graph.indexing import reshape_groups, underlying
+from ortkiln.graph.indexing import keeps_order, reshape_groups, underlying
 
 _FREE = VIEWS | {"iota", "dims"}
 
@@ -95,9 +95,11 @@ class Schedule:
                 self.stored.update(fused)
             self._sources[node] = self.reads(node)
             depths[node] = 1 + max((depths[arg] for arg in fused if arg not in self.stored), default=0)
-            if node.op in ELEMENTWISE or underlying(node) is not node:
-                if all(is_flat(arg) and (arg.size in (1, node.size) or node.op in VIEWS) for arg in node.args):
-                    flat.add(node)
+            in_order = keeps_order(node) or (
+                node.op in ELEMENTWISE and all(a.size in (1, node.size) for a in node.args)
+            )
+            if in_order and all(map(is_flat, node.args)):
+                flat.add(node)
 
 
 def _costs(nodes: Iterable[Tensor]) -> dict[Tensor, int]:
@@ -111,7 +113,7 @@ def _costs(nodes: Iterable[Tensor]) -> dict[Tensor, int]:
 
 
 def _loaded_constants(nodes: Iterable[Tensor]) -> set[Tensor]:
-    """The constant expressions that are worked out at load, because that takes little more memory than their sources."""
+    """The constant expressions to work out at load: those that take little more memory than their sources."""
     source_bytes: dict[Tensor, int] = {}
 
     def size(tensor: Tensor) -> int:

@@ -1,0 +1,35 @@
+"""IREE runs kernels with subnormal floats flushed to zero. ONNX Runtime does not, and a comparison can tell."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ortkiln.backends.iree.mlir import Code, Value
+from ortkiln.graph.core import I32
+
+_FLUSH_BITS = {"x86_64": 0x8040, "aarch64": 1 << 24}  # in MXCSR and in FPCR
+
+
+@contextmanager
+def keeping_subnormals(code: Code, architecture: str) -> Iterator[None]:
+    if architecture not in _FLUSH_BITS:  # RISC-V has no such mode
+        yield
+        return
+    if architecture == "x86_64":
+        cell = code.effect(f"llvm.alloca {code.constant(1)} x i32 : (i64) -> !llvm.ptr")
+        code.emit(f'llvm.call_intrinsic "llvm.x86.sse.stmxcsr"({cell}) : (!llvm.ptr) -> ()')
+        before = code.effect(f"llvm.load {cell} : !llvm.ptr -> i32", I32)
+    else:
+        before = code.effect('llvm.call_intrinsic "llvm.aarch64.get.fpcr"() : () -> i64')
+
+    def switch(mode: Value) -> None:
+        if architecture == "x86_64":
+            code.emit(f"llvm.store {mode}, {cell} : i32, !llvm.ptr")
+            code.emit(f'llvm.call_intrinsic "llvm.x86.sse.ldmxcsr"({cell}) : (!llvm.ptr) -> ()')
+        else:
+            code.emit(f'llvm.call_intrinsic "llvm.aarch64.set.fpcr"({mode}) : (i64) -> ()')
+
+    switch(before & ~_FLUSH_BITS[architecture])
+    yield
+    switch(before)
