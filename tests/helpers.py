@@ -1,5 +1,7 @@
 """Builds small models, and compares our sessions with the CPU provider's."""
 
+import dataclasses
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -7,6 +9,8 @@ import onnxruntime as ort
 from onnx import numpy_helper
 
 import ortkiln
+from ortkiln import targets
+from ortkiln.backends.iree.kernels import dots
 from ortkiln.operators.tracer import INTERNAL_ERROR
 from ortkiln.planner.report import observe
 
@@ -78,6 +82,17 @@ def assert_matches_reference(model, *feeds, tolerance=None, options=None, **feed
     for inputs in feeds or [feed]:
         assert_same(ours.run(None, inputs), reference.run(None, inputs), tolerance)
     return ours.plan
+
+
+def emulate(monkeypatch, name):
+    """Makes `host` a target that lays out and tiles as `name` does, with its dot instructions in plain arithmetic.
+
+    That runs everything of a target that this processor lacks but the instructions themselves.
+    """
+    host, wanted = targets.find_target("host"), targets.find_target(name)
+    emulated = dataclasses.replace(host, name=f"emulated-{name}", isa=wanted.isa)
+    monkeypatch.setattr(targets, "TARGETS", (emulated, *targets.TARGETS))
+    monkeypatch.setattr(dots, "has_instruction", lambda isa, dot: False)
 
 
 def declines(model):

@@ -2,11 +2,26 @@
 
 from __future__ import annotations
 
+import enum
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from ortkiln.errors import OptionError
+
+
+class Dot(enum.Enum):
+    """A kind of multiplication that adds a group of products into each 32-bit lane."""
+
+    FLOAT = ("float32", "float32", "f32", 1)
+    BFLOAT16 = ("uint16", "uint16", "bf16", 2)
+    INT16 = ("int16", "int16", "i16", 2)
+    UINT8_INT8 = ("uint8", "int8", "i8", 4)
+    INT8 = ("int8", "int8", "i8", 4)
+
+    def __init__(self, left: str, right: str, element: str, group: int) -> None:
+        self.left, self.right = left, right  # the NumPy types that hold the operands
+        self.element, self.group = element, group
 
 
 @dataclass(frozen=True)
@@ -17,14 +32,18 @@ class InstructionSet:
     lanes: int  # float32 elements in a register
     registers: int
     tile_vectors: int  # the greatest width of the microkernel's tile
+    dots: frozenset[Dot] = frozenset()  # those that are one instruction
+
+    def plus(self, *dots: Dot) -> InstructionSet:
+        return replace(self, dots=self.dots.union(dots))
 
     def tile_rows(self, vectors: int) -> int:
         """As many as leave a register for each loaded vector and one for a broadcast, up to 8 row pointers."""
         return min((self.registers - vectors - 1) // vectors, 8)
 
 
-AVX512 = InstructionSet("avx512", lanes=16, registers=32, tile_vectors=4)
-AVX2 = InstructionSet("avx2", lanes=8, registers=16, tile_vectors=2)
+AVX512 = InstructionSet("avx512", lanes=16, registers=32, tile_vectors=4).plus(Dot.INT16)
+AVX2 = InstructionSet("avx2", lanes=8, registers=16, tile_vectors=2).plus(Dot.INT16)
 NEON = InstructionSet("neon", lanes=4, registers=32, tile_vectors=3)
 
 
@@ -51,14 +70,26 @@ class Target:
 _V2 = frozenset({"ssse3", "sse4_1", "sse4_2", "popcnt"})
 _V3 = _V2 | {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_ARM = "+neon,+reserve-x18"
 
 # The best of each architecture comes first.
 TARGETS = (
+    Target(
+        "x86-64-v4-bf16",
+        "x86_64",
+        "x86-64-v4",
+        AVX512.plus(Dot.UINT8_INT8, Dot.BFLOAT16),
+        _V4 | {"avx512_vnni", "avx512_bf16"},
+        "+avx512vnni,+avx512bf16",
+    ),
+    Target("x86-64-v4-vnni", "x86_64", "x86-64-v4", AVX512.plus(Dot.UINT8_INT8), _V4 | {"avx512_vnni"}, "+avx512vnni"),
     Target("x86-64-v4", "x86_64", "x86-64-v4", AVX512, _V4),
+    Target("x86-64-v3-vnni", "x86_64", "x86-64-v3", AVX2.plus(Dot.UINT8_INT8), _V3 | {"avx_vnni"}, "+avxvnni"),
     Target("x86-64-v3", "x86_64", "x86-64-v3", AVX2, _V3),
     Target("x86-64-v2", "x86_64", "x86-64-v2", None, _V2),
     Target("x86-64", "x86_64", "x86-64", None),
-    Target("aarch64", "aarch64", "generic", NEON, features="+neon,+reserve-x18"),
+    Target("aarch64-dot", "aarch64", "generic", NEON.plus(Dot.INT8), frozenset({"asimddp"}), f"{_ARM},+dotprod"),
+    Target("aarch64", "aarch64", "generic", NEON, features=_ARM),
     Target("riscv64", "riscv64", "generic-rv64", None, features="+m,+a,+f,+d,+c"),
 )
 
