@@ -32,6 +32,7 @@ class Options:
     threads: int | None = None  # None leaves the choice to the session
     cache_dir: Path = field(default_factory=_default_cache_dir)
     target_cpu: str = "host"
+    precision: str = "exact"
     compile_timeout: float = 600  # seconds
 
 
@@ -77,6 +78,12 @@ def _parse_target_cpu(text: str) -> str:
     return name
 
 
+def _parse_precision(text: str) -> str:
+    if text.lower() not in ("exact", "bf16"):
+        raise OptionError(f"option 'precision' is {text!r}; it must be exact or bf16")
+    return text.lower()
+
+
 def _parse_compile_timeout(text: str) -> float:
     try:
         seconds = float(text)
@@ -93,5 +100,6 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "threads": _parse_threads,
     "cache_dir": _parse_cache_dir,
     "target_cpu": _parse_target_cpu,
+    "precision": _parse_precision,
     "compile_timeout": _parse_compile_timeout,
 }

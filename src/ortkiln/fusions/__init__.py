@@ -6,6 +6,7 @@ from ortkiln.fusions.attention import absorb_transpose, fuse_attention
 from ortkiln.fusions.epilogues import fuse_epilogues
 from ortkiln.fusions.layout import ViewSinker
 from ortkiln.fusions.names import fusion_names
+from ortkiln.fusions.quantized import fuse_quantized
 from ortkiln.fusions.rows import fuse_rows
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.rewriting import prune, rewrite
@@ -15,6 +16,7 @@ __all__ = ["fuse"]
 
 def fuse(g: Graph) -> tuple[str, ...]:
     """Rewrites the graph, and names its fused operators."""
+    rewrite(g, fuse_quantized)
     rewrite(g, ViewSinker())
     rewrite(g, fuse_rows)
     fuse_epilogues(g)

@@ -56,7 +56,8 @@ def absorb_transpose(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
 
 
 def _is_matrix_product(node: Tensor) -> bool:
-    return node.op == "dense" and node.attrs["depth"] == 1 and node.attrs["batch"] == node.rank - 2
+    floats = node.op == "dense" and node.args[0].dtype == F32
+    return floats and node.attrs["depth"] == 1 and node.attrs["batch"] == node.rank - 2
 
 
 def _only_for(x: Tensor, uses: Uses) -> Tensor:

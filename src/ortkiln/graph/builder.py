@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,7 +15,11 @@ from ortkiln.graph.core import (
     COMPARISONS,
     F16,
     FLOAT_ONLY,
+    I8,
+    I32,
     I64,
+    U8,
+    VIEWS,
     DType,
     Operand,
     Tensor,
@@ -269,14 +273,22 @@ class Graph(Recorder):
 
     def contract(self, a: Tensor, b: Tensor, *, batch: int = 0, depth: int = 1) -> Tensor:
         """`[batch..., rows..., depth...] x [batch..., depth..., n] -> [batch..., rows..., n]`, without broadcasting."""
-        assert a.dtype == b.dtype
+        dtype = I32 if (a.dtype, b.dtype) == (U8, I8) else a.dtype
+        assert a.dtype in (b.dtype, U8)
         assert b.rank == batch + depth + 1
         rows = a.shape[batch : a.rank - depth]
         pairs = zip(a.shape[:batch] + a.shape[a.rank - depth :], b.shape[:-1], strict=True)
         shared = [self.same_size(*pair, "it multiplies along axes of sizes {} and {}") for pair in pairs]
         a = self.with_shape(a, (*shared[:batch], *rows, *shared[batch:]))
         b = self.with_shape(b, (*shared, b.shape[-1]))
-        return self.node("contract", [a, b], (*shared[:batch], *rows, b.shape[-1]), a.dtype, batch=batch, depth=depth)
+        return self.node("contract", [a, b], (*shared[:batch], *rows, b.shape[-1]), dtype, batch=batch, depth=depth)
+
+    def beneath_views(self, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """An elementwise function of `x`, applied before the views that `x` is, which may repeat elements."""
+        if x.op not in VIEWS:
+            return function(x)
+        source = self.beneath_views(x.args[0], function)
+        return self.node(x.op, [source], x.shape, source.dtype, **x.attrs)
 
     def _check_sizes(self, sizes: Sequence[Dim]) -> None:
         for size in sizes:

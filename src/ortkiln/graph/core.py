@@ -16,9 +16,10 @@
 | `gather` | | `out[i] = x[a[i], b[i]...]`, an index tensor per axis; indices are clamped |
 | `scatter` | `kind` | `out[a[i], b[i]...]` takes in `updates[i]`, in order; indices out of range are dropped |
 | `reduce` | `kind`, `axes` | The axes stay, with size 1 |
+| `fold` | `kind`, `axes` | A `reduce` of few elements, which a back end has chosen to spell out |
 | `scan` | `kind`, `axis` | Inclusive, forwards |
 | `argsort` | `descending` | The first indices of a stable sort of the last axis; NaN is greatest |
-| `contract` | `batch`, `depth` | `[batch..., rows..., depth...] x [batch..., depth..., n]` |
+| `contract` | `batch`, `depth` | `[batch..., rows..., depth...] x [batch..., depth..., n]`; uint8 x int8 is int32 |
 | `read` | `symbols` | Gives the elements of a small tensor to the shape arithmetic |
 | `check` | `check` | Stops the program unless a condition on sizes holds |
 | `verify` | `failure` | Makes the run fail in the end if any element is true |
@@ -57,7 +58,7 @@ ARITHMETIC = frozenset({"add", "sub", "mul", "div", "rem", "neg", "abs", "min", 
 ELEMENTWISE = FLOAT_ONLY | BITWISE | COMPARISONS | ARITHMETIC | {"select", "cast", "bitcast"}
 VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "window"})
 # An element of these can be computed by itself, wherever it is needed.
-FUSIBLE = VIEWS | ELEMENTWISE | {"iota", "dims", "pad", "concat", "gather"}
+FUSIBLE = VIEWS | ELEMENTWISE | {"iota", "dims", "pad", "concat", "gather", "fold"}
 EFFECTS = frozenset({"read", "check", "verify", "if", "loop"})
 
 MAX_RANK = 16

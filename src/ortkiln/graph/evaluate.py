@@ -109,6 +109,8 @@ def _argsort(shape: tuple[int, ...], x: Array, *, descending: bool) -> Array:
 
 
 def _contract(shape: tuple[int, ...], a: Array, b: Array, *, batch: int, depth: int) -> Array:
+    if a.dtype != b.dtype:
+        a, b = a.astype(I32), b.astype(I32)
     count, rows, inner = math.prod(shape[:batch]), math.prod(shape[batch:-1]), math.prod(b.shape[batch:-1])
     return np.asarray(a.reshape(count, rows, inner) @ b.reshape(count, inner, shape[-1])).reshape(shape)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph, replaced
-from ortkiln.graph.core import Declined, Tensor, require
+from ortkiln.graph.core import Declined, Operand, Tensor, require
 from ortkiln.graph.dims import Dim
 from ortkiln.operators import common, windows
 from ortkiln.operators.rule import MICROSOFT, Family
@@ -29,15 +29,17 @@ def convolve(
     kernel_shape: Sequence[int] | None = None,
     contract: Callable[..., Tensor] | None = None,
     bias: Tensor | None = None,
+    fill: Operand = 0,
 ) -> Tensor:
-    """ONNX's Conv for any type, with the channels first. Padding is zeros.
+    """ONNX's Conv for any type, with the channels first. Padding is `fill`.
 
     `contract` stands in for `g.contract`. A depthwise convolution has no contraction, and sums in the type of `x`.
     """
     w = checked_filters(g, x, w, group, kernel_shape)
     x = g.with_shape(x, replaced(x.shape, 1, w.shape[1] * group))
     sweeps = plan_sweeps(g, x, w, strides, dilations, pads, auto_pad)
-    return windows.channels_first(g, _correlate(g, windows.channels_last(g, x), w, bias, group, sweeps, contract))
+    x = windows.channels_last(g, x)
+    return windows.channels_first(g, _correlate(g, x, w, bias, group, sweeps, contract, fill))
 
 
 def checked_filters(g: Graph, x: Tensor, w: Tensor, group: int, kernel_shape: Sequence[int] | None) -> Tensor:
@@ -96,13 +98,14 @@ def _correlate(
     group: int,
     sweeps: Sequence[Sweep],
     contract: Callable[..., Tensor] | None = None,
+    fill: Operand = 0,
 ) -> Tensor:
     """`[n, spatial..., c]` with ONNX's `[m, c / group, taps...]`, giving `[n, windows..., m]`."""
     if group > 1 and w.shape[1] == 1:
         return _depthwise(g, x, w, bias, group, sweeps)
     if group > 1:
         x = g.reshape(x, (*x.shape[:-1], group, w.shape[1]))
-    return weigh(g, windows.slide(g, x, sweeps), w, bias, group, contract)
+    return weigh(g, windows.slide(g, x, sweeps, fill), w, bias, group, contract)
 
 
 def weigh(

@@ -40,19 +40,13 @@ def conv_integer(
     require(w.rank == x.rank, f"its weights have rank {w.rank}; they must have the input's rank {x.rank}")
     x_zero = scaling.single_zero(g, x_zero, x.dtype)
     w_zero = g.constant(0, w.dtype) if w_zero is None else scaling.per_axis(g, w_zero, w.shape[0], rank + 1)
-    dtype = F32 if group == 1 else I32  # a depthwise convolution sums in this type
-    return convolve(
-        g,
-        g.cast(x, dtype) - g.cast(x_zero, dtype),
-        g.cast(w, dtype) - g.cast(w_zero, dtype),
-        strides=strides,
-        dilations=dilations,
-        pads=pads,
-        auto_pad=auto_pad,
-        group=group,
-        kernel_shape=kernel_shape,
-        contract=functools.partial(integer_contract, g, a_zero=x_zero, b_zero=w_zero),
-    )
+    geometry: dict[str, Any] = {"strides": strides, "dilations": dilations, "pads": pads, "auto_pad": auto_pad}
+    convolution = functools.partial(convolve, g, group=group, kernel_shape=kernel_shape, **geometry)
+    if group > 1 and w.shape[1] == 1:  # depthwise, which has no contraction
+        return convolution(g.cast(x, I32) - g.cast(x_zero, I32), g.cast(w, I32) - g.cast(w_zero, I32))
+    if w_zero.rank:
+        w_zero = g.reshape(w_zero, w.shape[:1] if group == 1 else [group, *[1] * (rank + 1), w.shape[0] // group])
+    return convolution(x, w, fill=x_zero, contract=functools.partial(integer_contract, g, a_zero=x_zero, b_zero=w_zero))
 
 
 @lowers("QLinearConv", versions=(10,))

@@ -10,28 +10,32 @@ from ortkiln.backends.iree.kernels.microkernel import Axis, accumulate, scalar_r
 from ortkiln.backends.iree.mlir import Value
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import F32, Tensor
+from ortkiln.graph.core import F32, I32, Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.fused import extras_of
 from ortkiln.graph.indexing import ravel, unravel
-from ortkiln.targets import InstructionSet
+from ortkiln.targets import Dot, InstructionSet
 
-_LINE = 16  # elements in a cache line
-# The rows of a block stay in the second-level cache while every panel passes. This is their number of elements.
+_LINE = 16  # words in a cache line
+# The rows of a block stay in the second-level cache while every panel passes. This is their number of words.
 _BLOCK = 64 * 1024
 _STEPS_AHEAD = 8  # how early weights are fetched from the second-level cache
 
 
 def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
-    """The same node, with its right operand in panels as wide as a tile: `[batch..., panel, depth..., column]`."""
+    """The same node, with its right operand in panels as wide as a tile: `[batch..., panel, depth..., column, word]`.
+
+    The last depth axis counts words, and a word's elements are the last axis.
+    """
     a, b, *extras = node.args
     batch, columns = node.attrs["batch"], b.shape[-1]
     width = _tile_vectors(isa, columns) * isa.lanes
     panels = dims.ceil_div(columns, width)
     padding = [0] * (b.rank - 1) + [dims.maximum(panels * width - columns, 0)]
     b = g.pad(b, [0] * b.rank, padding)
-    b = g.node("reshape", [b], (*b.shape[:-1], panels, width), F32)
-    b = g.transpose(b, [*range(batch), b.rank - 2, *range(batch, b.rank - 2), b.rank - 1])
+    group = node.attrs["dot"].group
+    b = g.node("reshape", [b], (*b.shape[:-2], b.shape[-2] // group, group, panels, width), b.dtype)
+    b = g.transpose(b, [*range(batch), b.rank - 2, *range(batch, b.rank - 3), b.rank - 1, b.rank - 3])
     return g.node("dense", [a, b, *extras], node.shape, node.dtype, **node.attrs)
 
 
@@ -45,7 +49,7 @@ def _tile_vectors(isa: InstructionSet, columns: Dim) -> int:
     return min(range(isa.tile_vectors, 0, -1), key=time)
 
 
-class _Dense:
+class Dense:
     """Tiles are numbered by batch, block of rows, panel and then row. Each workgroup takes a run of them."""
 
     def __init__(self, k: Kernel, node: Tensor) -> None:
@@ -55,17 +59,19 @@ class _Dense:
         batch = node.attrs["batch"]
         self.batch_shape, self.row_shape = node.shape[:batch], node.shape[batch:-1]
         self.rows, self.columns = dims.product(self.row_shape), node.shape[-1]
-        self.panels, self.width = packed.shape[batch], dims.estimate(packed.shape[-1])
+        self.panels, self.width = packed.shape[batch], dims.estimate(packed.shape[-2])
         self.vectors = self.width // k.lanes
         self.height = min(k.target.isa.tile_rows(self.vectors), max(dims.bounds(self.rows)[1], 1))
-        self.depth = [Axis(k.symbol(), size) for size in packed.shape[batch + 1 : -1]]
+        self.depth = [Axis(k.symbol(), size) for size in packed.shape[batch + 1 : -2]]
         self.depth_size = dims.product(axis.size for axis in self.depth)
 
         self.batch, self.panel, self.first_row, self.row, self.column = (k.symbol() for _ in range(5))
         self.index = unravel(self.batch.dim, self.batch_shape) + unravel(self.row.dim, self.row_shape)
-        self.left = k.expressions.element(a, (*self.index, *(axis.symbol.dim for axis in self.depth)))
+        self.dot: Dot = node.attrs["dot"]
+        *outer, word = (axis.symbol.dim for axis in self.depth)
+        self.left = k.expressions.element(a, (*self.index, *outer, word * self.dot.group))
         self.right = k.expressions.element(packed, (0,) * packed.rank)
-        self.tile = Memory.on_stack(k.code, F32, self.height * self.width)
+        self.tile = Memory.on_stack(k.code, F32 if self.dot in (Dot.FLOAT, Dot.BFLOAT16) else I32, self.height * self.width)
 
     def emit(self) -> None:
         k, height = self.k, self.height
@@ -114,8 +120,9 @@ class _Dense:
         rows = [self.first_row.dim + row for row in range(height)]
         if not exact:
             rows[1:] = [dims.minimum(row, dims.maximum(self.rows - 1, 0)) for row in rows[1:]]
-        scalars = scalar_readers(k, self.left, self.row, rows, self.depth)
-        weights, panel_size = k.buffer(self.right.payload, F32), self.depth_size * width
+        scalars = scalar_readers(k, self.left, self.row, rows, self.depth, self.dot)
+        weights, panel_size = k.buffer(self.right.payload, self.right.dtype), self.depth_size * width
+        group = self.dot.group  # positions count words
         start = k.size((self.batch.dim * self.panels + self.panel.dim) * panel_size)
         step = ravel([axis.symbol.dim for axis in self.depth], [axis.size for axis in self.depth])
 
@@ -127,16 +134,16 @@ class _Dense:
         def prefetch() -> None:
             position = ahead + k.size(step) * pace
             for line in range(lines):
-                weights.prefetch(position + line * _LINE, locality=2)
+                weights.prefetch((position + line * _LINE) * group, locality=2)
 
         def columns() -> list[Value]:
             position = start + k.size(step * width)
             for line in range(0, width, _LINE):
-                weights.prefetch(position + (_STEPS_AHEAD * width + line), locality=3)
-            return [weights.load(position + vector * k.lanes, k.lanes) for vector in range(self.vectors)]
+                weights.prefetch((position + (_STEPS_AHEAD * width + line)) * group, locality=3)
+            return [weights.load_words((position + at) * group, self.dot, k.lanes) for at in range(0, width, k.lanes)]
 
-        zeros = [code.constant(0, F32, k.lanes)] * (height * self.vectors)
-        for position, total in enumerate(accumulate(k, self.depth, scalars, columns, zeros, prefetch)):
+        zeros = [code.constant(0, self.tile.dtype, k.lanes)] * (height * self.vectors)
+        for position, total in enumerate(accumulate(k, self.depth, scalars, columns, zeros, prefetch, self.dot)):
             self.tile.store(total, position * k.lanes)
 
     def _finish(self, height: Value) -> None:
@@ -162,4 +169,4 @@ class _Dense:
 
 
 def dense(k: Kernel, node: Tensor) -> None:
-    _Dense(k, node).emit()
+    Dense(k, node).emit()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from ortkiln.graph import dims
@@ -15,7 +16,7 @@ from ortkiln.graph.indexing import broadcast_index, ravel, source_index
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Expression:
-    """`kind` is an elementwise operator, or one of these.
+    """`kind` is an elementwise operator, `multiply_add`, or one of these.
 
     `literal` is the number `payload`, and `size` the value of `dim`. `load` is element `dim` of the stored tensor
     `payload`. `choice` is its first operand where the condition `dim` holds, else its second; the other is not read.
@@ -84,6 +85,8 @@ class Expressions:
             for position, other in enumerate(tensor.content.flat):
                 size = dims.select(dims.equal(flat, position), other, size)
             return self.make("cast", dtype, [self.make("size", I64, dim=size)])
+        if op == "fold":
+            return self._fold(tensor, index)
         if op == "gather":
             source = tensor.args[0]
             places = [
@@ -104,6 +107,17 @@ class Expressions:
         symbol = self._new_symbol()
         self.indirect[symbol] = self.make("max", I64, [self.make("min", I64, [raw, last]), zero])
         return symbol.dim, raw
+
+    def _fold(self, tensor: Tensor, index: Shape) -> Expression:
+        [x], kind, axes = tensor.args, tensor.attrs["kind"], tensor.attrs["axes"]
+        places = [range(dims.estimate(size)) if axis in axes else [index[axis]] for axis, size in enumerate(x.shape)]
+        total, *terms = (self.element(x, place) for place in product(*places))
+        for term in terms:
+            if (kind, term.kind, x.dtype.kind) == ("add", "mul", "f"):
+                total = self.make("multiply_add", x.dtype, [*term.args, total])
+            else:
+                total = self.make(kind, x.dtype, [total, term])
+        return total
 
     def _choice(
         self, condition: Dim, then: Callable[[], Expression], otherwise: Callable[[], Expression]

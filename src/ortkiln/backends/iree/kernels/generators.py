@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
-from ortkiln.backends.iree.kernels import attention, dense, loops, rows, sorting
+from ortkiln.backends.iree.kernels import attention, block_dense, dense, loops, rows, sorting, winograd
 from ortkiln.backends.iree.kernels.kernel import Kernel
 from ortkiln.graph.core import FUSIBLE, Tensor
 
@@ -18,5 +18,9 @@ GENERATORS: Mapping[str, Sequence[Callable[[Kernel, Tensor], None]]] = {
     "softmax": [rows.softmax],
     "normalize": [rows.normalize],
     "dense": [dense.dense],
+    "to_winograd": [winograd.to_winograd],
+    "from_winograd": [winograd.from_winograd],
+    "quantize_blocks": [block_dense.quantize_blocks],
+    "block_dense": [block_dense.block_dense],
     "attention": [attention.attention],
 }

@@ -209,8 +209,8 @@ class Kernel:
         code = self.code
         if op in ("cast", "bitcast"):
             return code.cast(args[0], dtype) if op == "cast" else code.bitcast(args[0], dtype)
-        if op == "select":
-            return code.where(*args)
+        if op in ("select", "multiply_add"):
+            return code.where(*args) if op == "select" else code.multiply_add(*args)
         if op in TRANSCENDENTAL or (op == "rem" and dtype.kind == "f"):
             return transcendental.apply(code, op, code.unify(args))
         return code.apply(op, *args)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ortkiln.backends.iree.mlir import Code, Value, type_text
-from ortkiln.graph.core import BOOL, U8, DType
+from ortkiln.graph.core import BOOL, I32, U8, DType
+from ortkiln.targets import Dot
 
 
 def element_type(dtype: DType) -> DType:
@@ -46,6 +47,14 @@ class Memory:
             operands = f"{self._at(offset)}, {mask}, {self.code.constant(0, dtype, lanes)}"
             text = f"vector.maskedload {operands} : {self.type}, {mask.type}, {vector} into {vector}"
         return self.code.cast(self.code.effect(text, dtype, lanes), self.dtype)
+
+    def load_words(self, offset: Value, dot: Dot, lanes: int = 0) -> Value:
+        """Consecutive words of the elements that `dot` multiplies."""
+        if dot is Dot.FLOAT:
+            return self.load(offset, lanes)
+        code, elements, words = self.code, self.load(offset, (lanes or 1) * dot.group), type_text(I32, lanes or 1)
+        loaded = code.pure(f"vector.bitcast {elements} : {elements.type} to {words}", I32, lanes or 1)
+        return loaded if lanes else code.pure(f"vector.extract {loaded}[0] : i32 from {words}", I32)
 
     def gather(self, base: Value | int, offsets: Value, mask: Value | None) -> Value:
         code, dtype, lanes = self.code, element_type(self.dtype), offsets.lanes

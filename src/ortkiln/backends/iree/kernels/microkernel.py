@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ortkiln.backends.iree.kernels.dots import accumulate_dot
 from ortkiln.backends.iree.kernels.expressions import Expression
 from ortkiln.backends.iree.kernels.kernel import Kernel
 from ortkiln.backends.iree.mlir import Value
 from ortkiln.graph import dims
 from ortkiln.graph.dims import Atom, Dim
+from ortkiln.targets import Dot
 
 
 class Axis(NamedTuple):
@@ -20,7 +22,7 @@ class Axis(NamedTuple):
 
 
 def scalar_readers(
-    k: Kernel, element: Expression, row: Atom, rows: Sequence[Dim], depth: Sequence[Axis]
+    k: Kernel, element: Expression, row: Atom, rows: Sequence[Dim], depth: Sequence[Axis], dot: Dot = Dot.FLOAT
 ) -> list[Callable[[], Value]]:
     """For each of a tile's rows, a function that loads `element` once the depth's symbols have values.
 
@@ -34,7 +36,7 @@ def scalar_readers(
         terms = dims.terms_of(dims.substitute(element.dim, {row: place}))
         rest = dims.from_terms({m: c for m, c in terms.items() if any(not moving.isdisjoint(a.symbols) for a in m)})
         base = k.size(dims.from_terms(terms) - rest)
-        return lambda: memory.load(base + k.size(rest))
+        return lambda: memory.load_words(base + k.size(rest), dot)
 
     return [reader(place) for place in rows]
 
@@ -46,12 +48,18 @@ def accumulate(
     vectors: Callable[[], Sequence[Value]],
     totals: Sequence[Value],
     each_pass: Callable[[], None] | None = None,
+    dot: Dot = Dot.FLOAT,
 ) -> list[Value]:
     """`totals[i, j] += scalars[i] * vectors[j]` over the depth. `each_pass` runs once in each unrolled iteration."""
-    code, (symbol, size) = k.code, depth[0]
+    code, isa, (symbol, size) = k.code, k.target.isa, depth[0]
+    assert isa
     if len(depth) > 1:
         return k.loop(
-            symbol, 0, k.size(size), lambda *inner: accumulate(k, depth[1:], scalars, vectors, inner, each_pass), totals
+            symbol,
+            0,
+            k.size(size),
+            lambda *inner: accumulate(k, depth[1:], scalars, vectors, inner, each_pass, dot),
+            totals,
         )
 
     def steps(count: int) -> Callable[..., list[Value]]:
@@ -66,7 +74,7 @@ def accumulate(
                         spread = code.spread(scalar(), k.lanes)
                         for j, column in enumerate(columns):
                             at = i * len(columns) + j
-                            sums[at] = code.multiply_add(spread, column, sums[at])
+                            sums[at] = accumulate_dot(code, isa, dot, sums[at], spread, column)
             return sums
 
         return body

@@ -1,0 +1,64 @@
+"""Chooses the instruction for a `dense` node, and brings its operands into the types and order that this needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ortkiln.graph import dims
+from ortkiln.graph.builder import Graph
+from ortkiln.graph.core import F32, I8, I32, U8, VIEWS, Tensor
+from ortkiln.graph.indexing import ravel, source_index
+from ortkiln.graph.source import ElementType
+from ortkiln.operators import storage
+from ortkiln.targets import Dot, InstructionSet
+
+
+def choose_dot(node: Tensor, isa: InstructionSet, *, bfloat16: bool) -> Dot:
+    a, b = node.args[:2]
+    if a.dtype == F32:
+        # Only weights are worth it: they are converted once.
+        return Dot.BFLOAT16 if bfloat16 and b.is_constant and Dot.BFLOAT16 in isa.dots else Dot.FLOAT
+    # x86's own product of bytes saturates at 16 bits, so without VNNI they are widened.
+    return next((dot for dot in (Dot.UINT8_INT8, Dot.INT8) if dot in isa.dots), Dot.INT16)
+
+
+def convert_operands(g: Graph, node: Tensor, dot: Dot) -> Tensor:
+    """The same node with the attribute `dot`. Its depth is padded to whole words, which are contiguous."""
+    a, b, *extras = node.args
+    attrs = {**node.attrs, "dot": dot}
+    if dot is Dot.FLOAT:
+        return g.node("dense", node.args, node.shape, node.dtype, **attrs)
+
+    def convert(x: Tensor) -> Tensor:
+        if dot is Dot.BFLOAT16:
+            return storage.narrow(g, x, ElementType.BFLOAT16)
+        if dot is Dot.INT8 and x.dtype == U8:
+            return g.bitcast(x ^ 128, I8)
+        return g.cast(x, dot.left) if dot is Dot.INT16 else x
+
+    if dot is Dot.INT8:  # the left operand is now 128 too small
+        batch = attrs["batch"]
+        columns = g.reduce("add", g.cast(b, I32), range(batch, b.rank - 1)) * 128
+        attrs["formula"] = attrs["formula"].after_adding(len(extras), I32)
+        extras.append(g.reshape(columns, (*b.shape[:batch], *[1] * (node.rank - 1 - batch), b.shape[-1])))
+    missing = dims.maximum(-a.shape[-1] % dot.group, 0)
+    a = _left_operand(g, a, missing, convert)
+    b = g.pad(convert(b), [0] * b.rank, [0] * (b.rank - 2) + [missing, 0])
+    return g.node("dense", [a, b, *extras], node.shape, node.dtype, **attrs)
+
+
+def _left_operand(g: Graph, a: Tensor, missing: dims.Dim, convert: Callable[[Tensor], Tensor]) -> Tensor:
+    """A convolution's windows stay a view wherever they can."""
+    if missing == 0 and _is_contiguous(a):
+        return g.beneath_views(a, convert)
+    padded = g.pad(convert(a), [0] * a.rank, [0] * (a.rank - 1) + [missing])
+    return g.node("cast", [padded], padded.shape, padded.dtype)  # no view, so it is stored as it stands
+
+
+def _is_contiguous(x: Tensor) -> bool:
+    """Whether the last axis runs through neighbouring elements of the tensor beneath the views."""
+    counters = [dims.symbol(f"axis{axis}") for axis in range(x.rank)]
+    index: dims.Shape = tuple(counter.dim for counter in counters)
+    while x.op in VIEWS:
+        x, index = x.args[0], source_index(x, index)
+    return counters[-1] not in dims.symbols_of([ravel(index, x.shape) - counters[-1].dim])
