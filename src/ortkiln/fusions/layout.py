@@ -52,7 +52,7 @@ class ViewSinker:
         if node.is_constant or not node.args or node.size == 0:
             return None
         x = node.args[0]
-        if node.op == "contract":
+        if node.op in ("contract", "block_dense"):
             self._products.add(node)
         elif node.op in ELEMENTWISE:
             return self._elementwise(g, node.op, node.args, node)
@@ -92,6 +92,8 @@ class ViewSinker:
 
     def _is_product(self, x: Tensor) -> bool:
         while x.op == "transpose" or keeps_order(x):
+            if x.op == "reshape" and x.args[0].op == "transpose":
+                return False  # this takes a copy, which all its users should share
             x = x.args[0]
         return x in self._products
 
