@@ -115,6 +115,7 @@ def test_check_exits_with_1_and_saves_a_reproducer_on_a_mismatch(ortkiln, monkey
         ("bench dense.onnx --dim batch=-2", "NAME=SIZE"),
         ("bench dense.onnx --dim batch=99999999999999999999", "cannot generate input 'x'"),
         ("check corrupt.onnx", "cannot load corrupt.onnx"),
+        ("profile dense.onnx --dim rows=2", "its names are 'batch'"),
         ("check dense.onnx --input x=absent.npy", "cannot read absent.npy"),
         ("check dense.onnx --input x.npy", "NAME=FILE"),
     ],
@@ -130,6 +131,34 @@ def test_a_mistake_is_one_line(ortkiln, tmp_path, command, message):
     assert message in line
 
 
-@pytest.mark.parametrize("command", ["explain", "bench", "check"])
+@pytest.mark.parametrize("command", ["explain", "bench", "check", "profile"])
 def test_help_has_an_example(ortkiln, command):
     assert f"Example: ortkiln {command} model.onnx" in ortkiln(command, "--help")[1]
+
+
+def test_profile_ties_each_kernel_to_its_node(ortkiln):
+    status, out, _ = ortkiln("profile", "dense.onnx", "--dim", "batch=5")
+
+    assert status == 0
+    assert "MatMul node 'y' Dense 5x2 by 2 1 " in " ".join(out.split())
+
+
+def test_profile_writes_json_and_a_trace(ortkiln, tmp_path):
+    np.save("x.npy", np.ones((7, 2), np.float32))
+
+    result = json.loads(ortkiln("profile", "dense.onnx", "--input", "x=x.npy", "--json", "--trace", "trace.json")[1])
+
+    [kernel], [kind] = result["kernels"], result["kinds"]
+    assert (kernel["shape"], kernel["operations"], kind["kind"]) == ([7, 2], 2 * 7 * 2 * 2, "Dense")
+    run, partition, dense = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert run["ts"] <= partition["ts"] <= dense["ts"] <= run["ts"] + run["dur"]
+    assert dense["args"]["node"] == "MatMul node 'y'"
+
+
+def test_profile_accepts_a_model_without_kernels(ortkiln):
+    save("text.onnx", "g (string[2] s) => (string[2] y) { y = StringConcat(s, s) }")
+
+    status, out, _ = ortkiln("profile", "text.onnx")
+
+    assert status == 0
+    assert "0.000 ms in kernels" in out

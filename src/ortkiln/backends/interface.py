@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
+from ortkiln.backends.timeline import Timeline
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.dims import Shape
 from ortkiln.graph.source import Array
@@ -21,6 +22,7 @@ class Program:
     graph: Graph
     output_shapes: tuple[Shape, ...]  # as ONNX sees them, which for packed types differs from the results' own
     in_place: tuple[bool, ...]  # whether the caller knows an output's shape, and passes its array
+    timeline: Timeline | None = None  # if given, the program times its kernels and records its runs there
 
 
 class RunFailure(Exception):

@@ -12,6 +12,7 @@ from ortkiln.cli.bench import bench
 from ortkiln.cli.check import check
 from ortkiln.cli.explain import explain
 from ortkiln.cli.output import plain
+from ortkiln.cli.profile import profile
 from ortkiln.errors import Error
 
 _ERROR_STATUS = 2  # as for a usage error; 1 means a mismatch
@@ -28,6 +29,7 @@ app = typer.Typer(
 app.command(epilog="Example: ortkiln explain model.onnx")(explain)
 app.command(epilog="Example: ortkiln bench model.onnx --dim batch=8 --threads 2")(bench)
 app.command(epilog="Example: ortkiln check model.onnx --input inputs.npz --save-reproducer fault")(check)
+app.command(epilog="Example: ortkiln profile model.onnx --trace trace.json")(profile)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ortkiln.errors import InputError, OptionError
+from ortkiln.session.values import Values
+
+_INPUT_HELP = "One input from a .npy or .pb file, or FILE.npz for several. May be repeated. The rest are generated."
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/FILE.")]
 Backend = Annotated[str, typer.Option("--backend", metavar="NAME", help="The back end to compile for.")]
@@ -20,6 +24,7 @@ Threads = Annotated[
 Dims = Annotated[
     list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="The size of a dynamic axis. May be repeated.")
 ]
+Inputs = Annotated[list[str] | None, typer.Option("--input", metavar="NAME=FILE", help=_INPUT_HELP)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 _ASSIGNING_FLAGS = ("--option", "--dim", "--input")
@@ -55,3 +60,18 @@ def parse_dims(assignments: list[str] | None) -> dict[str, int]:
             raise InputError(f"--dim takes NAME=SIZE with a size of 0 or more, not {text!r}")
         dims[name] = int(size)
     return dims
+
+
+def read_inputs(arguments: list[str] | None) -> Values:
+    from ortkiln.session.input_files import read_archive, read_tensor
+
+    feeds: Values = {}
+    for text in map(str.strip, arguments or ()):
+        name, equals, file = map(str.strip, text.partition("="))
+        if text.endswith(".npz") and (not equals or Path(text).expanduser().exists()):
+            feeds |= read_archive(Path(text).expanduser())
+        elif name and file:
+            feeds[name] = read_tensor(Path(file).expanduser())
+        else:
+            raise InputError(f"--input takes NAME=FILE or FILE.npz, not {text!r}")
+    return feeds

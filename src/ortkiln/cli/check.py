@@ -11,28 +11,27 @@ import typer
 from ortkiln.cli.arguments import (
     Backend,
     Dims,
+    Inputs,
     Json,
     ModelArgument,
     Options,
     Threads,
     parse_dims,
     parse_provider_options,
+    read_inputs,
 )
 from ortkiln.cli.output import counted, describe_placement, print_json, print_table, say, show_progress
-from ortkiln.errors import InputError
 from ortkiln.session.checking import CheckReport, check_model
 from ortkiln.session.model import load_model
 from ortkiln.session.runner import DEFAULT_BACKEND, select_engines
-from ortkiln.session.values import Values
 
-_INPUT_HELP = "One input from a .npy or .pb file, or FILE.npz for several. May be repeated. The rest are generated."
 _REPRODUCER_HELP = "On a mismatch, write the nodes that show it and their inputs here."
 _LISTED_OUTPUTS = 8  # a decoder has two for each layer
 
 
 def check(
     model: ModelArgument,
-    inputs: Annotated[list[str] | None, typer.Option("--input", metavar="NAME=FILE", help=_INPUT_HELP)] = None,
+    inputs: Inputs = None,
     dim: Dims = None,
     save_reproducer: Annotated[Path | None, typer.Option(metavar="DIR", file_okay=False, help=_REPRODUCER_HELP)] = None,
     threads: Threads = None,
@@ -46,7 +45,7 @@ def check(
     """
     with show_progress() as progress:
         engines = select_engines(backend, parse_provider_options(option, threads), progress)
-        feeds, dims = _read_inputs(inputs or []), parse_dims(dim)
+        feeds, dims = read_inputs(inputs), parse_dims(dim)
         report = check_model(load_model(model), feeds, dims, engines)
     if json:
         print_json(_as_json(report))
@@ -57,21 +56,6 @@ def check(
         if not json:
             say(f"Saved model.onnx and inputs.npz in {save_reproducer}.")
     raise typer.Exit(0 if report.ok else 1)
-
-
-def _read_inputs(arguments: list[str]) -> Values:
-    from ortkiln.session.input_files import read_archive, read_tensor
-
-    feeds: Values = {}
-    for text in map(str.strip, arguments):
-        name, equals, file = map(str.strip, text.partition("="))
-        if text.endswith(".npz") and (not equals or Path(text).expanduser().exists()):
-            feeds |= read_archive(Path(text).expanduser())
-        elif name and file:
-            feeds[name] = read_tensor(Path(file).expanduser())
-        else:
-            raise InputError(f"--input takes NAME=FILE or FILE.npz, not {text!r}")
-    return feeds
 
 
 def _as_json(report: CheckReport) -> dict[str, object]:

@@ -5,12 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import Tensor
+from ortkiln.graph.core import ELEMENTWISE, Tensor
 from ortkiln.graph.fused import MAIN_OPERANDS, extras_of
 
 
 def fusion_names(g: Graph) -> tuple[str, ...]:
     return tuple(_name(node) for node in g.main.walk() if node.op in MAIN_OPERANDS)
+
+
+def kernel_kind(node: Tensor) -> str:
+    """Any node's name in a profile."""
+    if node.op in MAIN_OPERANDS:
+        return _name(node)
+    return "Elementwise" if node.op in ELEMENTWISE else node.op.title().replace("_", "")
 
 
 def _name(node: Tensor) -> str:

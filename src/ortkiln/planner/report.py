@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from ortkiln.backends.timeline import Timeline
+
 
 @dataclass(frozen=True)
 class Decline:
@@ -54,15 +56,16 @@ class Observer:
 
     plan: Plan = field(default_factory=Plan)
     progress: Callable[[str], None] | None = None
+    timeline: Timeline | None = None  # if given, the session is profiled
 
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
 @contextmanager
-def observe(progress: Callable[[str], None] | None = None) -> Iterator[Plan]:
+def observe(progress: Callable[[str], None] | None = None, timeline: Timeline | None = None) -> Iterator[Plan]:
     """Yields a plan that is filled in when a session is created inside the block."""
-    observer = Observer(progress=progress)
+    observer = Observer(progress=progress, timeline=timeline)
     token = _observer.set(observer)
     try:
         yield observer.plan

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ortkiln.backends.timeline import Timeline
 from ortkiln.options import Options
 
 
@@ -15,3 +16,4 @@ class Settings:
     threads: int
     allow_fallback: bool  # whether ONNX Runtime's CPU provider may run anything
     warn: Callable[[str], None]
+    timeline: Timeline | None = None  # where programs record their runs, if they are profiled

@@ -60,7 +60,7 @@ class Variant:
         try:
             self.fusions = fuse(g)
             self.compiled: Compiled = compiler.build(
-                Program(g, shapes, in_place), target, settings.options, settings.warn
+                Program(g, shapes, in_place, settings.timeline), target, settings.options, settings.warn
             )
         except CompileError:
             raise

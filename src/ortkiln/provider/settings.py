@@ -8,6 +8,7 @@ from functools import partial
 from ortkiln.errors import OptionError
 from ortkiln.options import MAX_THREADS, parse_options
 from ortkiln.planner.plan import Settings
+from ortkiln.planner.report import current_observer
 from ortkiln.provider.api import Pointer, api, get, log_warning, read_pairs
 from ortkiln.provider.cores import usable_cores
 
@@ -20,12 +21,14 @@ def read_settings(driver: str, session_options: Pointer, logger: Pointer) -> Set
     if entries.get("ep.context_enable") == "1":
         raise OptionError("ortkiln cannot write EPContext models; unset 'ep.context_enable' and rely on its disk cache")
     options = parse_options({key[len(_PREFIX) :]: entries[key] for key in entries if key.lower().startswith(_PREFIX)})
+    observer = current_observer()
     return Settings(
         options=options,
         driver=driver,
         threads=options.threads or min(_intra_op_threads(entries) or usable_cores(), MAX_THREADS),
         allow_fallback=entries.get("session.disable_cpu_ep_fallback") != "1",
         warn=partial(log_warning, logger),
+        timeline=observer.timeline if observer else None,
     )
 
 

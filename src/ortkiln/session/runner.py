@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import onnxruntime as ort
 
+from ortkiln.backends.timeline import Timeline
 from ortkiln.errors import BackendUnavailable, CompileError, InputError, ModelError
 from ortkiln.options import parse_options
 from ortkiln.planner.report import Plan, observe
@@ -74,7 +75,7 @@ class Engines:
         except Exception as error:
             raise ModelError(f"cannot load {model}: {_message(error)}") from error
 
-    def ours(self, model: Model, *, quiet: bool = False) -> Runner:
+    def ours(self, model: Model, *, quiet: bool = False, timeline: Timeline | None = None) -> Runner:
         """Warnings stay on unless `quiet`, since a plan does not tell of a fallback at run time."""
         register()
         devices = [device for device in ort.get_ep_devices() if device.ep_name == get_ep_name()]
@@ -83,7 +84,7 @@ class Engines:
             [device for device in devices if device.device.metadata["iree.driver"] == self.driver], dict(self.options)
         )
         try:
-            with observe(self.progress) as plan:
+            with observe(self.progress, timeline) as plan:
                 return Runner(ort.InferenceSession(model.source, settings, enable_fallback=0), plan)
         except Exception as error:
             self.reference(model)  # Blames the model, if the CPU provider cannot load it either.

@@ -57,6 +57,7 @@ def build(program: Program, target: Target, options: Options, warn: Callable[[st
             "graph": describe_structure(program.graph),
             "outputs": repr((program.output_shapes, program.in_place)),
             "target": target.name,
+            "profiled": repr(program.timeline is not None),
             "compiler": (_compiler_folder() / "version.py").read_text(),
         }
     )

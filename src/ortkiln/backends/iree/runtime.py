@@ -18,6 +18,7 @@ from iree._runtime.libs import _runtime as iree
 from ortkiln.backends.interface import Allocate, Program, RunFailure
 from ortkiln.backends.iree.lower.host import CHECK_FAILED
 from ortkiln.backends.iree.lower.library import STACK_BYTES
+from ortkiln.backends.iree.profiling import Logbook
 from ortkiln.backends.iree.weights import load_weights
 from ortkiln.errors import InputError
 from ortkiln.graph.core import Tensor
@@ -48,10 +49,10 @@ def _open_device(driver: str, threads: int, process: int) -> tuple[Any, Any]:
 class _Context:
     """What one run at a time may use: the state of IREE's virtual machine, and the memory for intermediates."""
 
-    def __init__(self, instance: Any, device: Any, module: Any) -> None:
+    def __init__(self, instance: Any, device: Any, module: Any, logbook: Logbook | None) -> None:
         self.machine = iree.VmContext(instance, [iree.create_hal_module(instance, device), module])
         self.slots = iree.VmVariantList(0)
-        self.status = np.zeros(1, np.int32)
+        self.status = logbook.new_status() if logbook else np.zeros(1, np.int32)
         self.status_buffer = device.allocator.import_host_allocation(self.status, _MEMORY, _USAGE)
 
 
@@ -71,7 +72,8 @@ class LoadedProgram:
             self._weights.push_ref(self._import(_as_writable(array), _MEMORY, _USAGE))
         shapes = enumerate(program.output_shapes)
         self._returned = [(position, len(shape)) for position, shape in shapes if not program.in_place[position]]
-        self._idle = [_Context(self._instance, self._device, self._module)]
+        self._logbook = None if program.timeline is None else Logbook(program.graph, program.timeline)
+        self._idle = [_Context(self._instance, self._device, self._module, self._logbook)]
 
     def run(self, inputs: Sequence[Array], sizes: Sequence[int], outputs: Sequence[Array], allocate: Allocate) -> None:
         if os.getpid() != self._process:
@@ -79,7 +81,7 @@ class LoadedProgram:
         try:
             context = self._idle.pop()
         except IndexError:
-            context = _Context(self._instance, self._device, self._module)
+            context = _Context(self._instance, self._device, self._module, self._logbook)
         try:
             results = self._invoke(context, [*_safe_to_read(inputs, outputs), *outputs], sizes)
             if self._returned:
@@ -104,7 +106,11 @@ class LoadedProgram:
             arguments.push_int(size)
         context.status[0] = 0
         try:
-            context.machine.invoke(self._main, arguments, results)
+            if self._logbook:
+                with self._logbook.recording(context.status):
+                    context.machine.invoke(self._main, arguments, results)
+            else:
+                context.machine.invoke(self._main, arguments, results)
         except Exception as error:
             if check := re.search(rf"{CHECK_FAILED} (\d+)", str(error)):
                 raise RunFailure(int(context.status[0]) - 1 if context.status[0] else int(check[1])) from None

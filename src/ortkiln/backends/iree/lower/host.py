@@ -7,6 +7,7 @@ and the number of threads. For each other output it returns a buffer and the siz
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from ortkiln.backends.interface import Program
 from ortkiln.backends.iree.kernels.kernel import STATUS
@@ -14,6 +15,7 @@ from ortkiln.backends.iree.lower.commands import BUFFER, LIST, Commands, Place
 from ortkiln.backends.iree.lower.library import Library
 from ortkiln.backends.iree.lower.schedule import Schedule
 from ortkiln.backends.iree.mlir import Code, Value
+from ortkiln.backends.iree.profiling import Stopwatch
 from ortkiln.backends.iree.sizes import THREADS, Sizes
 from ortkiln.graph import dims
 from ortkiln.graph.core import BOOL, EFFECTS, I64, Block, Branch, Loop, Tensor
@@ -42,6 +44,9 @@ class Host:
         self._free_slots: list[int] = []
         self._results: dict[Tensor, list[Place]] = {}  # of control flow
         self._commands = Commands(code)
+        self._stopwatch: Stopwatch | None = None
+        if program.timeline is not None:
+            self._stopwatch = Stopwatch(program.graph, library, self._commands, self._size, self._status)
 
     def _argument(self, opaque: str = "") -> Value:
         self._arguments.append(Value(self._code, self._code.fresh_name(), I64, opaque=opaque))
@@ -149,7 +154,8 @@ class Host:
         elif node.op == "result":
             self._places[node] = self._results[node.args[0]][node.attrs["position"]]
         else:
-            self._compute(node)
+            with self._stopwatch.timing(node) if self._stopwatch else nullcontext():
+                self._compute(node)
 
     def _compute(self, node: Tensor) -> None:
         if node.op != "verify" and node not in self._places:

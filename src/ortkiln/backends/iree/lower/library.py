@@ -40,7 +40,7 @@ class Dispatch(NamedTuple):
 
 class Library:
     def __init__(self, target: Target, stored: Container[Tensor]) -> None:
-        self._target, self._stored = target, stored
+        self.target, self._stored = target, stored
         self._entries: dict[str, _Entry] = {}  # by the kernel's text
         self._generated: dict[Hashable, tuple[list[Tensor], list[Dispatch]]] = {}
 
@@ -54,13 +54,16 @@ class Library:
         return [call._replace(buffers=[mine.get(tensor) for tensor in call.buffers]) for call in dispatches]
 
     def _generate(self, node: Tensor, make: Callable[[Kernel, Tensor], None]) -> Dispatch:
-        kernel = Kernel(self._target, self._stored)
+        kernel = Kernel(self.target, self._stored)
         # The tuned kernels keep the flushing: subnormals are slow, and below what their sums can resolve.
-        with nullcontext() if node.op in PORTABLE else keeping_subnormals(kernel.code, self._target.architecture):
+        with nullcontext() if node.op in PORTABLE else keeping_subnormals(kernel.code, self.target.architecture):
             make(kernel, node)
-        entry = self._entries.setdefault(kernel.text(), _Entry(f"{node.op}_{len(self._entries)}", kernel.layout))
         buffers = [None if isinstance(key, str) else key for key in kernel.buffers]
-        return Dispatch(entry.name, kernel.groups, list(kernel.arguments), buffers)
+        return Dispatch(self.add(node.op, kernel), kernel.groups, list(kernel.arguments), buffers)
+
+    def add(self, stem: str, kernel: Kernel) -> str:
+        """The name of the kernel, or of an earlier one with the same text."""
+        return self._entries.setdefault(kernel.text(), _Entry(f"{stem}_{len(self._entries)}", kernel.layout)).name
 
     def _signature(self, node: Tensor) -> tuple[Hashable, list[Tensor]]:
         """All that a node's kernels depend on, and the stored tensors among its operands."""
@@ -98,7 +101,7 @@ class Library:
         return "\n".join(self._executable(f"part{number}", texts) for number, texts in enumerate(parts))
 
     def _executable(self, name: str, texts: list[str]) -> str:
-        target, entries = self._target, [self._entries[text] for text in texts]
+        target, entries = self.target, [self._entries[text] for text in texts]
         configuration = (
             f'cpu = "{target.cpu}", cpu_features = "{target.features}", native_vector_size = {4 * target.lanes} : i64, '
             f'target_triple = "{target.architecture}-unknown-unknown-eabi-elf", '
