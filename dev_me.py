@@ -5,6 +5,7 @@ It needs Python 3.11 or later and a C compiler. Everything else comes from PyPI.
 """
 
 import argparse
+import compileall
 import hashlib
 import os
 import shutil
@@ -79,6 +80,8 @@ def install(build_type: str, compiler: str) -> None:
     ]
     command = [*pip, "--no-build-isolation", *settings, "--editable", "."]
     update("ortkiln", fingerprint(project, native, packages, settings), command)
+    # As pip does for an ordinary install. Where Python may not write bytecode, every start would compile it again.
+    compileall.compile_dir(ROOT / "src", quiet=1)
 
 
 def main() -> None:
