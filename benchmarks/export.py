@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.feeds import Feeds
+from benchmarks.feeds import Feeds, images
 
 OPSET = 18
 
@@ -65,6 +65,18 @@ def returning(*names: str) -> Forward:
 def image_classifier(repo: str, example: Feeds, path: Path) -> None:
     model = transformers.AutoModelForImageClassification.from_pretrained(repo)
     export(model, returning("logits"), example, {"pixel_values": BATCH}, path)
+
+
+def random_mobilenet(name: str, example: Feeds, path: Path) -> None:
+    """MobileNetV2 with seeded weights. Its batch statistics are measured, or its activations would fade to nothing."""
+    torch.manual_seed(0)
+    model = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config(num_labels=1001))
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = None
+    with torch.no_grad():
+        model.train()(torch.from_numpy(images(8)["pixel_values"]))
+    export(model.eval(), returning("logits"), example, {"pixel_values": BATCH}, path)
 
 
 def image_encoder(repo: str, example: Feeds, path: Path) -> None:

@@ -1,47 +1,68 @@
-"""Measures how long a fresh process takes to get its first session, and how much memory it needs."""
+"""Measures, in fresh processes, the time to a first session, peak memory, and how a run grows with its inputs."""
 
 from __future__ import annotations
 
 import json
-import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
 from benchmarks.feeds import Feeds
+from benchmarks.results import ORT, OURS, Row
+from benchmarks.workloads import Workload
+from ortkiln import Error
+from ortkiln.options import parse_options
+from ortkiln.session.model import Model
+from ortkiln.session.runner import Engines
 
 _REPEATS = 3
+_GROWTH_SECONDS = 0.3
 
 
-class Startup(NamedTuple):
-    session_seconds: float  # with `import ortkiln` and registration
-    process_seconds: float  # also with the interpreter's start and `import onnxruntime`
-    peak_mib: float  # after one run; the compiler is another process, and is not counted
-
-
-def measure_startup(model: Path, feeds: Feeds, threads: int) -> Iterator[tuple[str, Startup]]:
-    """The CPU provider, then ours with an empty cache and with a filled one. All but the cold start are medians."""
+def _start(engine: str, model: Path, engines: Engines, seconds: float, *feeds: Feeds, **options: str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        inputs = Path(folder, "inputs.npz")
-        np.savez(inputs, **feeds)
-        environment = os.environ | {"ORTKILN_CACHE_DIR": str(Path(folder, "cache"))}
+        files = [Path(folder, f"{number}.npz") for number in range(len(feeds))]
+        for file, arrays in zip(files, feeds, strict=True):
+            np.savez(file, **arrays)
+        settings = json.dumps({**engines.options, "threads": str(engines.threads), **options})
+        command = [sys.executable, "-m", "benchmarks.first_session", engine, model, settings, str(seconds), *files]
+        child = subprocess.run(command, stdout=subprocess.PIPE)
+    if child.returncode:
+        raise Error(f"the process that ran {model} on {engine} stopped with status {child.returncode}")
+    return json.loads(child.stdout)
 
-        def start(provider: str) -> Startup:
-            command = [sys.executable, "-m", "benchmarks.first_session", provider, model, inputs, str(threads)]
-            launched = time.time()
-            times = json.loads(subprocess.check_output(command, env=environment))
-            return Startup(times["ready"] - times["start"], times["ready"] - launched, times["peak_kib"] / 1024)
 
-        def median(provider: str) -> Startup:
-            return Startup(*map(statistics.median, zip(*(start(provider) for _ in range(_REPEATS)), strict=True)))
+def measure_startup(workload: Workload, engines: Engines) -> Iterator[tuple[str, Row]]:
+    """The CPU provider, then ours with an empty cache and with a filled one. All but the cold start are medians."""
+    model, feeds = workload.source.path(), workload.cases[workload.main_case]()
+    with tempfile.TemporaryDirectory() as cache:
 
-        yield "CPU provider", median("cpu")
-        yield "ortkiln, cold", start("ortkiln")
-        yield "ortkiln, warm", median("ortkiln")
+        def median(engine: str, repeats: int) -> dict[str, float]:
+            starts = [_start(engine, model, engines, 0, feeds, cache_dir=cache) for _ in range(repeats)]
+            return {
+                "seconds": statistics.median(start["seconds"] for start in starts),
+                "peak_mib": statistics.median(start["runs"][0]["peak_mib"] for start in starts),
+            }
+
+        row = {ORT: median(ORT, _REPEATS), "cold": median(OURS, 1), "warm": median(OURS, _REPEATS)}
+        # The other parts then need not compile the model again.
+        shutil.copytree(cache, parse_options(engines.options).cache_dir, dirs_exist_ok=True)
+    yield workload.main_case, row
+
+
+def measure_growth(workload: Workload, engines: Engines) -> Iterator[tuple[str, Row]]:
+    """Each engine's time and peak memory for an input, and then for one of ten times the size."""
+    model = workload.source.path()
+    if workload.growth:
+        engines.ours(Model(model))  # fills the cache, so that the memory is that of a warm start
+    for case, growth in workload.growth.items():
+        feeds = growth.feeds(growth.size), growth.feeds(10 * growth.size)
+        runs = {engine: _start(engine, model, engines, _GROWTH_SECONDS, *feeds)["runs"] for engine in (ORT, OURS)}
+        yield f"{case} {growth.size} to {10 * growth.size}", runs | {"arithmetic": growth.arithmetic}

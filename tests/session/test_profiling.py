@@ -83,3 +83,15 @@ def test_a_profiled_program_is_cached_apart_from_the_ordinary_one(tmp_path):
     plans = [engines.ours(model, timeline=timeline).plan for timeline in ([], None, [])]
 
     assert [plan.partitions[0].cached for plan in plans] == [False, False, True]
+
+
+def test_a_product_with_4_bit_weights_counts_its_operations(rng):
+    model = parse(
+        """g (float[M, 64] x) => (float[M, 16] y) {
+            y = com.microsoft.MatMulNBits<K = 64, N = 16, bits = 4, block_size = 32>(x, w, scales)
+        }""",
+        w=rng.integers(0, 256, (16, 2, 16), np.uint8),
+        scales=normal(rng, 32),
+    )
+
+    assert sum(kernel.operations for kernel in profile(model, x=normal(rng, 3, 64)).kernels) == 2 * 3 * 64 * 16

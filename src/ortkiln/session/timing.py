@@ -1,10 +1,10 @@
-"""Times two engines side by side on a machine whose speed drifts."""
+"""Times engines side by side on a machine whose speed drifts."""
 
 from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 ROUNDS = 7
@@ -26,10 +26,15 @@ class Timing:
 
 def time_side_by_side(reference: Callable[[], object], ours: Callable[[], object], rounds: int = ROUNDS) -> Timing:
     """Takes each ratio within one round, so that drift cancels."""
-    pairs = [(_time_round(reference), _time_round(ours)) for _ in range(rounds)]
+    pairs = list(zip(*time_rounds([reference, ours], rounds), strict=True))
     ratios = [reference_seconds / seconds for reference_seconds, seconds in pairs]
     reference_seconds, seconds = map(statistics.median, zip(*pairs, strict=True))
     return Timing(reference_seconds, seconds, statistics.median(ratios), min(ratios), max(ratios))
+
+
+def time_rounds(runs: Sequence[Callable[[], object]], rounds: int) -> list[tuple[float, ...]]:
+    """For each engine, its seconds in each round. The engines take turns."""
+    return list(zip(*([_time_round(run) for run in runs] for _ in range(rounds)), strict=True))
 
 
 def _time_round(run: Callable[[], object]) -> float:

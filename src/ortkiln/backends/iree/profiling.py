@@ -35,11 +35,14 @@ _IDLE_READINGS = 8  # back to back, so that even a program of one kernel shows w
 
 
 def _work(node: Tensor) -> tuple[Dim, Dim]:
-    """The length of a node's sums of products, and its multiplications and additions by the textbook's method."""
+    """The length of a node's sums of products, and its multiplications and additions."""
     if node.op == "attention":
         query, _, value = node.args[:3]
         keys = value.shape[-2]
         return keys, 2 * dims.product(query.shape[:-1]) * keys * (query.shape[-1] + value.shape[-1])
+    if node.op == "block_dense":
+        depth = node.args[1].shape[1] * (32 // node.attrs["bits"])  # the weights are packed in words
+        return depth, 2 * node.size * depth
     if "depth" in node.attrs:
         left = node.args[0]
         depth = dims.product(left.shape[left.rank - node.attrs["depth"] :])
