@@ -29,7 +29,7 @@ def fuse_attention(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
         return None
     # Exporters may merge and split the batch axes on the way, or spell the same sizes differently.
     batch, last = scores.shape[:-2], scores.rank - 1
-    if scores.rank == node.rank and _only_respelled(node.args[0]):
+    if same_axes := scores.rank == node.rank and _only_respelled(node.args[0]):
         values = _respelled(g, values, (*batch, scores.shape[-1], heads[1]))
     elif scores.shape[-2:] == node.args[0].shape[-2:] and dims.product(batch) == dims.product(node.shape[:-2]):
         values = g.reshape(values, (*batch, *values.shape[-2:]))
@@ -39,7 +39,7 @@ def fuse_attention(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
     attrs = {"formula": scores.attrs["formula"], "zero_nan": zeroed is not None, "order": tuple(range(last + 1))}
     g.origin = softmax.origin
     result = g.node("attention", operands, (*scores.shape[:-1], heads[1]), F32, **attrs)
-    result = _respelled(g, result, node.shape) if _only_respelled(node.args[0]) else g.reshape(result, node.shape)
+    result = _respelled(g, result, node.shape) if same_axes else g.reshape(result, node.shape)
     return finish(g, node, result)
 
 
@@ -47,12 +47,27 @@ def absorb_transpose(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
     """The kernel can write whole rows in any order, which saves the copy that puts the heads side by side."""
     if node.op != "transpose" or node.attrs["perm"][-1] != node.rank - 1:
         return None
-    [source] = node.args
+    [view] = node.args
+    source = view.args[0] if view.op == "reshape" and uses[view] == 1 else view
     if source.op != "attention" or uses[source] != 1:
         return None
-    order = tuple(source.attrs["order"][axis] for axis in node.attrs["perm"])
+    perm = node.attrs["perm"]
+    if source is not view:  # it may merge the groups of heads that share their keys
+        runs = _merged_axes(source.shape, view.shape)
+        if runs is None:
+            return None
+        perm = [axis for merged in perm for axis in runs[merged]]
+    order, shape = (tuple(items[axis] for axis in perm) for items in (source.attrs["order"], source.shape))
     g.origin = source.origin
-    return g.node("attention", source.args, node.shape, F32, **{**source.attrs, "order": order})
+    return g.reshape(g.node("attention", source.args, shape, F32, **{**source.attrs, "order": order}), node.shape)
+
+
+def _merged_axes(source: dims.Shape, target: dims.Shape) -> list[list[int]] | None:
+    """The axes of `source` that make up each of `target`, if the two differ only in that a pair is merged."""
+    for at in range(len(source) - 2):
+        if (*source[:at], source[at] * source[at + 1], *source[at + 2 :]) == target:
+            return [[axis, axis + 1] if axis == at else [axis] for axis in range(len(source)) if axis != at + 1]
+    return None
 
 
 def _is_matrix_product(node: Tensor) -> bool:

@@ -9,22 +9,26 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, reduce
 from typing import TypeAlias
 
 MAX_SIZE = 2**47  # no tensor has more elements; this leaves room for byte offsets in 64 bits
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
+_remembered = lru_cache(4096)  # a model's layers ask the same questions again and again
+
 
 class Atom:
     """A symbol, or a function of dims that is no polynomial. Its value lies in `low..high`."""
 
-    __slots__ = ("args", "high", "key", "kind", "low", "symbols")
+    __slots__ = ("args", "high", "key", "kind", "low", "symbols", "typical")
 
     def __init__(self, kind: str, args: tuple[Dim, ...], low: int, high: int, name: str = "") -> None:
         self.kind, self.args, self.low, self.high = kind, args, low, high
         # A digest keeps deep expressions small, and orders atoms alike in every process.
         self.key: str = name or "~" + hashlib.blake2b(f"{kind}{args}".encode(), digest_size=12).hexdigest()
         self.symbols: frozenset[Atom] = frozenset([self]) if name else symbols_of(args)
+        self.typical: int | None = min(max(128, low), high) if name else None  # `estimate` fills in the others
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -69,18 +73,22 @@ class Poly:
         raise TypeError("a symbolic size has no truth value; compare it with == or use dims.select")
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Poly):
-            return NotImplemented
+        return self._plus(other) if isinstance(other, _DIM_TYPES) else NotImplemented
+
+    def __mul__(self, other: Dim) -> Dim:
+        return self._times(other) if isinstance(other, _DIM_TYPES) else NotImplemented
+
+    @_remembered
+    def _plus(self, other: Dim) -> Dim:
         terms = dict(self.terms)
         for monomial, coefficient in terms_of(other).items():
             terms[monomial] = terms.get(monomial, 0) + coefficient
         return from_terms(terms)
 
-    def __mul__(self, other: Dim) -> Dim:
+    @_remembered
+    def _times(self, other: Dim) -> Dim:
         if isinstance(other, int):
             return self if other == 1 else from_terms({m: c * other for m, c in self.terms.items()})
-        if not isinstance(other, Poly):
-            return NotImplemented
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in other.terms.items():
@@ -115,10 +123,12 @@ class Poly:
 
 Dim: TypeAlias = int | Poly
 Shape: TypeAlias = tuple[Dim, ...]
+_DIM_TYPES = (int, Poly)
 
 
 def symbol(name: str, low: int = 0, high: int = MAX_SIZE) -> Atom:
-    return Atom("symbol", (), low, high, name)
+    """The limits become part of the name, so that equal spellings always mean the same."""
+    return Atom("symbol", (), low, high, name if (low, high) == (0, MAX_SIZE) else f"{name}[{low},{high}]")
 
 
 def terms_of(dim: Dim) -> Mapping[Monomial, int]:
@@ -147,7 +157,27 @@ def symbols_of(dims: Iterable[Dim]) -> frozenset[Atom]:
     return frozenset().union(*(atom.symbols for dim in dims for atom in atoms_of(dim)))
 
 
+def inside_out(dims: Iterable[Dim], is_done: Callable[[Atom], bool]) -> Iterator[Atom]:
+    """The atoms in `dims` that are not done, each after its arguments. The caller must do each before the next.
+
+    Sizes nest as deeply as a model has layers, which is too deep for recursion.
+    """
+    pending = [atom for dim in dims for atom in atoms_of(dim)][::-1]
+    while pending:
+        if is_done(pending[-1]):
+            pending.pop()
+        elif missing := [atom for arg in pending[-1].args for atom in atoms_of(arg) if not is_done(atom)]:
+            pending += missing
+        else:
+            yield pending.pop()
+
+
 def product(dims: Iterable[Dim]) -> Dim:
+    return _product(tuple(dims))
+
+
+@_remembered
+def _product(dims: Shape) -> Dim:
     result: Dim = 1
     for dim in dims:
         result = result * dim
@@ -231,6 +261,7 @@ def exact_quotient(a: Dim, b: Dim) -> Dim | None:
     return quotient
 
 
+@_remembered
 def floor_div(a: Dim, b: Dim) -> Dim:
     if isinstance(b, Poly):
         if (exact := exact_quotient(a, b)) is not None:
@@ -270,6 +301,7 @@ def truncating_div(a: Dim, b: Dim) -> Dim:
     return select(equal(less(a, 0), less(b, 0)), quotient, -quotient)
 
 
+@_remembered
 def _extreme(kind: str, a: Dim, b: Dim, pick: Callable[[int, int], int]) -> Dim:
     if is_nonnegative(b - a):
         return a if kind == "min" else b
@@ -294,6 +326,7 @@ def absolute(dim: Dim) -> Dim:
     return maximum(dim, -dim)
 
 
+@_remembered
 def less(a: Dim, b: Dim) -> Dim:
     if is_nonnegative(b - a - 1):
         return 1
@@ -304,6 +337,7 @@ def at_most(a: Dim, b: Dim) -> Dim:
     return 1 - less(b, a)
 
 
+@_remembered
 def equal(a: Dim, b: Dim) -> Dim:
     if a == b:
         return 1
@@ -364,6 +398,7 @@ _REBUILD: dict[str, Callable[..., Dim]] = {
     "less": less,
     "equal": equal,
     "select": select,
+    "broadcast": lambda *sizes: reduce(broadcast_size, sizes),
 }
 
 
@@ -371,32 +406,22 @@ def substitute(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
     """`dim` with symbols replaced."""
     known = dict(values)
 
-    def atom_value(atom: Atom) -> Dim:
-        if atom not in known:
-            if atom.symbols.isdisjoint(values):
-                return atom.dim
-            args = [value_of(arg) for arg in atom.args]
-            if atom.kind == "broadcast":
-                known[atom] = 1
-                for arg in args:
-                    known[atom] = broadcast_size(known[atom], arg)
-            else:
-                known[atom] = _REBUILD[atom.kind](*args)
-        return known[atom]
-
     def value_of(part: Dim) -> Dim:
-        return total(c * product(map(atom_value, m)) for m, c in terms_of(part).items())
+        return total(c * product(known.get(atom, atom.dim) for atom in m) for m, c in terms_of(part).items())
 
+    for atom in inside_out([dim], lambda atom: atom in known or atom.symbols.isdisjoint(values)):
+        known[atom] = _REBUILD[atom.kind](*map(value_of, atom.args))
     return value_of(dim)
 
 
+@_remembered
 def estimate(dim: Dim) -> int:
     """A typical value, for choices that affect only speed."""
     if isinstance(dim, int):
         return dim
-    value = substitute(dim, {atom: min(max(128, atom.low), atom.high) for atom in symbols_of([dim])})
-    assert isinstance(value, int)
-    return value
+    for atom in inside_out([dim], lambda atom: atom.typical is not None):
+        atom.typical = estimate(_REBUILD[atom.kind](*map(estimate, atom.args)))
+    return sum(c * math.prod(atom.typical or 0 for atom in m) for m, c in dim.terms.items())
 
 
 _PYTHON = {
@@ -414,20 +439,17 @@ def evaluator(symbols: Sequence[Atom], dims: Sequence[Dim]) -> Callable[..., tup
     names = {atom: f"v{position}" for position, atom in enumerate(symbols)}
     lines = [f"def evaluate({', '.join(names.values())}):"]
 
-    def name_of(atom: Atom) -> str:
-        if atom not in names:
-            args = [f"({text_of(arg)})" for arg in atom.args]
-            if atom.kind == "broadcast":
-                text = "".join(f"{arg} if {arg} != 1 else " for arg in args) + "1"
-            else:
-                text = _PYTHON[atom.kind].format(*args)
-            names[atom] = f"v{len(names)}"
-            lines.append(f" {names[atom]} = {text}")
-        return names[atom]
-
     def text_of(dim: Dim) -> str:
-        return " + ".join("*".join([str(int(c)), *map(name_of, m)]) for m, c in terms_of(dim).items())
+        return " + ".join("*".join([str(int(c)), *(names[atom] for atom in m)]) for m, c in terms_of(dim).items())
 
+    for atom in inside_out(dims, names.__contains__):
+        args = [f"({text_of(arg)})" for arg in atom.args]
+        if atom.kind == "broadcast":
+            text = "".join(f"{arg} if {arg} != 1 else " for arg in args) + "1"
+        else:
+            text = _PYTHON[atom.kind].format(*args)
+        names[atom] = f"v{len(names)}"
+        lines.append(f" {names[atom]} = {text}")
     lines.append(f" return ({''.join(text_of(dim) + ', ' for dim in dims)})")
     scope: dict[str, Callable[..., tuple[int, ...]]] = {}
     exec("\n".join(lines), scope)

@@ -76,16 +76,23 @@ def fold_sizes(op: str, args: Sequence[Tensor], attrs: Mapping[str, Any], shape:
         if function is None:
             return None
         columns = [np.broadcast_to(content, shape).flat for content in contents]  # type: ignore[arg-type]
-        return object_array([function(*row) for row in zip(*columns, strict=True)], shape)
+        return _within_type([function(*row) for row in zip(*columns, strict=True)], shape, dtype)
     if op == "reduce" and contents[0].size:
         axes = attrs["axes"]
         rows = np.moveaxis(contents[0], axes, range(-len(axes), 0)).reshape(dims.estimate(dims.product(shape)), -1)
-        return object_array([functools.reduce(_ARITHMETIC[attrs["kind"]], row) for row in rows], shape)
+        return _within_type([functools.reduce(_ARITHMETIC[attrs["kind"]], row) for row in rows], shape, dtype)
     if op == "gather" and all(index.is_constant for index in args[1:]):
         contents[1:] = [constant_value(index) for index in args[1:]]
     elif op not in _MOVES or not has_static_attributes(attrs):
         return None
     return evaluate(op, contents, attrs, shape, np.dtype(object))
+
+
+def _within_type(values: Sequence[Dim], shape: Shape, dtype: DType) -> Array | None:
+    """Integers wrap and `Dim`s do not, so what overflows for typical sizes, such as a hash, is left to a kernel."""
+    half = 2 ** (8 * dtype.itemsize - 1)
+    wrapped = [(value + half) % (2 * half) - half if isinstance(value, int) else value for value in values]
+    return object_array(wrapped, shape) if all(-half <= dims.estimate(value) < half for value in wrapped) else None
 
 
 def has_static_attributes(attrs: Mapping[str, Any]) -> bool:

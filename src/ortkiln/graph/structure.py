@@ -23,7 +23,7 @@ def describe_structure(g: Graph) -> str:
                 attrs["sizes"] = tensor.content.tolist()  # type: ignore[union-attr]
             elif tensor.is_constant and tensor.size == 1:
                 attrs["value"] = constant_value(tensor).tobytes()
-            lines.append(f"{tensor} {[number(arg) for arg in tensor.args]} {attrs}")
+            lines.append(f"{tensor} {tensor.is_constant} {[number(arg) for arg in tensor.args]} {attrs}")
             numbers[tensor] = len(numbers)
         return numbers[tensor]
 

@@ -17,7 +17,7 @@ THREADS = dims.symbol("threads", 1, 2**16)
 class Sizes:
     """Evaluates `Dim`s as int64. A symbol is bound in `code.known`, or else comes from `resolve`."""
 
-    def __init__(self, code: Code, resolve: Callable[[Atom], Value | None] = lambda atom: None) -> None:
+    def __init__(self, code: Code, resolve: Callable[[Atom], Value | None] | None = None) -> None:
         self._code, self._resolve = code, resolve
 
     def __call__(self, dim: Dim) -> Value:
@@ -44,10 +44,14 @@ class Sizes:
         return result
 
     def _atom(self, atom: Atom) -> Value:
-        known: Value | None = self._code.known.get(atom)
-        if known is None:
-            known = self._code.known[atom] = self._resolve(atom) or self.function(atom)
-        return known
+        known = self._code.known
+        if self._resolve is None:
+            for inner in dims.inside_out([atom.dim], known.__contains__):
+                known[inner] = self.function(inner)
+        elif atom not in known:
+            known[atom] = self._resolve(atom) or self.function(atom)
+        value: Value = known[atom]
+        return value
 
     def function(self, atom: Atom) -> Value:
         code = self._code

@@ -11,7 +11,6 @@ from ortkiln.backends.iree.kernels.expressions import Expression, Expressions
 from ortkiln.backends.iree.kernels.memory import Memory
 from ortkiln.backends.iree.mlir import Code, Value
 from ortkiln.backends.iree.sizes import THREADS, Sizes
-from ortkiln.errors import CompileError
 from ortkiln.graph import dims
 from ortkiln.graph.core import BOOL, I32, I64, TRANSCENDENTAL, DType, Tensor
 from ortkiln.graph.dims import Atom, Dim
@@ -21,7 +20,7 @@ from ortkiln.targets import Target
 # Keys of the buffers that a kernel writes. Those that it reads have their tensors as keys.
 RESULT, STATUS = "result", "status"
 
-_MAX_CONSTANTS = 64  # IREE's limit on a dispatch's 32-bit arguments
+MOST_ARGUMENTS = 32  # IREE limits a dispatch's arguments. Further sizes come in a table, which is bound last.
 _NO_PIPELINE = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
 # A workgroup should get about this many simple vector operations, or waking a worker for it does not pay.
 _GRAIN = 4096
@@ -281,25 +280,33 @@ class Kernel:
 
     @property
     def layout(self) -> str:
-        bindings = ", ".join(["#hal.pipeline.binding<storage_buffer>"] * len(self.buffers))
-        return f"#hal.pipeline.layout<constants = {2 * len(self.arguments)}, bindings = [{bindings}]>"
+        bindings = ", ".join(["#hal.pipeline.binding<storage_buffer>"] * len(self._bindings))
+        constants = 2 * min(len(self.arguments), MOST_ARGUMENTS)
+        return f"#hal.pipeline.layout<constants = {constants}, bindings = [{bindings}]>"
+
+    @property
+    def _bindings(self) -> list[Memory]:
+        table = [Memory(self.code, "%table", I64)] if len(self.arguments) > MOST_ARGUMENTS else []
+        return [*self.buffers.values(), *table]
 
     def text(self) -> str:
         """The function, after its name. `no_pipeline` makes IREE lower the body as it is written."""
-        if 2 * len(self.arguments) > _MAX_CONSTANTS:
-            raise CompileError(f"a kernel depends on {len(self.arguments)} sizes; the limit is {_MAX_CONSTANTS // 2}")
         lines = [
             f"() attributes {{translation_info = {_NO_PIPELINE}}} {{",
             f"%unbounded = arith.constant {dims.MAX_SIZE} : index",
             "%half = arith.constant 32 : i64",
         ]
         layout = f"layout({self.layout})"
-        for position, memory in enumerate(self.buffers.values()):
+        for position, memory in enumerate(self._bindings):
             binding = f"binding({position}) alignment({memory.dtype.itemsize})"
             lines.append(
                 f"{memory.name} = hal.interface.binding.subspan {layout} {binding} : {memory.type}{{%unbounded}}"
             )
-        for position, size in enumerate(self.arguments.values()):
+        sizes = list(self.arguments.values())
+        for position, size in enumerate(sizes[MOST_ARGUMENTS:]):
+            lines.append(f"{size}_at = arith.constant {position} : index")
+            lines.append(f"{size} = memref.load %table[{size}_at] : memref<?xi64>")
+        for position, size in enumerate(sizes[:MOST_ARGUMENTS]):
             for half, name in enumerate(("low", "high")):
                 lines.append(
                     f"{size}_{name}32 = hal.interface.constant.load {layout} ordinal({2 * position + half}) : i32"

@@ -84,7 +84,7 @@ class Commands:
     ) -> None:
         code, (executable, function) = self._code, entry
         self._order(places, [written])
-        halves = ", ".join(str(code.cast(half, I32)) for size in sizes for half in (size, size >> 32))
+        halves = ", ".join(map(str, self._halves(sizes)))
         bindings = ", ".join(f"({place.buffer} : {BUFFER})[{code.index(0)}, {code.index(-1)}]" for place in places)
         self._record(
             "dispatch",
@@ -92,6 +92,17 @@ class Commands:
             f"workgroups([{code.index(groups)}, {code.index(1)}, {code.index(1)}]) "
             f'{f"constants([{halves}]) " if sizes else ""}bindings([{bindings}]) flags("None")',
         )
+
+    def write(self, numbers: Sequence[Value], target: Place) -> None:
+        """Puts int64 numbers at the start of a buffer."""
+        code = self._code
+        self._order([], [target])
+        for position, half in enumerate(self._halves(numbers)):
+            span = f"[{code.index(4 * position)}, {code.index(4)}]"
+            self._record("fill_buffer", f'target({target.buffer} : {BUFFER}){span} pattern({half} : i32) flags("None")')
+
+    def _halves(self, numbers: Sequence[Value]) -> list[Value]:
+        return [self._code.cast(half, I32) for number in numbers for half in (number, number >> 32)]
 
     def copy(self, source: Place, target: Place, length: Value, offset: Value | int = 0) -> None:
         code = self._code

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from ortkiln.backends.interface import Program
-from ortkiln.backends.iree.kernels.kernel import STATUS
+from ortkiln.backends.iree.kernels.kernel import MOST_ARGUMENTS, STATUS
 from ortkiln.backends.iree.lower.commands import BUFFER, LIST, Commands, Place
 from ortkiln.backends.iree.lower.library import Library
+from ortkiln.backends.iree.lower.reuse import reusable_inputs
 from ortkiln.backends.iree.lower.schedule import Schedule
 from ortkiln.backends.iree.mlir import Code, Value
 from ortkiln.backends.iree.profiling import Stopwatch
@@ -40,6 +41,7 @@ class Host:
         self._status = Place(self._argument(BUFFER), STATUS)
         self._weight_numbers = {weight: number for number, weight in enumerate(schedule.weights)}
         self._places = {tensor: Place(self._argument(BUFFER), None) for tensor in program.graph.main.parameters}
+        self._reusable = reusable_inputs(program, schedule)
         self._slot_sizes: list[int] = []  # estimates
         self._free_slots: list[int] = []
         self._results: dict[Tensor, list[Place]] = {}  # of control flow
@@ -163,10 +165,19 @@ class Host:
         written = self._status if node.op == "verify" else self._places[node]
         if node.size == 0:
             return
-        for call in self._library.dispatches(node):
+        for step, call in enumerate(self._library.dispatches(node)):
             places = [written if tensor is None else self._place(tensor) for tensor in call.buffers]
             entry, sizes = Library.load(self._code, call.name), [self._size(size) for size in call.sizes]
-            self._commands.dispatch(entry, self._size(call.groups), sizes, places, written)
+            if further := sizes[MOST_ARGUMENTS:]:
+                slot = self._take_slot(8 * len(further))
+                places.append(self._reserve(slot, self._size(8 * len(further))))
+                self._commands.write(further, places[-1])
+                self._free_slots.append(slot)
+            groups = self._size(call.groups)
+            if step == 0 and node in self._reusable:  # it copies the input, unless that is the result's buffer
+                same = f"util.cmp.eq {self._places[self._reusable[node]].buffer}, {written.buffer} : {BUFFER}"
+                groups = self._code.where(self._code.effect(same, BOOL), 0, groups)
+            self._commands.dispatch(entry, groups, sizes[:MOST_ARGUMENTS], places, written)
 
     def _copy_to_slots(self, tensors: Sequence[Tensor], slots: Sequence[int]) -> None:
         for tensor, slot in zip(tensors, slots, strict=True):
