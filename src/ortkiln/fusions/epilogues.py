@@ -8,7 +8,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import ELEMENTWISE, F32, Tensor
-from ortkiln.graph.fused import Formula
+from ortkiln.graph.fused import Formula, has_fused_type
 from ortkiln.graph.rewriting import Uses, prune, rewrite
 
 _MOST_STEPS = 24
@@ -25,7 +25,7 @@ def fuse_epilogues(g: Graph) -> None:
         taken: set[Tensor] = set()
         # Where two chains meet, the later one goes on: the other's result exists by then.
         for node in reversed(block.nodes):
-            if node.op in ("contract", "normalize") and node.dtype == F32 and not node.is_constant:
+            if node.op in ("contract", "block_dense", "normalize") and has_fused_type(node) and not node.is_constant:
                 chain = _chain(node, block.nodes, users, uses, taken)
                 chains[chain[-1]] = chain
                 taken.update(chain)

@@ -23,9 +23,14 @@ def kernel_kind(node: Tensor) -> str:
 def _name(node: Tensor) -> str:
     if node.op == "normalize":
         return "LayerNorm" if node.attrs["center"] else "RmsNorm"
+    if node.op == "block_dense":
+        return "+".join([f"Int{node.attrs['bits']}Dense", *dict.fromkeys(_epilogue(node))])
     if node.op != "dense":
         return node.op.capitalize()
-    return "+".join(["Conv" if node.attrs["depth"] > 1 else "Dense", *dict.fromkeys(_epilogue(node))])
+    kind = ("" if node.args[0].dtype in ("float32", "uint16") else "Int8") + (
+        "Conv" if node.attrs["depth"] > 1 else "Dense"
+    )
+    return "+".join([kind, *dict.fromkeys(_epilogue(node))])
 
 
 def _epilogue(node: Tensor) -> Iterator[str]:

@@ -27,6 +27,7 @@ from ortkiln.graph.core import (
 )
 from ortkiln.graph.dims import Dim, Poly, Shape
 from ortkiln.graph.evaluate import constant_value
+from ortkiln.graph.indexing import underlying
 from ortkiln.graph.recorder import Recorder
 
 _NEUTRAL = {"mul": 1, "div": 1, "sub": 0}
@@ -252,6 +253,17 @@ class Graph(Recorder):
         require(x.rank > 0, "it scatters into a scalar")
         spread = [self.broadcast(index, updates.shape) for index in indices]
         return self.node("scatter", [x, updates, *spread], x.shape, x.dtype, kind=kind)
+
+    def update(self, x: Tensor, kept: Tensor, shape: Shape, indices: Sequence[Tensor], updates: Tensor) -> Tensor:
+        """A scatter into `x`, which is first extended to `shape` and zeroed where it is not `kept`.
+
+        If `x` is an input and the caller gives its memory for the result, only the updates need to be written.
+        """
+        padded = self.pad(x, [0] * x.rank, [size - own for own, size in zip(x.shape, shape, strict=True)])
+        result = self.scatter(self.where(kept, padded, 0), indices, updates)
+        if underlying(x).op != "input" or result.op != "scatter":
+            return result
+        return self.node("scatter", result.args, shape, x.dtype, kind=None, update=True)
 
     def reduce(self, kind: str, x: Tensor, axes: Sequence[int], *, keepdims: bool = True) -> Tensor:
         """Folds axes with add, mul, min or max."""

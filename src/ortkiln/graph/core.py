@@ -15,6 +15,7 @@
 | `concat` | `axis` | |
 | `gather` | | `out[i] = x[a[i], b[i]...]`, an index tensor per axis; indices are clamped |
 | `scatter` | `kind` | `out[a[i], b[i]...]` takes in `updates[i]`, in order; indices out of range are dropped |
+| | `update` | `x` is an input with zeros for what is unused; in that input's memory, the zeros may be left out |
 | `reduce` | `kind`, `axes` | The axes stay, with size 1 |
 | `fold` | `kind`, `axes` | A `reduce` of few elements, which a back end has chosen to spell out |
 | `scan` | `kind`, `axis` | Inclusive, forwards |

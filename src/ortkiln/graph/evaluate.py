@@ -88,7 +88,9 @@ def _gather(shape: tuple[int, ...], x: Array, *indices: Array) -> Array:
     return np.asarray(x[clamped], x.dtype)
 
 
-def _scatter(shape: tuple[int, ...], x: Array, updates: Array, *indices: Array, kind: str | None) -> Array:
+def _scatter(
+    shape: tuple[int, ...], x: Array, updates: Array, *indices: Array, kind: str | None, update: bool = False
+) -> Array:
     result = x.copy()
     spread = [np.broadcast_to(index, updates.shape) for index in indices]
     inside = np.ones(updates.shape, BOOL)

@@ -5,6 +5,7 @@
 | `softmax` | x | Over the last axis |
 | `normalize` | x, extras | `formula((x - mean) / sqrt(variance + epsilon))` on the last axis; mean 0 unless `center` |
 | `dense` | a, b, extras | `formula(contract(a, b))` |
+| `block_dense` | a, steps, scales, zeros, extras | `formula(a @ weights^T)`; see `block_dense` |
 | `attention` | q, k, v, extras | `softmax(formula(q @ k^T)) @ v`, its axes in `order`; `zero_nan` zeroes NaN weights |
 
 The extras are the other operands of the formula, and broadcast against the value that it works on.
@@ -17,7 +18,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import DType, Tensor
+from ortkiln.graph.core import F32, I8, U8, DType, Tensor
 
 T = TypeVar("T")
 
@@ -34,8 +35,23 @@ class Formula:
             values.append(step(op, dtype, [values[position] for position in operands]))
         return values[-1] if self.steps else main
 
+    def after_adding(self, extras: int, dtype: DType) -> Formula:
+        """This formula of `extras` extras, applied to the sum of the main value and one more."""
 
-MAIN_OPERANDS = {"softmax": 1, "normalize": 1, "dense": 2, "attention": 3}
+        def renumbered(operand: int) -> int:
+            return extras + 2 if operand == 0 else operand + 2 * (operand > extras)
+
+        steps = ((op, type_, tuple(map(renumbered, operands))) for op, type_, operands in self.steps)
+        return Formula((("add", dtype, (0, extras + 1)), *steps))
+
+
+MAIN_OPERANDS = {"softmax": 1, "normalize": 1, "dense": 2, "block_dense": 4, "attention": 3}
+
+
+def has_fused_type(node: Tensor) -> bool:
+    """Whether a fused operator, or a contraction, works on float32 or multiplies bytes. Only those have kernels."""
+    types = tuple(arg.dtype for arg in node.args[:2])
+    return types[0] == F32 or types == (U8, I8)
 
 
 def extras_of(node: Tensor) -> tuple[Tensor, ...]:
@@ -50,6 +66,17 @@ def softmax(g: Graph, x: Tensor) -> Tensor:
 def normalize(g: Graph, x: Tensor, epsilon: float, *, center: bool) -> Tensor:
     """Layer normalization of the last axis, or without `center`, RMS normalization. No gain or bias."""
     return g.node("normalize", [x], x.shape, x.dtype, epsilon=float(epsilon), center=center, formula=Formula())
+
+
+def block_dense(
+    g: Graph, a: Tensor, steps: Tensor, scales: Tensor, zeros: Tensor, *, bits: int, rounds: bool
+) -> Tensor:
+    """`a` times constant weights of 4 or 8 bits. With `rounds`, a back end may round each block of `a` to int8.
+
+    `steps` is `[columns, blocks, bytes]`, lowest bits first. `scales` and the uint8 `zeros` are `[columns, blocks]`.
+    """
+    shape = (*a.shape[:-1], steps.shape[0])
+    return g.node("block_dense", [a, steps, scales, zeros], shape, F32, bits=bits, rounds=rounds, formula=Formula())
 
 
 def softmax_along(g: Graph, x: Tensor, axis: int) -> Tensor:
@@ -80,6 +107,15 @@ def _portable_dense(g: Graph, node: Tensor) -> Tensor:
     return finish(g, node, g.contract(*node.args[:2], batch=node.attrs["batch"], depth=node.attrs["depth"]))
 
 
+def _portable_block_dense(g: Graph, node: Tensor) -> Tensor:
+    (a, steps, *parameters), bits = node.args[:4], node.attrs["bits"]
+    columns, blocks, length = steps.shape
+    steps = g.reshape(steps, (*steps.shape, 1)) >> g.constant(range(0, 8, bits), U8) & 2**bits - 1
+    scales, zeros = (g.reshape(g.cast(x, F32), (columns, blocks, 1, 1)) for x in parameters)
+    weights = g.reshape((g.cast(steps, F32) - zeros) * scales, (columns, blocks * length * 8 // bits))
+    return finish(g, node, g.contract(a, g.transpose(g.slice(weights, 1, 0, a.shape[-1]), [1, 0])))
+
+
 def _portable_attention(g: Graph, node: Tensor) -> Tensor:
     q, k, v = node.args[:3]
     batch = q.rank - 2
@@ -94,5 +130,6 @@ PORTABLE: Mapping[str, Callable[[Graph, Tensor], Tensor]] = {
     "softmax": lambda g, node: softmax_along(g, node.args[0], node.rank - 1),
     "normalize": _portable_normalize,
     "dense": _portable_dense,
+    "block_dense": _portable_block_dense,
     "attention": _portable_attention,
 }

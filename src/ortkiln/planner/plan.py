@@ -92,7 +92,9 @@ def _find_groups(
 def _pays(nodes: Sequence[SourceNode], overall: Trace) -> bool:
     def work(tensors: Iterable[Tensor]) -> int:
         return sum(
-            _WORTHWHILE_WORK if tensor.op == "contract" or tensor.bodies else dims.estimate(tensor.size)
+            _WORTHWHILE_WORK
+            if tensor.op in ("contract", "block_dense") or tensor.bodies
+            else dims.estimate(tensor.size)
             for tensor in tensors
             if tensor.op not in VIEWS and not tensor.is_constant
         )

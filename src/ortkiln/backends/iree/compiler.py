@@ -17,6 +17,7 @@ from ortkiln.backends.iree.lower.commands import RESERVE
 from ortkiln.backends.iree.lower.host import Host
 from ortkiln.backends.iree.lower.library import Library
 from ortkiln.backends.iree.lower.prepare import prepare
+from ortkiln.backends.iree.lower.reuse import reusable_inputs
 from ortkiln.backends.iree.lower.schedule import Schedule
 from ortkiln.errors import CompileError
 from ortkiln.graph.core import Tensor
@@ -40,17 +41,19 @@ class CompiledProgram:
     program: Program
     module: bytes
     weights: list[Tensor]
+    reusable: dict[Tensor, Tensor]
     cached: bool
 
     def load(self, driver: str, threads: int) -> Executable:
         from ortkiln.backends.iree.runtime import LoadedProgram
 
-        return LoadedProgram(self.program, self.module, self.weights, driver, threads)
+        return LoadedProgram(self.program, self.module, self.weights, self.reusable, driver, threads)
 
 
 def build(program: Program, target: Target, options: Options, warn: Callable[[str], None]) -> CompiledProgram:
-    prepare(program.graph, target)
+    prepare(program.graph, target, bfloat16=options.precision == "bf16")
     schedule = Schedule(program.graph)
+    reusable = reusable_inputs(program, schedule)
     # Weights are arguments of the compiled code, so their values are not part of the key.
     key = cache.make_key(
         {
@@ -62,13 +65,13 @@ def build(program: Program, target: Target, options: Options, warn: Callable[[st
         }
     )
     if (module := cache.read(options.cache_dir, key)) is not None:
-        return CompiledProgram(program, module, schedule.weights, cached=True)
+        return CompiledProgram(program, module, schedule.weights, reusable, cached=True)
     module = run_compiler(module_text(program, schedule, target), options.compile_timeout)
     try:
         cache.write(options.cache_dir, key, module)
     except OSError as error:
         warn(f"ortkiln cannot write to its cache, so the next session will compile again: {error}")
-    return CompiledProgram(program, module, schedule.weights, cached=False)
+    return CompiledProgram(program, module, schedule.weights, reusable, cached=False)
 
 
 def module_text(program: Program, schedule: Schedule, target: Target) -> str:

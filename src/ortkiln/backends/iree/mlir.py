@@ -151,6 +151,10 @@ class Code:
     def bitcast(self, value: Value, dtype: DTypeLike) -> Value:
         return self.convert("bitcast", value, dtype)
 
+    def shuffle(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
+        """The chosen lanes of two vectors, numbered on from `a` to `b`."""
+        return self.pure(f"vector.shuffle {a}, {b} {list(lanes)} : {a.type}, {b.type}", a.dtype, len(lanes))
+
     def index(self, value: Value | int) -> Value:
         """An int64 as MLIR's `index`."""
         text = (

@@ -6,7 +6,7 @@ import ctypes
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -22,6 +22,7 @@ from ortkiln.backends.iree.profiling import Logbook
 from ortkiln.backends.iree.weights import load_weights
 from ortkiln.errors import InputError
 from ortkiln.graph.core import Tensor
+from ortkiln.graph.indexing import underlying
 from ortkiln.graph.source import Array
 
 _MEMORY = int(iree.MemoryType.DEVICE_LOCAL) | int(iree.MemoryType.HOST_VISIBLE)
@@ -57,7 +58,15 @@ class _Context:
 
 
 class LoadedProgram:
-    def __init__(self, program: Program, module: bytes, weights: Sequence[Tensor], driver: str, threads: int) -> None:
+    def __init__(
+        self,
+        program: Program,
+        module: bytes,
+        weights: Sequence[Tensor],
+        reusable: Mapping[Tensor, Tensor],
+        driver: str,
+        threads: int,
+    ) -> None:
         # One worker would only add the wait for it.
         driver, self._threads = ("local-sync", 1) if driver == "local-sync" or threads == 1 else (driver, threads)
         self._process = os.getpid()
@@ -72,6 +81,9 @@ class LoadedProgram:
             self._weights.push_ref(self._import(_as_writable(array), _MEMORY, _USAGE))
         shapes = enumerate(program.output_shapes)
         self._returned = [(position, len(shape)) for position, shape in shapes if not program.in_place[position]]
+        main = program.graph.main
+        given = enumerate(underlying(result) for at, result in enumerate(main.results) if program.in_place[at])
+        self._reusable = {main.parameters.index(reusable[result]): at for at, result in given if result in reusable}
         self._logbook = None if program.timeline is None else Logbook(program.graph, program.timeline)
         self._idle = [_Context(self._instance, self._device, self._module, self._logbook)]
 
@@ -83,7 +95,7 @@ class LoadedProgram:
         except IndexError:
             context = _Context(self._instance, self._device, self._module, self._logbook)
         try:
-            results = self._invoke(context, [*_safe_to_read(inputs, outputs), *outputs], sizes)
+            results = self._invoke(context, self._buffers(inputs, outputs), sizes)
             if self._returned:
                 self._deliver(results, allocate)
         finally:
@@ -95,13 +107,26 @@ class LoadedProgram:
         self._instance, self._device = _open_device(self._driver, self._threads, os.getpid())
         self._idle, self._process = [], os.getpid()
 
-    def _invoke(self, context: _Context, arrays: Sequence[Array], sizes: Sequence[int]) -> Any:
-        arguments, results = iree.VmVariantList(len(arrays) + len(sizes) + 4), iree.VmVariantList(0)
+    def _buffers(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Any]:
+        """An input is copied if it is misaligned or an output is bound to its memory, unless that output updates it."""
+        results = [self._import(array, _MEMORY, _USAGE) for array in outputs]
+        buffers = []
+        for position, (array, shared) in enumerate(zip(inputs, _overlaps(inputs, outputs), strict=True)):
+            if shared and shared == [self._reusable.get(position)] and _is_same(array, outputs[shared[0]]):
+                buffers.append(results[shared[0]])
+            else:
+                buffers.append(
+                    self._import(array.copy() if shared or not array.flags.aligned else array, _MEMORY, _USAGE)
+                )
+        return buffers + results
+
+    def _invoke(self, context: _Context, buffers: Sequence[Any], sizes: Sequence[int]) -> Any:
+        arguments, results = iree.VmVariantList(len(buffers) + len(sizes) + 4), iree.VmVariantList(0)
         arguments.push_list(self._weights)
         arguments.push_list(context.slots)
         arguments.push_ref(context.status_buffer)
-        for array in arrays:
-            arguments.push_ref(self._import(array, _MEMORY, _USAGE))
+        for buffer in buffers:
+            arguments.push_ref(buffer)
         for size in (*sizes, self._threads):
             arguments.push_int(size)
         context.status[0] = 0
@@ -139,13 +164,26 @@ def _as_writable(array: Array) -> Any:
     return (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
 
 
-def _safe_to_read(inputs: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
-    """Copies the inputs whose elements are misaligned, and those to whose memory the caller has bound an output."""
+def _address(array: Array) -> int:
+    """Three times as fast as `array.ctypes.data`."""
+    if array.flags.writeable and array.size:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    return array.ctypes.data
+
+
+def _is_same(a: Array, b: Array) -> bool:
+    return a.shape == b.shape and _address(a) == _address(b)
+
+
+def _overlaps(inputs: Sequence[Array], outputs: Sequence[Array]) -> list[list[int]]:
+    """For each input, the outputs that the caller has bound to any of its memory."""
     if len(inputs) * len(outputs) <= 16:
-        shared = [any(np.may_share_memory(array, output) for output in outputs) for array in inputs]
-    else:
-        starts, given = (np.array([array.ctypes.data for array in arrays], np.uint64) for arrays in (outputs, inputs))
-        ends = starts + np.array([output.nbytes for output in outputs], np.uint64)
-        given_ends = given + np.array([array.nbytes for array in inputs], np.uint64)
-        shared = [bool(row.any()) for row in (given[:, None] < ends) & (starts < given_ends[:, None])]
-    return [x.copy() if overlaps or not x.flags.aligned else x for x, overlaps in zip(inputs, shared, strict=True)]
+        return [[at for at, output in enumerate(outputs) if np.may_share_memory(x, output)] for x in inputs]
+    spans = np.array([(_address(array), array.nbytes) for array in (*inputs, *outputs)], np.uint64)
+    starts, ends, count = spans[:, 0], spans.sum(1), len(inputs)
+    overlaps: list[list[int]] = [[] for _ in inputs]
+    for source, at in np.argwhere(
+        (starts[:count, None] < ends[count:]) & (starts[count:] < ends[:count, None])
+    ).tolist():
+        overlaps[source].append(at)
+    return overlaps

@@ -72,11 +72,13 @@ def group_query_attention(
             raise Declined("it has do_rotary but no cosine and sine caches")
         angles = rotary.look_up(g, cos, sin, _rotary_positions(g, positions, position_ids, is_prompt))
         q, k = (rotary.rotate(g, x, *angles, interleaved=bool(rotary_interleaved)) for x in (q, k))
-    present = [_updated(g, past, new, starts, capacity) for past, new in ((past_key, k), (past_value, v))]
 
     # A buffer of fixed size may be far longer than the sequences in it. All layers share this one wait.
     longest = g.reduce("max", counts, [BATCH])
-    keys = dims.minimum(g.sizes(g.maximum(longest, 0), low=0, high=2**31)[0], capacity)
+    # What a buffer holds after a shorter sequence gets no weight, but it must be cleared, as it may be NaN.
+    lengths = g.concat([longest, longest - length - g.reduce("min", starts, [BATCH])], BATCH)
+    keys, slack = (dims.minimum(size, capacity) for size in g.sizes(g.maximum(lengths, 0), low=0, high=2**33))
+    present = [_updated(g, past, new, starts, capacity, slack) for past, new in ((past_key, k), (past_value, v))]
     key = g.iota(keys, KEYS, 4)
     if bias is not None:
         require(bias.rank == 4, f"its attention bias has rank {bias.rank}; it must be 4")
@@ -125,14 +127,14 @@ def _rotary_positions(g: Graph, positions: Tensor, given: Tensor | None, is_prom
     return g.where(g.equal(g.tensor(is_prompt, I64), 1), counted, given)
 
 
-def _updated(g: Graph, past: Tensor | None, new: Tensor, starts: Tensor, capacity: Dim) -> Tensor:
-    """Each sequence's past up to its start, then the new tokens, then zeros."""
-    offset = g.iota(capacity, LENGTH, 4) - starts
-    indices = [offset if axis == LENGTH else g.iota(size, axis, 4) for axis, size in enumerate(new.shape)]
-    present = g.where(offset < new.shape[LENGTH], g.gather(new, indices), 0)
+def _updated(g: Graph, past: Tensor | None, new: Tensor, starts: Tensor, capacity: Dim, slack: Dim) -> Tensor:
+    """Each sequence's past up to its start, then the new tokens, then zeros. In place, only `slack` zeros follow."""
+    shape = replaced(new.shape, LENGTH, capacity)
+    new = g.pad(new, [0] * 4, replaced([0] * 4, LENGTH, slack))
+    indices = [g.iota(size, axis, 4) for axis, size in enumerate(new.shape)]
+    indices[LENGTH] += starts
     if past is None:
-        return present
+        return g.scatter(g.full(shape, 0, new.dtype), indices, new)
     require(past.rank == 4 and past.dtype == new.dtype, "its past must have the rank and the type of its keys")
-    held = past.shape[LENGTH]
-    past = g.with_shape(past, replaced(new.shape, LENGTH, held))
-    return g.where(offset < 0, g.pad(past, [0] * 4, replaced([0] * 4, LENGTH, capacity - held)), present)
+    past = g.with_shape(past, replaced(shape, LENGTH, past.shape[LENGTH]))
+    return g.update(past, g.iota(capacity, LENGTH, 4) < starts, shape, indices, new)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, fused
 from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import F32, I8, I64, U8, Tensor, require
 from ortkiln.graph.source import ElementType
@@ -12,6 +12,9 @@ from ortkiln.operators.quantized import scaling
 from ortkiln.operators.rule import MICROSOFT, Family, Node
 
 lowers = Family()
+
+_INT8_ACCURACY = 4
+_LARGEST_ROUNDED_BLOCK = 256  # the CPU provider multiplies larger ones in float32
 
 
 @lowers("MatMulNBits", versions=(1,), domain=MICROSOFT)
@@ -31,12 +34,11 @@ def matmul_n_bits(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    """`accuracy_level` allows `a` to be rounded. It never is."""
+    """`accuracy_level` allows `a` to be rounded. It is only at level 4, to int8."""
     _require_layout(bits, block_size)
     require(not weight_prepacked, "its weights are packed for another provider's kernel")
     require(a.rank > 0, "it multiplies a scalar")
     blocks = dims.ceil_div(K, block_size)
-    steps = storage.unpack(g, g.reshape(packed, [N, blocks * block_size * bits // 8]), bits, K)
     scales = g.reshape(scales, [N, blocks])
     if zeros is None:
         zeros = g.full([N, blocks], 2 ** (bits - 1), U8)
@@ -45,15 +47,25 @@ def matmul_n_bits(
         zeros = storage.unpack(g, g.reshape(zeros, [N, dims.ceil_div(blocks * bits, 8)]), bits, blocks)
     else:
         zeros = g.reshape(zeros, [N, blocks])
-    if groups is None:
-        weights = _dequantize_blocks(g, steps, scales, zeros, 1, block_size)
+    length = block_size * bits // 8
+    is_constant = all(x.is_constant and x.size != 0 for x in (packed, scales, zeros))
+    if is_constant and groups is None and zeros.dtype == U8 and bits > 2:
+        a, packed = g.with_shape(a, (*a.shape[:-1], K)), g.reshape(packed, [N, blocks, length])
+        rounds = accuracy_level == _INT8_ACCURACY and block_size <= _LARGEST_ROUNDED_BLOCK
+        product = fused.block_dense(g, a, packed, scales, zeros, bits=bits, rounds=rounds)
     else:
-        require(groups.rank == 1, f"g_idx has rank {groups.rank}; it must be a vector")
-        groups = g.cast(g.slice(groups, 0, 0, K), I64)
-        g.verify((groups < 0) | (groups >= blocks), "g_idx names a block that does not exist")
-        weights = scaling.dequantize(g, steps, take(g, scales, groups, 1), take(g, zeros, groups, 1))
-    product = g.contract(a, g.transpose(weights, [1, 0]))
+        steps = storage.unpack(g, g.reshape(packed, [N, blocks * length]), bits, K)
+        product = g.contract(a, g.transpose(_weights(g, steps, scales, zeros, groups, block_size), [1, 0]))
     return product if bias is None else product + g.with_shape(bias, [N])
+
+
+def _weights(g: Graph, steps: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor | None, block: int) -> Tensor:
+    if groups is None:
+        return _dequantize_blocks(g, steps, scales, zeros, 1, block)
+    require(groups.rank == 1, f"g_idx has rank {groups.rank}; it must be a vector")
+    groups = g.cast(g.slice(groups, 0, 0, steps.shape[1]), I64)
+    g.verify((groups < 0) | (groups >= scales.shape[1]), "g_idx names a block that does not exist")
+    return scaling.dequantize(g, steps, take(g, scales, groups, 1), take(g, zeros, groups, 1))
 
 
 @lowers("GatherBlockQuantized", versions=(1,), domain=MICROSOFT)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ortkiln.backends.iree.kernels.attention_query import SingleQuery
 from ortkiln.backends.iree.kernels.kernel import RESULT, Kernel
 from ortkiln.backends.iree.kernels.memory import Memory
 from ortkiln.backends.iree.kernels.microkernel import Axis, accumulate, scalar_readers
@@ -57,13 +58,25 @@ class _Attention:
         number = k.symbol()
         space = (dims.product(self.batch_shape), dims.ceil_div(self.queries, width))
         batch, block = unravel(number.dim, space)
+        single, few = SingleQuery(k, self.node, self.batch_index, self.query, self.scores), k.lanes // 4
+        rest = self.queries % k.lanes
+        has_few = single.is_possible and (not isinstance(rest, int) or 0 < rest <= few)
 
         def one_block() -> None:
             first = k.size(block * width)
             stop = code.apply("min", first + width, k.size(self.queries))
 
+            def one_vector(start: Value) -> None:
+                def one_by_one() -> None:
+                    k.loop(self.query, start, stop, single.attend)
+
+                if has_few:
+                    code.branch(stop - start > few, lambda: self._attend(start, 1), one_by_one)
+                else:
+                    self._attend(start, 1)
+
             def narrow() -> None:
-                code.loop(first, stop, k.lanes, lambda start: self._attend(start, 1))
+                code.loop(first, stop, k.lanes, one_vector)
 
             with k.bound({self.batch: k.size(batch)}):
                 if dims.bounds(self.queries)[1] <= width - k.lanes:

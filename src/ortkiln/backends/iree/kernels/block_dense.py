@@ -98,22 +98,18 @@ def quantize_blocks(k: Kernel, node: Tensor) -> None:
             own = steps[part * count : (part + 1) * count]
             narrow = code.cast(_joined(code, own), I8)
             start = k.size(ravel((place * (block // chunk) + part, row, 0), (node.shape[0], rows, words + 2)))
-            result.store(_as_type(code, _shuffled(code, narrow, narrow, order), I32), start)
+            result.store(_as_type(code, code.shuffle(narrow, narrow, order), I32), start)
             result.store(code.bitcast(top / 127, I32), start + words)
             result.store(k.fold_lanes("add", reduce(Value.__add__, own)) * node.attrs["factor"], start + (words + 1))
 
     k.loop(number, *k.share(dims.product(space), len(elements) * (cost_of(elements[0]) + 6) + 24), one_block)
 
 
-def _shuffled(code: Code, a: Value, b: Value, order: Sequence[int]) -> Value:
-    return code.pure(f"vector.shuffle {a}, {b} {list(order)} : {a.type}, {b.type}", a.dtype, len(order))
-
-
 def _joined(code: Code, vectors: Sequence[Value]) -> Value:
     if len(vectors) == 1:
         return vectors[0]
     low, high = _joined(code, vectors[: len(vectors) // 2]), _joined(code, vectors[len(vectors) // 2 :])
-    return _shuffled(code, low, high, range(2 * low.lanes))
+    return code.shuffle(low, high, range(2 * low.lanes))
 
 
 def _as_type(code: Code, vector: Value, dtype: np.dtype[np.generic]) -> Value:
@@ -174,13 +170,13 @@ class _BlockDense(Dense):
             return [self.k.code.constant(self.zero, F32, self.k.lanes)] * self.vectors
         return [self.k.code.cast(self.k.code.cast(zero, I32), F32) for zero in self._across(3, block)]
 
-    def _update_rows(self, height: Value, start: Value, stride: int, new: Callable[[Value, int, Value], Value]) -> None:
+    def _update_rows(self, height: Value, start: Value, stride: Dim, new: Callable[[Value, int, Value], Value]) -> None:
         """Replaces each vector of sums by `new(the row's offset in the left operand, the vector's number, sums)`."""
-        lanes = self.k.lanes
+        lanes, step = self.k.lanes, self.k.size(stride)
 
         def one_row(row: Value) -> None:
             places = [row * self.width + at for at in range(0, self.width, lanes)]
-            sums = [new(start + row * stride, vector, self.tile.load(at, lanes)) for vector, at in enumerate(places)]
+            sums = [new(start + row * step, vector, self.tile.load(at, lanes)) for vector, at in enumerate(places)]
             for total, at in zip(sums, places, strict=True):
                 self.tile.store(total, at)
 

@@ -2,29 +2,46 @@
 
 from __future__ import annotations
 
-from ortkiln.backends.iree.kernels import attention, dense
+from ortkiln.backends.iree.kernels import attention, block_dense, dense, winograd
+from ortkiln.backends.iree.lower.operands import choose_dot, convert_operands
+from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import F32, Tensor
-from ortkiln.graph.fused import PORTABLE, Formula
+from ortkiln.graph.core import ELEMENTWISE, VIEWS, Tensor
+from ortkiln.graph.fused import PORTABLE, Formula, has_fused_type
 from ortkiln.graph.rewriting import Uses, prune, rewrite
-from ortkiln.targets import Target
+from ortkiln.targets import Dot, Target
+
+_MOST_TAPS = 49
 
 
-def prepare(g: Graph, target: Target) -> None:
+def prepare(g: Graph, target: Target, *, bfloat16: bool) -> None:
     """Afterwards there is no `contract`, and each fused operator has a kernel and its operands' layout for it."""
     isa = target.isa
 
+    def has_kernel(node: Tensor) -> bool:
+        return bool(isa) and has_fused_type(node) and all(x.size != 0 for x in (node, *node.args))
+
     def expand(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
-        has_kernel = isa and node.args and node.args[0].dtype == F32 and node.size != 0
-        return PORTABLE[node.op](g, node) if node.op in PORTABLE and not has_kernel else None
+        return PORTABLE[node.op](g, node) if node.op in PORTABLE and not has_kernel(node) else None
+
+    def pack_dense(node: Tensor) -> Tensor:
+        assert isa
+        return dense.pack(g, convert_operands(g, node, choose_dot(node, isa, bfloat16=bfloat16)), isa)
 
     def pack(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
         if node.op == "contract" and not node.is_constant:
-            if not isa or node.dtype != F32 or node.size == 0:
+            if not has_kernel(node):
                 return _sum_of_products(g, node)
-            node = g.node("dense", node.args, node.shape, F32, **node.attrs, formula=Formula())
+            node = g.node("dense", node.args, node.shape, node.dtype, **node.attrs, formula=Formula())
         if isa and node.op == "dense":
-            return dense.pack(g, node, isa)
+            # Winograd's transforms would multiply bfloat16's rounding errors.
+            exact = choose_dot(node, isa, bfloat16=bfloat16) is Dot.FLOAT
+            fewer = winograd.rewrite_convolution(g, node, pack_dense) if exact else None
+            return pack_dense(node) if fewer is None else fewer
+        if node.op == "reduce" and _folds_small_windows(node):
+            return g.node("fold", node.args, node.shape, node.dtype, **node.attrs)
+        if isa and node.op == "block_dense":
+            return block_dense.pack(g, node, isa)
         return attention.pack(g, node) if node.op == "attention" else None
 
     rewrite(g, expand)
@@ -32,8 +49,20 @@ def prepare(g: Graph, target: Target) -> None:
     prune(g)
 
 
+def _folds_small_windows(node: Tensor) -> bool:
+    """Pooling and depthwise convolution. Spelled out, they fuse with the padding before and the steps after."""
+    [x] = node.args
+    taps = dims.product(x.shape[axis] for axis in node.attrs["axes"])
+    if node.is_constant or not isinstance(taps, int) or not 0 < taps <= _MOST_TAPS:
+        return False
+    while x.op != "window" and x.op in VIEWS | ELEMENTWISE:
+        x = max(x.args, key=lambda arg: dims.estimate(arg.size))
+    return x.op == "window"
+
+
 def _sum_of_products(g: Graph, node: Tensor) -> Tensor:
     (a, b), batch, depth = node.args, node.attrs["batch"], node.attrs["depth"]
     rows = a.rank - batch - depth
+    a, b = g.cast(a, node.dtype), g.cast(b, node.dtype)
     products = g.reshape(a, (*a.shape, 1)) * g.reshape(b, b.shape[:batch] + (1,) * rows + b.shape[batch:])
     return g.reduce("add", products, range(a.rank - depth, a.rank), keepdims=False)
