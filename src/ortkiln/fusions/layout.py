@@ -44,6 +44,16 @@ def _moves_nothing(transpose: Tensor) -> bool:
     return real == sorted(real)
 
 
+def _is_movable(x: Tensor) -> bool:
+    """Whether this is a transpose to sink. That of sliding windows stays: it keeps their channels last."""
+    if x.op != "transpose" or x.is_constant:
+        return False
+    source = x.args[0]
+    while source.op == "slice":
+        source = source.args[0]
+    return source.op != "window"
+
+
 class ViewSinker:
     def __init__(self) -> None:
         self._products: set[Tensor] = set()  # contractions, and the elementwise steps after them
@@ -64,7 +74,7 @@ class ViewSinker:
             return g.node("reshape", x.args, node.shape, x.dtype) if x.args[0].shape != node.shape else x.args[0]
         elif node.op == "concat":
             return _concat(g, node)
-        elif x.op == "transpose" and not x.is_constant:
+        elif _is_movable(x):
             return _reshape(g, node) if node.op == "reshape" else _by_axes(g, node)
         return None
 
@@ -72,7 +82,7 @@ class ViewSinker:
         """The operator on `args`, which has the shape `like.shape` and the type `like.dtype`."""
         full = [arg for arg in args if arg.shape == like.shape and not arg.is_constant]
         products = [arg for arg in full if self._is_product(arg)]
-        view = next((arg for arg in products or full if arg.op == "transpose" or products), None)
+        view = next((arg for arg in products or full if _is_movable(arg) or products), None)
         # Moving one transpose transposes the other operands, and moving those in turn would never end.
         if any(arg in self._products for arg in products) or (moved and not products) or like.size == 1:
             view = None

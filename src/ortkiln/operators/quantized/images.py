@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ortkiln.graph import dims
@@ -41,7 +41,9 @@ def conv_integer(
     x_zero = scaling.single_zero(g, x_zero, x.dtype)
     w_zero = g.constant(0, w.dtype) if w_zero is None else scaling.per_axis(g, w_zero, w.shape[0], rank + 1)
     geometry: dict[str, Any] = {"strides": strides, "dilations": dilations, "pads": pads, "auto_pad": auto_pad}
-    convolution = functools.partial(convolve, g, group=group, kernel_shape=kernel_shape, **geometry)
+    convolution: Callable[..., Tensor] = functools.partial(
+        convolve, g, group=group, kernel_shape=kernel_shape, **geometry
+    )
     if group > 1 and w.shape[1] == 1:  # depthwise, which has no contraction
         return convolution(g.cast(x, I32) - g.cast(x_zero, I32), g.cast(w, I32) - g.cast(w_zero, I32))
     if w_zero.rank:

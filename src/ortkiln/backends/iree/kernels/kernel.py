@@ -171,16 +171,23 @@ class Kernel:
         varying = (atom for atom in dims.atoms_of(dim) if self.lane in atom.symbols)
         return any(atom.kind == "div" or any(map(self._divides_lanes, atom.args)) for atom in varying)
 
-    def hoist(self, expression: Expression, *symbols: Atom) -> None:
-        """Computes now the parts that depend on none of the symbols. LLVM cannot, as it fears aliasing."""
-        if expression.symbols.isdisjoint(symbols):
+    def hoist(self, expression: Expression, *symbols: Atom, guarded: bool = False) -> None:
+        """Computes now the parts that depend on none of the symbols. LLVM cannot, as it fears aliasing.
+
+        Of a `guarded` expression, which may not be safe to read, that is only the arithmetic on indices.
+        """
+        if expression.symbols.isdisjoint(symbols) and not guarded:
             self.value(expression)
-        elif expression.kind != "choice" and ("hoisted", expression) not in self.code.known:
-            self.code.known["hoisted", expression] = True
-            for atom in sorted(dims.symbols_of([expression.dim]) & self.expressions.indirect.keys()):
-                self.hoist(self.expressions.indirect[atom], *symbols)
+        elif (key := ("hoisted", expression, guarded)) not in self.code.known:
+            self.code.known[key] = True
+            indirect = self.expressions.indirect
+            for atom in dims.atoms_of(expression.dim):
+                if atom.symbols.isdisjoint(symbols) and atom.symbols.isdisjoint(indirect):
+                    self.size(atom.dim)
+            for atom in sorted(dims.symbols_of([expression.dim]) & indirect.keys()):
+                self.hoist(indirect[atom], *symbols, guarded=guarded)
             for arg in expression.args:
-                self.hoist(arg, *symbols)
+                self.hoist(arg, *symbols, guarded=guarded or expression.kind == "choice")
 
     def value(self, expression: Expression) -> Value:
         """A vector if the expression depends on `lane`, else a scalar."""

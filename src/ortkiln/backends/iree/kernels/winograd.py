@@ -92,7 +92,9 @@ def _for_each_tile(k: Kernel, tiles: Shape, channels: dims.Dim, body: Callable[[
     tile, channel = k.symbol(), k.symbol()
 
     def one_tile() -> None:
-        k.vector_loop(channel, channels, lambda: body(unravel(tile.dim, tiles), channel.dim + k.lane.dim))
+        for coordinate in (place := unravel(tile.dim, tiles)):
+            k.size(coordinate)  # once, outside the loop
+        k.vector_loop(channel, channels, lambda: body(place, channel.dim + k.lane.dim))
 
     k.loop(tile, *k.share(dims.product(tiles), dims.ceil_div(channels, k.lanes) * 300), one_tile)
 

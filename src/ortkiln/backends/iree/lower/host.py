@@ -72,6 +72,9 @@ class Host:
         for position, result in enumerate(main.results):
             place = self._place(underlying(result))
             if position not in outputs:
+                if underlying(result).op == "input":  # the caller may have bound another output to its memory
+                    self._copy_to_slots([result], [slot := self._take_slot(_bytes(result))])
+                    [place] = self._in_slots([slot])
                 returned += [place.buffer, *map(self._size, program.output_shapes[position])]
             elif place != outputs[position]:
                 self._commands.copy(place, outputs[position], self._size(_bytes(result)))

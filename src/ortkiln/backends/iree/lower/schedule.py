@@ -37,9 +37,8 @@ class Schedule:
         self._loaded = _loaded_constants(self._nodes)
         self.stored: set[Tensor] = {parameter for block in g.main.blocks() for parameter in block.parameters}
         self.stored.update(underlying(result) for block in g.main.blocks() for result in block.results)
-        self._store_shared()
         self._sources: dict[Tensor, frozenset[Tensor]] = {}
-        self._split_expressions()
+        self._split_expressions(self._store_shared())
         # A tensor that was stored for one reader is read from memory by the earlier ones too, and must outlive them.
         for node in self._sources:
             self._sources[node] = self.reads(node)
@@ -52,35 +51,36 @@ class Schedule:
         """The stored tensors that computing `node` reads."""
         return frozenset().union(*({arg} if arg in self.stored else self._sources.get(arg, ()) for arg in node.args))
 
-    def _store_shared(self) -> None:
-        """From the last node to the first, tracks the ways in which each is read: by which kernel, through what."""
+    def _store_shared(self) -> list[Tensor]:
+        """From the last node to the first, tracks the ways in which each is read: by which kernel, through what.
+
+        Returns the nodes that a run computes, in order. The others are weights, or only go into weights.
+        """
         ways: dict[Tensor, set[Hashable]] = defaultdict(set)
+        computed = []
         for node in reversed(self._nodes):
-            if node not in self.stored and not ways[node] and node.op in FUSIBLE:
-                continue  # all its readers are weights
+            if node.is_constant and (not ways[node] or _is_literal(node)):
+                continue
             cheap = self._cost[node] <= (_CHEAP_IF_SMALL if dims.estimate(node.size) <= SMALL else _CHEAP)
             shared = len(ways[node]) > 1 or _REPEATEDLY in ways[node]
-            if node.op not in FUSIBLE or (shared and not cheap and node.op not in _FREE):
-                if not node.is_constant or ways[node]:
-                    self.stored.add(node)
-            elif node in self._loaded:
+            if node.op not in FUSIBLE or node in self._loaded or (shared and not cheap and node.op not in _FREE):
                 self.stored.add(node)
-            if node.is_constant and (node in self.stored or _is_literal(node) or not ways[node]):
+            if node.is_constant and node in self.stored:
                 continue
+            computed.append(node)
             self.stored.update(_must_be_stored(node))
             own = {node} if node in self.stored else ways[node]
             for position, arg in enumerate(node.args):
                 if arg.op == "constant":
                     if not _is_literal(arg):
                         self.stored.add(arg)
-                elif arg in self.stored and node.op not in FUSIBLE:
-                    continue
                 elif _repeats(node, position) or _REPEATEDLY in own or len(own) > 1:
                     ways[arg].add(_REPEATEDLY)
                 else:
                     ways[arg] |= own if node.op in ELEMENTWISE else {(node, position)}
+        return computed[::-1]
 
-    def _split_expressions(self) -> None:
+    def _split_expressions(self, computed: Iterable[Tensor]) -> None:
         """Stores more wherever an expression would be too large, or would have to divide to find its elements."""
         depths: dict[Tensor, int] = defaultdict(int)
         flat: set[Tensor] = set()  # read at their own offsets, so a reshape costs nothing
@@ -88,9 +88,7 @@ class Schedule:
         def is_flat(tensor: Tensor) -> bool:
             return tensor in self.stored or tensor in flat or tensor.size == 1
 
-        for node in self._nodes:
-            if node.is_constant and node in self.stored:
-                continue
+        for node in computed:
             if node.op == "reshape" and _merges_last_axis(node) and not is_flat(node.args[0]):
                 self.stored.add(node.args[0])
             fused = [arg for arg in node.args if arg not in self.stored and arg.op in FUSIBLE and not _is_literal(arg)]
