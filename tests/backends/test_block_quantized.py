@@ -134,3 +134,24 @@ def test_kernels_compile_for_other_processors(rng, monkeypatch, name):
     our_session(build(rng, [CASES[0], CASES[4], CASES[6]])[0], target_cpu=name)
 
     assert len(modules) == 1
+
+
+def test_the_left_operand_may_be_a_vector_a_view_a_constant_or_float16(rng):
+    product = "com.microsoft.MatMulNBits<K=32, N=9, bits=4, block_size=32>"
+    model = parse(
+        f"""g (float[32] vector, float[32, M] columns, float16[M, 32] halves)
+            => (float[] a, float[] b, float[] c, float16[] d) {{
+            a = {product}(vector, w, s)
+            rows = Transpose(columns)
+            b = {product}(rows, w, s)
+            c = {product}(fixed, w, s)
+            d = {product}(halves, w, half_s)
+        }}""",
+        w=rng.integers(0, 256, (9, 1, 16), np.uint8),
+        s=normal(rng, 9, 1),
+        half_s=normal(rng, 9, 1, dtype=np.float16) / 8,
+        fixed=normal(rng, 3, 32),
+    )
+    feed = {"vector": normal(rng, 32), "columns": normal(rng, 32, 5), "halves": normal(rng, 5, 32, dtype=np.float16)}
+
+    assert_same(our_session(model).run(None, feed), cpu_session(model).run(None, feed), (1e-2, 1e-2))

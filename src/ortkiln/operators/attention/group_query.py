@@ -48,6 +48,7 @@ def group_query_attention(
     softcap: float = 0.0,
     node: Node,
 ) -> list[Tensor]:
+    """A float32 cache bound to both past and present is updated in place, if the total length follows from shapes."""
     require(k_quant_type == v_quant_type == "NONE" and not kv_cache_bit_width, "a quantized cache is not supported")
     require(not further, "cache scales, weights that normalize queries and keys, and query_seqlens are not supported")
     require(not sliding_window_cache, "sliding_window_cache is not supported")
