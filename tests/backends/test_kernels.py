@@ -34,6 +34,12 @@ def test_dense_handles_partial_tiles_and_fuses_what_follows(options, rng):
     assert plan.fusions == {"Dense+Bias+Activation": 1, "Dense+Residual": 1}
 
 
+def test_a_deep_product_is_summed_in_chunks(options, rng):
+    model = parse("g (float[M, 6000] x) => (float[M, 50] y) { y = MatMul(x, w) }", w=normal(rng, 6000, 50) / 200)
+
+    assert_matches_reference(model, *({"x": normal(rng, rows, 6000)} for rows in (1, 13, 300)), options=options)
+
+
 def test_a_product_of_two_inputs_takes_any_sizes(options, rng):
     model = parse("g (float[B, M, K] a, float[B, K, N] b) => (float[B, M, N] y) { y = MatMul(a, b) }")
     sizes = [(1, 1, 1, 1), (2, 9, 0, 5), (3, 7, 5, 49), (1, 17, 130, 16), (2, 3, 4, 0), (1, 100, 33, 97)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 from ortkiln.graph import dims
@@ -36,7 +37,8 @@ def unravel(flat: Dim, shape: Sequence[Dim]) -> Shape:
     return tuple(index)
 
 
-def reshape_groups(source: Shape, target: Shape) -> list[tuple[range, range]]:
+@lru_cache(1024)
+def reshape_groups(source: Shape, target: Shape) -> Sequence[tuple[range, range]]:
     """The shortest runs of axes that hold the same elements before and after a reshape."""
     ends: dict[Dim, int] = {}
     size: Dim = 1

@@ -34,9 +34,7 @@ class Recorder:
 
     def new_symbol(self, low: int = 0, high: int = dims.MAX_SIZE) -> Atom:
         self._symbol_count += 1
-        # Names sort by age, and say all that code generation may rely on.
-        limits = "" if (low, high) == (0, dims.MAX_SIZE) else f"[{low},{high}]"
-        return dims.symbol(f"s{self._symbol_count:06}{limits}", low, high)
+        return dims.symbol(f"s{self._symbol_count:06}", low, high)  # names sort by age
 
     def input_size(self) -> Dim:
         """A new size that the caller gives with each run."""

@@ -11,6 +11,7 @@ from ortkiln.planner.plan import Settings
 from ortkiln.planner.report import current_observer
 from ortkiln.provider.api import Pointer, api, get, log_warning, read_pairs
 from ortkiln.provider.cores import usable_cores
+from ortkiln.targets import Dot, find_target
 
 # ONNX Runtime stores provider options as session entries under this prefix.
 _PREFIX = "ep.iree."
@@ -21,6 +22,9 @@ def read_settings(driver: str, session_options: Pointer, logger: Pointer) -> Set
     if entries.get("ep.context_enable") == "1":
         raise OptionError("ortkiln cannot write EPContext models; unset 'ep.context_enable' and rely on its disk cache")
     options = parse_options({key[len(_PREFIX) :]: entries[key] for key in entries if key.lower().startswith(_PREFIX)})
+    isa = find_target(options.target_cpu).isa
+    if options.precision == "bf16" and not (isa and Dot.BFLOAT16 in isa.dots):
+        log_warning(logger, "ortkiln finds no bf16 instructions in this processor, so precision stays exact")
     observer = current_observer()
     return Settings(
         options=options,
