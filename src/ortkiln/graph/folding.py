@@ -46,7 +46,8 @@ _LOGIC: Mapping[str, Callable[..., Dim]] = {
 
 
 def is_small(shape: Shape) -> bool:
-    return all(isinstance(dim, int) for dim in shape) and dims.bounds(dims.product(shape))[1] <= SMALL
+    size = dims.product(shape)
+    return isinstance(size, int) and size <= SMALL and all(isinstance(dim, int) for dim in shape)
 
 
 def object_array(values: Sequence[Dim], shape: Sequence[Any]) -> Array:

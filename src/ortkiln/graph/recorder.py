@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, cast
@@ -29,7 +28,8 @@ class Recorder:
         self.failures: list[Failure] = []
         self.equalities: list[tuple[Dim, Dim]] = []  # those that every run must satisfy
         self.checks_sizes = True  # off while rewriting, which makes no tensor much larger
-        self._seen: ChainMap[Hashable, Tensor | None] = ChainMap()
+        self._seen: dict[Hashable, Tensor | None] = {}  # what the enclosing blocks have made or checked, in order
+        self._constants: dict[Hashable, Tensor] = {}
         self._symbol_count = 0
 
     def new_symbol(self, low: int = 0, high: int = dims.MAX_SIZE) -> Atom:
@@ -60,10 +60,9 @@ class Recorder:
         if array.size > SMALL:
             return self.leaf("constant", array.shape, array.dtype, array)
         key = (array.dtype, array.shape, array.tobytes())
-        found = self._seen.get(key)
-        if found is None:
-            found = self._seen.maps[-1][key] = self.leaf("constant", array.shape, array.dtype, array)
-        return found
+        if key not in self._constants:
+            self._constants[key] = self.leaf("constant", array.shape, array.dtype, array)
+        return self._constants[key]
 
     def from_sizes(self, sizes: Dim | Sequence[Dim], dtype: DType = I64) -> Tensor:
         """A scalar or a vector that holds symbolic sizes."""
@@ -100,7 +99,9 @@ class Recorder:
             self._check_fit(shape)
         tensor = self.leaf(op, shape, dtype)
         tensor.args, tensor.attrs, tensor.is_constant = tuple(args), attrs, constant
-        return self.keep(tensor)
+        self._seen[key] = tensor
+        self.block.nodes.append(tensor)
+        return tensor
 
     def keep(self, tensor: Tensor) -> Tensor:
         """Appends a node to the current block, or returns its equal if there is one."""
@@ -185,28 +186,28 @@ class Recorder:
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
         """Nodes go to `block` meanwhile, and are not reused outside it."""
-        outer = self.block, self._seen
-        self.block, self._seen = block, self._seen.new_child()
+        outer, mark = self.block, len(self._seen)
+        self.block = block
         try:
             yield block
         finally:
-            self.block, self._seen = outer
+            self.block = outer
+            self.forget(mark)
 
-    def forget(self) -> None:
-        """Stops reusing the nodes made so far, as before they are reordered or dropped."""
-        self._seen = ChainMap()
+    def forget(self, kept: int = 0) -> None:
+        """Stops reusing all but the first nodes made, as before they are reordered or dropped."""
+        while len(self._seen) > kept:
+            self._seen.popitem()
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """Undoes what was added meanwhile if an exception passes."""
-        seen = self._seen.maps[0]
-        marks = len(self.block.nodes), len(self.equalities), len(seen)
+        marks = len(self.block.nodes), len(self.equalities), len(self._seen)
         try:
             yield
         except Exception:
             del self.block.nodes[marks[0] :], self.equalities[marks[1] :]
-            while len(seen) > marks[2]:
-                seen.popitem()
+            self.forget(marks[2])
             raise
 
 
