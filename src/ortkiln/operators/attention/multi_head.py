@@ -55,7 +55,7 @@ def attention(
         require(past.rank == 5, f"its past has rank {past.rank}; it must be 5")
         past_key, past_value = (g.reshape(half, past.shape[1:]) for half in core.split(g, past, 0, [1, 1]))
         k, v, earlier = g.concat([past_key, k], LENGTH), g.concat([past_value, v], LENGTH), past_key.shape[LENGTH]
-    scores_bias = _scores_bias(g, q, k, mask, attention_bias, mask_filter_value, earlier if unidirectional else None)
+    scores_bias = bias_of_scores(g, q, k, mask, attention_bias, mask_filter_value, earlier if unidirectional else None)
     y, _ = core.attend(g, q, k, v, scale=scale or None, bias=scores_bias)
     present = g.concat([common.unsqueeze(g, half, 0) for half in (k, v)], 0) if node.wants(1) else None
     return [core.merge_heads(g, y), present]
@@ -101,7 +101,7 @@ def multi_head_attention(
     earlier: Dim = 0
     if past_key is not None and past_value is not None:
         k, v, earlier = g.concat([past_key, k], LENGTH), g.concat([past_value, v], LENGTH), past_key.shape[LENGTH]
-    scores_bias = _scores_bias(g, q, k, mask, attention_bias, mask_filter_value, earlier if unidirectional else None)
+    scores_bias = bias_of_scores(g, q, k, mask, attention_bias, mask_filter_value, earlier if unidirectional else None)
     show = Stage.MASKED if node.wants(3) else None
     y, scores = core.attend(g, q, k, v, scale=scale or None, bias=scores_bias, show=show)
     return [core.merge_heads(g, y), k, v, scores]
@@ -111,7 +111,7 @@ def _biased(g: Graph, x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + g.with_shape(bias, x.shape[-1:])
 
 
-def _scores_bias(
+def bias_of_scores(
     g: Graph, q: Tensor, k: Tensor, mask: Tensor | None, extra: Tensor | None, penalty: float, causal_from: Dim | None
 ) -> Tensor | None:
     """Everything that is added to the scores. `causal_from` is the position of the first query."""

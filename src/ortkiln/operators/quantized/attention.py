@@ -50,7 +50,7 @@ def qattention(
         require(past.rank == 5, f"its past has rank {past.rank}; it must be 5")
         keys, values = (g.reshape(half, past.shape[1:]) for half in core.split(g, past, 0, [1, 1]))
         k, v, earlier = g.concat([keys, k], core.LENGTH), g.concat([values, v], core.LENGTH), keys.shape[core.LENGTH]
-    scores_bias = multi_head._scores_bias(g, q, k, mask, None, mask_filter_value, earlier if unidirectional else None)
+    scores_bias = multi_head.bias_of_scores(g, q, k, mask, None, mask_filter_value, earlier if unidirectional else None)
     y, _ = core.attend(g, q, k, v, scale=scale or None, bias=scores_bias)
     present = g.concat([common.unsqueeze(g, half, 0) for half in (k, v)], 0) if node.wants(1) else None
     return [core.merge_heads(g, y), present]

@@ -121,7 +121,7 @@ def qlinear_average_pool(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     real = scaling.dequantize(g, _from_layout(g, x, channels_last), *scaling.per_tensor(g, x_scale, x_zero, x.dtype))
-    pool = pooling._Pool(g, real, kernel_shape, strides, None, pads, auto_pad, ceil_mode)
+    pool = pooling.Pool(g, real, kernel_shape, strides, None, pads, auto_pad, ceil_mode)
     count = math.prod(kernel_shape)
     taps = pool.taps(pool.x)
     total = _sum_in_order(g, taps, kernel_shape) if count <= _MOST_ORDERED_TAPS else pool.fold("add", taps)
