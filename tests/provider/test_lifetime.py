@@ -1,4 +1,5 @@
 import gc
+import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,14 @@ def raising(error):
         raise error
 
     return fail
+
+
+@pytest.fixture
+def interruptible():
+    """A shell starts background jobs with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def test_concurrent_runs_keep_their_results_apart():
@@ -38,14 +47,14 @@ def test_a_failed_run_raises_and_leaves_the_session_usable(provider_module, monk
     assert session.run(None, {"x": X})[0].tolist() == SUPPORTED_RESULT
 
 
-def test_an_interrupt_while_planning_reaches_the_caller(provider_module, monkeypatch):
+def test_an_interrupt_while_planning_reaches_the_caller(provider_module, monkeypatch, interruptible):
     monkeypatch.setattr(provider_module, "plan_graph", raising(KeyboardInterrupt))
 
     with pytest.raises(KeyboardInterrupt):
         create(SUPPORTED, fallback=True)
 
 
-def test_an_interrupt_while_running_reaches_the_caller(provider_module, monkeypatch):
+def test_an_interrupt_while_running_reaches_the_caller(provider_module, monkeypatch, interruptible):
     session = create(SUPPORTED)
 
     def interrupt_once(*_):
