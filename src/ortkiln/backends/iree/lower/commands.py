@@ -12,7 +12,8 @@ BUFFER, LIST = "!hal.buffer", "!util.list<!hal.buffer>"
 _COMMANDS, _FENCE = "!hal.command_buffer", "!hal.fence"
 
 # Gives a slot's buffer, after replacing it if it is too small. The caller keeps the slots between runs, so a run
-# allocates nothing once the sizes have been seen. Commands that use a replaced buffer keep it alive.
+# allocates nothing once the sizes have been seen. Commands that use a replaced buffer keep it alive, so a
+# new one has a quarter to spare: that costs nothing until it is touched, and saves replacing it for a padded copy.
 # The size is no index, because IREE merges two parameters of one type when some call passes the same value for both.
 RESERVE = f"""
 util.func private @reserve(%slots: {LIST}, %slot: index, %size: i64) -> {BUFFER}
@@ -32,11 +33,14 @@ util.func private @reserve(%slots: {LIST}, %slot: index, %size: i64) -> {BUFFER}
 ^allocate:
   %device = hal.devices.get %zero : !hal.device
   %allocator = hal.device.allocator<%device : !hal.device> : !hal.allocator
+  %four = arith.constant 4 : index
+  %spare = arith.divui %bytes, %four : index
+  %room = arith.addi %bytes, %spare : index
   %any = arith.constant -1 : i64
   %type = hal.memory_type<"HostVisible|DeviceLocal"> : i32
   %usage = hal.buffer_usage<"Transfer|DispatchStorage|Mapping"> : i32
   %new = hal.allocator.allocate<%allocator : !hal.allocator> affinity(%any) type(%type) usage(%usage)
-      : {BUFFER}{{%bytes}}
+      : {BUFFER}{{%room}}
   util.list.set %slots[%slot], %new : {LIST}
   util.return %new : {BUFFER}
 }}"""
