@@ -43,14 +43,18 @@ typedef struct {
   void (*ReleaseStatus)(void*);
   void* unused_94[2];
   void (*ReleaseValue)(void*);
-  void* unused_97[150];
+  void* unused_97[114];
+  void* (*CreateOpAttr)(const char*, void*, int, int, void**);
+  void (*ReleaseOpAttr)(void*);
+  void* unused_213[34];
   void* (*Logger_LogMessage)(void*, int, const char*, const char*, int, const char*);
   void* unused_248[24];
   void* (*ReadOpAttr)(void*, int, void*, size_t, size_t*);
   void* unused_273[16];
   void* (*GetValueInfoName)(void*, const char**);
   void* (*GetValueInfoTypeInfo)(void*, void**);
-  void* unused_291[4];
+  void* (*GetModelEditorApi)(void);
+  void* unused_292[3];
   void (*CreateKeyValuePairs)(void**);
   void (*AddKeyValuePair)(void*, const char*, const char*);
   void* unused_297[1];
@@ -69,7 +73,9 @@ typedef struct {
   void* unused_329[2];
   void* (*ValueInfo_IsConstantInitializer)(void*, bool*);
   void* (*ValueInfo_IsFromOuterScope)(void*, bool*);
-  void* unused_333[3];
+  void* unused_333[1];
+  void* (*Graph_GetModelPath)(void*, const char**);
+  void* unused_335[1];
   void* (*Graph_GetNumOperatorSets)(void*, size_t*);
   void* (*Graph_GetOperatorSets)(void*, const char**, int64_t*, size_t);
   void* (*Graph_GetNumInputs)(void*, size_t*);
@@ -118,6 +124,12 @@ typedef struct {
   void* (*CreateHardwareDevice)(int, uint32_t, uint32_t, const char*, void*, void**);
   void* unused_17[33];
 } OrtEpApi;
+
+typedef struct {
+  void* unused_0[6];
+  void* (*CreateNode)(const char*, const char*, const char*, const char**, size_t, const char**, size_t, void**, size_t, void**);
+  void* unused_7[13];
+} OrtModelEditorApi;
 
 typedef struct {
   uint32_t ort_version_supported;

@@ -78,12 +78,6 @@ void* kiln_describe(void* value, KilnTensor* tensor) {
   return kiln_api->GetTensorMutableData(value, (void**)&tensor->data);
 }
 
-void* kiln_read_input(KilnCall* call, size_t index) {
-  void* value;
-  TRY(kiln_api->KernelContext_GetInput(call->context, index, &value));
-  return kiln_describe(value, &call->result);
-}
-
 void* kiln_allocate_output(KilnCall* call, size_t index, const int64_t* shape, size_t rank) {
   void* value;
   TRY(kiln_api->KernelContext_GetOutput(call->context, index, shape, rank, &value));
@@ -110,8 +104,9 @@ static void* compute(void* self, void* state, void* context) {
   KilnTensor inputs[kernel->input_count + 1];  // An array must not be empty.
   KilnCall call = {.context = context, .inputs = inputs};
   for (size_t i = 0; i < kernel->input_count; i++) {
-    TRY(kiln_read_input(&call, kernel->inputs[i]));
-    inputs[i] = call.result;
+    void* value;
+    TRY(kiln_api->KernelContext_GetInput(context, kernel->inputs[i], &value));
+    TRY(kiln_describe(value, &inputs[i]));
   }
   return CALL_HOOK(compute, (uintptr_t)kernel, &call);
 }
@@ -157,15 +152,16 @@ static void* get_capability(void* self, void* graph, void* support) {
 
 static void* compile(void* self, void** graphs, void** fused_nodes, size_t count, void** kernels, void** contexts) {
   memset(kernels, 0, count * sizeof(void*));
-  for (size_t i = 0; i < count; i++) {
-    void* status = CALL_HOOK(compile, (uintptr_t)self, graphs[i], fused_nodes[i], &kernels[i]);
-    if (status) {
-      release_kernels(self, kernels, count);
-      memset(kernels, 0, count * sizeof(void*));
-      return status;
-    }
+  void* status = NULL;
+  for (size_t i = 0; i < count && !status; i++) {
+    status = CALL_HOOK(compile, (uintptr_t)self, graphs[i], fused_nodes[i], &kernels[i]);
   }
-  return NULL;
+  if (count && !status) status = CALL_HOOK(export_contexts, (uintptr_t)self, graphs[0], fused_nodes, count, contexts);
+  if (status) {
+    release_kernels(self, kernels, count);
+    memset(kernels, 0, count * sizeof(void*));
+  }
+  return status;
 }
 
 static void* start_run(void* self, void* run_options) { return finish(self); }

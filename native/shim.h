@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
   void* context;
   KilnTensor* inputs;
-  KilnTensor result;  // of the latest kiln_read_input or kiln_allocate_output
+  KilnTensor result;  // of the latest kiln_allocate_output
 } KilnCall;
 
 // The provider's Python side. `provider` and `kernel` are addresses, which Python uses as keys. Every hook must be
@@ -28,6 +28,7 @@ typedef struct {
   void* (*create_provider)(uintptr_t provider, void* device, void* session_options, void* logger);
   void* (*claim)(uintptr_t provider, void* graph, void* support, bool layout_asked);
   void* (*compile)(uintptr_t provider, void* graph, void* fused_node, void** kernel);
+  void* (*export_contexts)(uintptr_t provider, void* graph, void** fused_nodes, size_t count, void** contexts);
   void* (*finish)(uintptr_t provider);
   void* (*compute)(uintptr_t kernel, KilnCall* call);
   void* (*release_provider)(uintptr_t provider);
@@ -42,5 +43,4 @@ void* kiln_create_kernel(uintptr_t provider, const size_t* inputs, size_t input_
 
 // These return an OrtStatus.
 void* kiln_describe(void* value, KilnTensor* tensor);
-void* kiln_read_input(KilnCall* call, size_t index);
 void* kiln_allocate_output(KilnCall* call, size_t index, const int64_t* shape, size_t rank);

@@ -16,7 +16,7 @@ from pathlib import Path
 from pycparser import CParser, c_ast
 
 ROOT = Path(__file__).resolve().parent.parent
-TABLES = ("OrtApiBase", "OrtApi", "OrtEpApi", "OrtEpFactory", "OrtEp", "OrtNodeComputeInfo")
+TABLES = ("OrtApiBase", "OrtApi", "OrtEpApi", "OrtModelEditorApi", "OrtEpFactory", "OrtEp", "OrtNodeComputeInfo")
 ENUMS = ("OrtErrorCode", "OrtLoggingLevel", "OrtOpAttrType", "OrtHardwareDeviceType", "OrtEpDataLayout", "ONNXType")
 CONSTANT_PREFIXES = ("ORT_", "Ort", "ONNX_")
 SCALARS = ("bool", "size_t", *(f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)))

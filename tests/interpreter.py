@@ -12,13 +12,13 @@ from ortkiln.graph.rewriting import rewrite
 
 
 class Interpreter:
-    cached = False
+    cached, code = False, None
 
-    def __init__(self, program, *_):
+    def __init__(self, program):
         self.program = program
         rewrite(program.graph, lambda g, node, uses: PORTABLE[node.op](g, node) if node.op in PORTABLE else None)
 
-    def load(self, driver, threads):
+    def load(self, shared):
         return self
 
     def run(self, inputs, sizes, outputs, allocate):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ortkiln.errors import BackendUnavailable, CompileError, Error, InputError, ModelError, OptionError
+from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, Error, InputError, ModelError, OptionError
 from ortkiln.provider.registration import get_ep_name, get_ep_names, get_library_path, register
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "ArtifactError",
     "BackendUnavailable",
     "CheckReport",
     "CompileError",

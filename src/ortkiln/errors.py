@@ -23,3 +23,7 @@ class BackendUnavailable(Error):
 
 class CompileError(Error):
     """The compiler failed, crashed or ran out of time."""
+
+
+class ArtifactError(Error):
+    """A compiled model is damaged, is too new, or cannot be used on this machine."""

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ortkiln.dim_specs import DimSpec, parse_dim_specs
 from ortkiln.errors import OptionError
 from ortkiln.targets import find_target
 
 MAX_THREADS = 256
 # A week. Far larger timeouts overflow the operating system's timers.
 _MAX_TIMEOUT = 604_800
+_SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
 def _default_cache_dir() -> Path:
     if folder := os.environ.get("ORTKILN_CACHE_DIR", "").strip():
-        return _parse_cache_dir(folder)
+        return _parse_named("ORTKILN_CACHE_DIR", _parse_cache_dir, folder)  # type: ignore[no-any-return]
     from platformdirs import user_cache_path
 
     return user_cache_path("ortkiln")
@@ -30,10 +33,22 @@ class Options:
     """What a user can set, as provider options or as `ep.iree.NAME` session entries."""
 
     threads: int | None = None  # None leaves the choice to the session
-    cache_dir: Path = field(default_factory=_default_cache_dir)
-    target_cpu: str = "host"
     precision: str = "exact"
+    dim_specs: tuple[DimSpec, ...] = ()
+    target_cpu: str = "host"
+    target_arch: str | None = None  # None asks the device
+    device_id: int | None = None  # among the devices of one driver; None is the device that the session chose
+    opt_level: str = "O0"
     compile_timeout: float = 600  # seconds
+    compiler_lib_path: Path | None = None
+    extern_kernel_path: Path | None = None
+    enable_inplace_outputs: bool = True
+    load_compiled: bool = True
+    cache: bool = True
+    cache_dir: Path = field(default_factory=_default_cache_dir)
+    cache_limit: int = 2**30  # bytes
+    save_intermediates: bool = False
+    enable_ep_context_cache: bool = False
 
 
 def parse_options(given: Mapping[str, object]) -> Options:
@@ -44,8 +59,15 @@ def parse_options(given: Mapping[str, object]) -> Options:
         if name not in _PARSERS:
             raise OptionError(_describe_unknown(spelling))
         if value is not None:
-            values[name] = _PARSERS[name](str(value).strip())
+            values[name] = _parse_named(f"option {name!r}", _PARSERS[name], str(value).strip())
     return Options(**values)
+
+
+def _parse_named(subject: str, parse: Callable[[str], Any], text: str) -> Any:
+    try:
+        return parse(text)
+    except ValueError as need:
+        raise OptionError(f"{subject} is {text!r}; it must {need}") from None
 
 
 def _describe_unknown(name: str) -> str:
@@ -56,20 +78,57 @@ def _describe_unknown(name: str) -> str:
     return f"unknown option {name!r}; {hint} options are {', '.join(_PARSERS)}"
 
 
+# Each parser raises a ValueError that says what the value must be.
+
+
+def _whole_number(text: str, most: int, need: str) -> int:
+    if not text.isdecimal() or len(text) > 20 or int(text) > most:
+        raise ValueError(need)
+    return int(text)
+
+
 def _parse_threads(text: str) -> int | None:
-    if not text.isdecimal() or int(text) > MAX_THREADS:
-        raise OptionError(
-            f"option 'threads' is {text!r}; it must be a whole number from 1 to {MAX_THREADS}, or 0 for the default"
-        )
-    return int(text) or None
+    return _whole_number(text, MAX_THREADS, f"be a whole number from 1 to {MAX_THREADS}, or 0 for the default") or None
+
+
+def _parse_device_id(text: str) -> int:
+    return _whole_number(text, 2**31, "be a device's number, as `ortkiln devices` shows it")
+
+
+def _parse_switch(text: str) -> bool:
+    if text.lower() not in _SWITCH:
+        raise ValueError("be 1 or 0, true or false, on or off")
+    return _SWITCH[text.lower()]
+
+
+def _path(text: str) -> Path:
+    # Unlike Path.expanduser, this accepts a name that merely starts with a tilde.
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 
 def _parse_cache_dir(text: str) -> Path:
-    # Unlike Path.expanduser, this accepts a folder whose name merely starts with a tilde.
-    folder = Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
-    if not text or os.path.isfile(folder):  # noqa: PTH113
-        raise OptionError(f"option 'cache_dir' is {text!r}; it must name a folder")
-    return folder
+    if not text or os.path.isfile(_path(text)):  # noqa: PTH113
+        raise ValueError("name a folder")
+    return _path(text)
+
+
+def _parse_kernel_folder(text: str) -> Path | None:
+    if text and not os.path.isdir(_path(text)):  # noqa: PTH112
+        raise ValueError("name a folder that exists")
+    return _path(text) if text else None
+
+
+def _parse_compiler_library(text: str) -> Path | None:
+    if text and not os.path.exists(_path(text)):  # noqa: PTH110
+        raise ValueError("name IREE's compiler library, or the folder that holds it")
+    return _path(text) if text else None
+
+
+def _parse_bytes(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?) *([kmgt]?)(?:i?b)?", text.lower())
+    if not found:
+        raise ValueError("be a number of bytes, with K, M, G or T for powers of 1024")
+    return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
 
 
 def _parse_target_cpu(text: str) -> str:
@@ -78,9 +137,22 @@ def _parse_target_cpu(text: str) -> str:
     return name
 
 
+def _parse_target_arch(text: str) -> str | None:
+    """Which names are valid depends on the device, so its back end checks that."""
+    if not re.fullmatch(r"[A-Za-z0-9_.:+-]*", text):
+        raise ValueError("name an architecture, such as gfx1100 or sm_90")
+    return text.lower() or None
+
+
+def _parse_opt_level(text: str) -> str:
+    if not (found := re.fullmatch(r"-?[Oo]?([0-3])", text)):
+        raise ValueError("be O0, O1, O2 or O3")
+    return f"O{found[1]}"
+
+
 def _parse_precision(text: str) -> str:
-    if text.lower() not in ("exact", "bf16"):
-        raise OptionError(f"option 'precision' is {text!r}; it must be exact or bf16")
+    if text.lower() not in ("exact", "bf16", "fp16"):
+        raise ValueError("be exact, bf16 or fp16")
     return text.lower()
 
 
@@ -90,16 +162,26 @@ def _parse_compile_timeout(text: str) -> float:
     except ValueError:
         seconds = math.nan
     if not 0 < seconds <= _MAX_TIMEOUT:
-        raise OptionError(
-            f"option 'compile_timeout' is {text!r}; it must be a number of seconds above 0 and up to {_MAX_TIMEOUT}"
-        )
+        raise ValueError(f"be a number of seconds above 0 and up to {_MAX_TIMEOUT}")
     return seconds
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "threads": _parse_threads,
-    "cache_dir": _parse_cache_dir,
-    "target_cpu": _parse_target_cpu,
     "precision": _parse_precision,
+    "dim_specs": parse_dim_specs,
+    "target_cpu": _parse_target_cpu,
+    "target_arch": _parse_target_arch,
+    "device_id": _parse_device_id,
+    "opt_level": _parse_opt_level,
     "compile_timeout": _parse_compile_timeout,
+    "compiler_lib_path": _parse_compiler_library,
+    "extern_kernel_path": _parse_kernel_folder,
+    "enable_inplace_outputs": _parse_switch,
+    "load_compiled": _parse_switch,
+    "cache": _parse_switch,
+    "cache_dir": _parse_cache_dir,
+    "cache_limit": _parse_bytes,
+    "save_intermediates": _parse_switch,
+    "enable_ep_context_cache": _parse_switch,
 }

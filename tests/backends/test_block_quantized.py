@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from helpers import assert_same, cpu_session, emulate, normal, our_session, parse
-from ortkiln.backends.iree import compiler
+from ortkiln.backends.iree import cpu
 from ortkiln.targets import Target, find_target
 
 DEPTH = 150  # no multiple of any block
@@ -129,7 +129,7 @@ def test_a_gated_layer_is_two_kernels(rng):
 def test_kernels_compile_for_other_processors(rng, monkeypatch, name):
     modules = []
     monkeypatch.setattr(Target, "runs_here", True)
-    monkeypatch.setattr(compiler.CompiledProgram, "load", lambda self, *_: modules.append(self.module))
+    monkeypatch.setattr(cpu.CpuProgram, "load", lambda self, *_: modules.append(self.code.module))
 
     our_session(build(rng, [CASES[0], CASES[4], CASES[6]])[0], target_cpu=name)
 

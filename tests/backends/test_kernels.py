@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from helpers import assert_matches_reference, normal, our_session, parse
-from ortkiln.backends.iree import compiler
+from ortkiln.backends.iree import cpu
 from ortkiln.session.encoder import build_encoder
 from ortkiln.targets import TARGETS, Target, find_target
 
@@ -113,7 +113,7 @@ def test_kernels_compile_for_other_architectures(name, monkeypatch, request):
         pytest.skip("nothing is compiled")
     modules = []
     monkeypatch.setattr(Target, "runs_here", True)
-    monkeypatch.setattr(compiler.CompiledProgram, "load", lambda self, *_: modules.append(self.module))
+    monkeypatch.setattr(cpu.CpuProgram, "load", lambda self, *_: modules.append(self.code.module))
 
     our_session(build_encoder(layers=1, hidden=48, heads=3, intermediate=80), target_cpu=name)
 

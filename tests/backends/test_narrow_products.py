@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from helpers import assert_matches_reference, assert_same, emulate, normal, our_session, parse
-from ortkiln.backends.iree import compiler
+from ortkiln.backends.iree import cpu
 from ortkiln.targets import Target, find_target
 
 
@@ -114,7 +114,7 @@ def test_bf16_without_its_instructions_warns_and_stays_exact(rng, monkeypatch):
 def test_dot_instructions_compile(name, rng, monkeypatch):
     modules = []
     monkeypatch.setattr(Target, "runs_here", True)
-    monkeypatch.setattr(compiler.CompiledProgram, "load", lambda self, *_: modules.append(self.module))
+    monkeypatch.setattr(cpu.CpuProgram, "load", lambda self, *_: modules.append(self.code.module))
 
     our_session(byte_model(rng)[0], target_cpu=name)
     our_session(float_model(rng)[0], target_cpu=name, precision="bf16")

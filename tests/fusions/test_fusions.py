@@ -1,7 +1,7 @@
 import numpy as np
 
 from helpers import assert_matches_reference, normal, parse
-from ortkiln.backends.iree import compiler
+from ortkiln.backends.iree.cpu import CpuBackend
 from ortkiln.session.encoder import build_encoder
 
 
@@ -72,16 +72,16 @@ def test_a_gated_layer_multiplies_in_the_later_product(rng):
 
 
 def test_convolutions_stay_channels_last_between_layers(rng, monkeypatch):
-    transposes, build = [], compiler.build
+    transposes, build = [], CpuBackend.build
 
     def moves_channels(node):
         return not node.is_constant and node.args[0].op != "window"
 
-    def count(program, *rest):
+    def count(backend, program):
         transposes.extend(n for n in program.graph.main.walk() if n.op == "transpose" and moves_channels(n))
-        return build(program, *rest)
+        return build(backend, program)
 
-    monkeypatch.setattr(compiler, "build", count)
+    monkeypatch.setattr(CpuBackend, "build", count)
     model = parse(
         """g (float[N, 3, H, W] x) => (float[N, 6, P, Q] y) {
             a = Conv<pads=[1, 1, 1, 1]>(x, w)  b = Relu(a)  c = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(b)

@@ -4,13 +4,13 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 from helpers import cpu_session, our_session
-from ortkiln.backends.iree import compiler
+from ortkiln.backends.iree.cpu import CpuBackend
 
 
 def test_minilm_runs_whole_at_any_size_from_one_compilation(rng, monkeypatch):
     path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     ours, reference = our_session(path, optimize=True), cpu_session(path, optimize=True)
-    monkeypatch.delattr(compiler, "build")
+    monkeypatch.delattr(CpuBackend, "build")
 
     for batch, length in [(1, 16), (1, 128), (1, 512), (8, 37)]:
         mask = (np.arange(length) < length - 4 * np.arange(batch)[:, None]).astype(np.int64)

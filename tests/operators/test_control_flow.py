@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import assert_matches_reference, assert_same, cpu_session, declines, normal, our_session, parse
-from ortkiln.planner import variant
+from ortkiln.backends.iree.cpu import CpuBackend
 
 YES, NO = np.array(True), np.array(False)
 
@@ -73,8 +73,8 @@ def test_a_loop_may_run_no_iteration(rng):
 
 
 def test_a_condition_that_is_passed_through_costs_no_wait(rng, monkeypatch):
-    programs, build = [], variant.compiler.build
-    monkeypatch.setattr(variant.compiler, "build", lambda *args: programs.append(args[0]) or build(*args))
+    programs, build = [], CpuBackend.build
+    monkeypatch.setattr(CpuBackend, "build", lambda *args: programs.append(args[1]) or build(*args))
 
     our_session(parse(COUNTED, w=normal(rng, 4, 4)))
 

@@ -23,5 +23,5 @@ def offers(provider_module, monkeypatch):
         calls.append(SimpleNamespace(graph=graph, settings=settings, taken=taken, nested=nested))
         return SimpleNamespace(partitions=[], declined=[])
 
-    monkeypatch.setattr(provider_module, "plan_graph", record)
+    monkeypatch.setattr(provider_module, "find_plan", record)
     return calls

@@ -48,7 +48,7 @@ def test_a_failed_run_raises_and_leaves_the_session_usable(provider_module, monk
 
 
 def test_an_interrupt_while_planning_reaches_the_caller(provider_module, monkeypatch, interruptible):
-    monkeypatch.setattr(provider_module, "plan_graph", raising(KeyboardInterrupt))
+    monkeypatch.setattr(provider_module, "find_plan", raising(KeyboardInterrupt))
 
     with pytest.raises(KeyboardInterrupt):
         create(SUPPORTED, fallback=True)

@@ -1,12 +1,11 @@
 from pathlib import Path
 
-import onnxruntime as ort
 import pytest
 
 from ortkiln import OptionError
 from ortkiln.options import parse_options
 from ortkiln.provider.cores import usable_cores
-from provider.support import SUPPORTED, create, needs_ort, parse, session_options
+from provider.support import SUPPORTED, create, needs_ort
 
 raises_at_creation = needs_ort(32, "InferenceSession prints a provider's error and falls back to the CPU")
 
@@ -34,7 +33,7 @@ def test_the_cache_option_overrides_the_environment(monkeypatch, tmp_path):
     ("name", "value", "message"),
     [
         ("num_threads", "2", "unknown option 'num_threads'; did you mean 'threads'"),
-        ("zzz", "2", "the options are threads, cache_dir"),
+        ("zzz", "2", "the options are threads, precision"),
         *(("threads", value, "from 1 to 256") for value in ("-1", "257", "two", "1.5", "")),
         *(("compile_timeout", value, "number of seconds") for value in ("0", "nan", "inf", "soon")),
         *(("cache_dir", value, "must name a folder") for value in ("", __file__)),
@@ -66,13 +65,3 @@ def test_threads_come_from_the_option_then_the_session_then_the_machine(offers, 
     create(SUPPORTED, fallback=True, **arguments)
 
     assert offers[0].settings.threads == threads
-
-
-@raises_at_creation
-def test_writing_a_context_model_is_refused(tmp_path):
-    path = str(tmp_path / "context.onnx")
-
-    with pytest.raises(Exception, match="cannot write EPContext models"):
-        create(SUPPORTED, entries={"ep.context_enable": "1", "ep.context_file_path": path})
-    with pytest.raises(Exception, match="cannot write EPContext models"):
-        ort.ModelCompiler(session_options(), parse(SUPPORTED).SerializeToString()).compile_to_file(path)

@@ -101,7 +101,7 @@ def test_a_later_round_offers_only_the_inlined_nodes(offers):
 
 
 def test_a_bug_in_the_planner_leaves_the_model_on_the_cpu(provider_module, monkeypatch, capfd):
-    monkeypatch.setattr(provider_module, "plan_graph", lambda *_: 1 / 0)
+    monkeypatch.setattr(provider_module, "find_plan", lambda *_: 1 / 0)
 
     session = create(SUPPORTED, fallback=True)
 

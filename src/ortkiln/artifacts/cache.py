@@ -1,54 +1,141 @@
-"""The disk cache: one checksummed file for each compiled program."""
+"""The disk cache: one archive for each key, of which the least recently used go when it is full."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
-from collections.abc import Mapping
+import re
+import stat
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-_DIGEST_BYTES = hashlib.sha256().digest_size
+from ortkiln.artifacts.archive import Archive, digest, pack, unpack
+from ortkiln.artifacts.files import PARTIAL_PREFIX, write_atomically
+from ortkiln.errors import ArtifactError
+from ortkiln.options import Options
+
+# The folder may be one of the user's, so nothing else in it is ever removed.
+_ENTRY = re.compile(r"[0-9a-f]{64}\.kiln")
+_LEFTOVER = re.compile(rf"[0-9a-f]{{64}}\.lock|{re.escape(PARTIAL_PREFIX)}[0-9a-f]+")
+_ABANDONED_AFTER = 24 * 3600  # seconds
 
 
 def make_key(parts: Mapping[str, str]) -> str:
-    """A file name for whatever follows from these named parts and from ortkiln's own source."""
-    return hashlib.sha256(repr([_source_digest(), *parts.items()]).encode()).hexdigest()
+    """A name for whatever follows from these named parts and from ortkiln's own source."""
+    return hashlib.sha256(ascii([_source_digest(), *parts.items()]).encode()).hexdigest()
 
 
 @cache
 def _source_digest() -> str:
     """Unlike a version number, this also changes with every edit of a checkout."""
     package = Path(__file__).parents[1]
-    digest = hashlib.sha256()
-    for path in sorted([package / "targets.py", *package.glob("backends/**/*.py"), *package.glob("graph/*.py")]):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+    layers = ("backends", "fusions", "graph", "operators", "planner")
+    paths = [package / "targets.py", *(path for layer in layers for path in package.glob(f"{layer}/**/*.py"))]
+    return digest(path.read_bytes() for path in sorted(paths)).hex()
 
 
-def _checksum(key: str, program: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + program).digest()
+@dataclass(frozen=True)
+class Cache:
+    """No failure of the disk is an error here: it costs a warning and a compilation."""
+
+    options: Options
+    warn: Callable[[str], None]
+
+    def read(self, key: str) -> Archive | None:
+        """None if the entry is missing, damaged or not the user's own."""
+        if not self.options.cache:
+            return None
+        try:
+            with self._path(key).open("rb") as file:
+                if not _is_private(os.fstat(file.fileno())):
+                    return None
+                entry = unpack(file.read())
+        except (OSError, ArtifactError):
+            return None
+        with suppress(OSError):
+            os.utime(self._path(key))
+        stored_key, content = entry.content
+        return Archive(content, entry.buffers) if stored_key == key else None
+
+    def write(self, key: str, entry: Archive) -> None:
+        if not self.options.cache:
+            return
+        try:
+            self._make_folder()
+            write_atomically(self._path(key), pack(Archive([key, entry.content], entry.buffers)), mode=0o600)
+            self._evict()
+        except OSError as error:
+            self.warn(f"ortkiln cannot write to its cache, so the next session will compile again: {error}")
+
+    def read_or_make(self, key: str, make: Callable[[], Archive]) -> tuple[Archive, bool]:
+        """The entry, and whether it was found. Of several processes that miss it, one makes it and the others wait."""
+        if (entry := self.read(key)) is None:
+            with self._claim(key):
+                if (entry := self.read(key)) is None:
+                    self.write(key, entry := make())
+                    return entry, False
+        return entry, True
+
+    def entries(self) -> dict[Path, os.stat_result]:
+        return self._files(_ENTRY)
+
+    def clear(self) -> None:
+        for path in self.entries() | self._files(_LEFTOVER):
+            path.unlink(missing_ok=True)
+
+    def _path(self, key: str) -> Path:
+        return self.options.cache_dir / f"{key}.kiln"
+
+    def _make_folder(self) -> None:
+        self.options.cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    @contextmanager
+    def _claim(self, key: str) -> Iterator[None]:
+        """Without the lock, the worst that happens is a second compilation."""
+        from filelock import FileLock
+
+        with ExitStack() as stack:
+            if self.options.cache:
+                path = self._path(key).with_suffix(".lock")
+                with suppress(OSError, NotImplementedError):  # a timeout is an OSError too
+                    self._make_folder()
+                    lock = FileLock(path, timeout=self.options.compile_timeout, mode=0o600).acquire()
+                    stack.callback(_remove, path)
+                    stack.enter_context(lock)
+            yield
+
+    def _files(self, pattern: re.Pattern[str]) -> dict[Path, os.stat_result]:
+        found = {}
+        with suppress(FileNotFoundError), os.scandir(self.options.cache_dir) as listing:
+            for file in listing:
+                if pattern.fullmatch(file.name):
+                    with suppress(FileNotFoundError):  # another process has just removed it
+                        found[Path(file.path)] = file.stat()
+        return found
+
+    def _evict(self) -> None:
+        room = self.options.cache_limit
+        for path, status in sorted(self.entries().items(), key=lambda item: -item[1].st_mtime_ns):
+            # An entry that could never fit must not push the others out.
+            room -= status.st_size if status.st_size <= self.options.cache_limit else 0
+            if room < 0 or status.st_size > self.options.cache_limit:
+                _remove(path)
+        for path, status in self._files(_LEFTOVER).items():
+            if time.time() - status.st_mtime > _ABANDONED_AFTER:
+                _remove(path)
 
 
-def read(folder: Path, key: str) -> bytes | None:
-    """None if the entry is missing or damaged."""
-    try:
-        entry = (folder / key).read_bytes()
-    except OSError:
-        return None
-    program = entry[_DIGEST_BYTES:]
-    return program if entry[:_DIGEST_BYTES] == _checksum(key, program) else None
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()
 
 
-def write(folder: Path, key: str, program: bytes) -> None:
-    """Readers see the whole entry or none. Entries are machine code, so a new folder is private."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(dir=folder, prefix=".partial-")
-    partial = Path(name)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(_checksum(key, program) + program)
-        partial.replace(folder / key)
-    finally:
-        partial.unlink(missing_ok=True)
+def _is_private(status: os.stat_result) -> bool:
+    """Entries are machine code, so one that another user could have written is not run."""
+    if os.name == "nt":  # The profile folder's access list does this.
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)

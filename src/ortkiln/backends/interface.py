@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from ortkiln.backends.timeline import Timeline
 from ortkiln.graph.builder import Graph
+from ortkiln.graph.core import Tensor
 from ortkiln.graph.dims import Shape
 from ortkiln.graph.source import Array
+from ortkiln.operators.tracer import Limits
 
 # Gives the array for an output, by its position and its ONNX shape.
 Allocate: TypeAlias = Callable[[int, tuple[int, ...]], Array]
+# The weights that a partition's programs have loaded, in the back end's own form, by `structure.constant_keys`.
+SharedWeights: TypeAlias = dict[Hashable, Any]
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,15 @@ class Program:
     output_shapes: tuple[Shape, ...]  # as ONNX sees them, which for packed types differs from the results' own
     in_place: tuple[bool, ...]  # whether the caller knows an output's shape, and passes its array
     timeline: Timeline | None = None  # if given, the program times its kernels and records its runs there
+
+
+@dataclass(frozen=True)
+class Code:
+    """A compiled program as data. Compiled models store it, so its meaning is part of their format."""
+
+    module: bytes
+    weights: Sequence[Tensor]  # constant expressions, which are worked out at load
+    layout: Mapping[str, Any]  # whatever else running it takes, in JSON's types
 
 
 class RunFailure(Exception):
@@ -41,4 +54,29 @@ class Compiled(Protocol):
     @property
     def cached(self) -> bool: ...
 
-    def load(self, driver: str, threads: int) -> Executable: ...
+    @property
+    def code(self) -> Code | None:
+        """None for a program that cannot be stored, and is built again from its source graph."""
+
+    def load(self, shared: SharedWeights) -> Executable: ...
+
+
+class Backend(Limits, Protocol):
+    """A way to run programs, with one session's options. It may compile for a device that is absent."""
+
+    @property
+    def identity(self) -> Mapping[str, str]:
+        """What its code is made for: `backend`, as users name it, `target`, and `runtime`, a library's version."""
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why its code cannot run on this machine, if it cannot."""
+
+    def can_run(self, target: str) -> bool:
+        """Whether code that this back end made elsewhere, with this `target` in its identity, may serve here."""
+
+    def build(self, program: Program) -> Compiled:
+        """Raises `CompileError` if it fails."""
+
+    def restore(self, code: Code) -> Compiled:
+        """Needs no compiler."""

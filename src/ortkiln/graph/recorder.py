@@ -36,9 +36,9 @@ class Recorder:
         self._symbol_count += 1
         return dims.symbol(f"s{self._symbol_count:06}", low, high)  # names sort by age
 
-    def input_size(self) -> Dim:
+    def input_size(self, low: int = 0, high: int = dims.MAX_SIZE) -> Dim:
         """A new size that the caller gives with each run."""
-        self.input_symbols.append(self.new_symbol())
+        self.input_symbols.append(self.new_symbol(low, high))
         return self.input_symbols[-1].dim
 
     def is_early(self, *sizes: Dim) -> bool:

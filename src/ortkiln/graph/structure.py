@@ -1,12 +1,15 @@
-"""A graph as text, for cache keys."""
+"""What tells graphs and constants apart, for the keys of caches."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 
+from ortkiln.artifacts.archive import digest
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Block, Tensor
 from ortkiln.graph.evaluate import constant_value
+from ortkiln.graph.folding import SMALL
 
 
 def describe_structure(g: Graph) -> str:
@@ -32,3 +35,29 @@ def describe_structure(g: Graph) -> str:
 
     lines.append(repr(block(g.main)))
     return "\n".join(lines)
+
+
+def in_order(constants: Iterable[Tensor]) -> list[Tensor]:
+    """These constant expressions and their operands, each once and after its own operands."""
+    done: dict[Tensor, None] = {}
+    pending = list(constants)[::-1]
+    while pending:
+        if missing := [arg for arg in pending[-1].args if arg not in done]:
+            pending += missing
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
+def constant_keys(constants: Sequence[Tensor]) -> list[Hashable]:
+    """Keys that are equal, also across graphs, for constant expressions that do the same to the same memory.
+
+    A key may hold an address, so it has a meaning only as long as its expression is alive.
+    """
+    keys: dict[Tensor, str] = {}
+    for tensor in in_order(constants):
+        how: object = tensor.op, [keys[arg] for arg in tensor.args], tensor.attrs
+        if (array := tensor.content) is not None:
+            how = array.tobytes() if array.size <= SMALL else (array.ctypes.data, array.strides)
+        keys[tensor] = digest([repr((how, tensor.shape, tensor.dtype)).encode()]).hex()
+    return [keys[tensor] for tensor in constants]

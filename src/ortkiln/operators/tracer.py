@@ -6,10 +6,12 @@ from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Protocol
 
+from ortkiln.dim_specs import DimSpec, SizeRange
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import Declined, Tensor, require
+from ortkiln.graph.core import Block, Declined, DType, Tensor, require
 from ortkiln.graph.dims import Atom, Dim, Shape
 from ortkiln.graph.source import DeclaredShape, SourceGraph, SourceNode
 from ortkiln.operators import storage
@@ -20,6 +22,16 @@ MAX_NESTING = 16
 INTERNAL_ERROR = "ortkiln has a bug in the rule for this node"
 
 
+class Limits(Protocol):
+    """What a back end cannot do. A node that needs any of it is declined."""
+
+    def holds(self, dtype: DType) -> bool:
+        """Whether its device has this type."""
+
+    def refusal(self, node: Tensor) -> str | None:
+        """Why it cannot run this core or fused operator, if it cannot. Constant expressions are never asked."""
+
+
 @dataclass
 class Trace:
     """A source graph in core operators. Unless nodes were declined, `graph` computes its outputs from its inputs."""
@@ -28,6 +40,7 @@ class Trace:
     declined: dict[int, str] = field(default_factory=dict)  # reasons by node id
     shapes: dict[str, Shape] = field(default_factory=dict)  # of every value whose rank is known
     nodes: dict[int, list[Tensor]] = field(default_factory=dict)  # what each node became
+    names: dict[Dim, str] = field(default_factory=dict)  # the model's own, for the sizes that have one
 
 
 class _Scope:
@@ -48,7 +61,7 @@ class _Scope:
         require(name in self.values, f"the rank of {name!r} is unknown")
         return self.values[name]
 
-    def lower(self, node: SourceNode) -> None:
+    def lower(self, node: SourceNode) -> dict[str, Tensor]:
         rule = find_rule(node)
         operands = [self.read(name) if name else None for name in node.inputs]
         inputs, outputs = (
@@ -65,7 +78,7 @@ class _Scope:
         for name, dtype in wanted.items():
             require(name in given, f"its output {node.outputs.index(name)} is not supported")
             assert given[name].dtype == dtype, f"output {name!r} is {given[name].dtype}, not {dtype}"
-        self.values.update({name: given[name] for name in wanted})
+        return {name: given[name] for name in wanted}
 
     def _subgraph(self, source: SourceGraph, args: Sequence[Tensor]) -> list[Tensor]:
         require(self.depth < MAX_NESTING, f"control flow is nested more than {MAX_NESTING} deep")
@@ -74,7 +87,7 @@ class _Scope:
         inner = _Scope(self.g, source, values, self.depth + 1)
         for node in source.nodes:
             try:
-                inner.lower(node)
+                inner.values.update(inner.lower(node))
             except Declined as decline:
                 raise Declined(f"in its body, {node.op_type} node {node.label!r}: {decline}") from None
         return [inner.read(name) for name in source.outputs]
@@ -86,19 +99,32 @@ def trace(
     *,
     optimistic: bool = True,
     refused: Mapping[int, str] | None = None,
+    limits: Limits | None = None,
+    ranges: DimSpec | None = None,
 ) -> Trace:
     """Lowers every node but the `refused`. What a declined node gives is treated like an input.
 
-    An optimistic trace assumes that sizes of one name are equal, and what `Graph.assume` is asked.
+    An optimistic trace assumes that sizes of one name are equal, and what `Graph.assume` is asked. The caller
+    must see that named sizes lie in their `ranges`.
     """
     declared = {name: value.shape for name, value in source.values.items()} | dict(input_shapes or {})
-    first, places = _trace_once(source, declared, optimistic, refused or {}, {})
+    terms = _Terms(declared, optimistic, refused or {}, limits, ranges or {})
+    first, places = _trace_once(source, terms, {})
     solved = _solve(first.graph) if optimistic and not first.declined else {}
     if not solved:
         return first
     # Sizes that turned out equal are spelled alike from the start, so that more shapes cancel and more patterns match.
-    second, _ = _trace_once(source, declared, optimistic, refused or {}, _by_place(places, solved))
+    second, _ = _trace_once(source, terms, _by_place(places, solved))
     return first if second.declined else second
+
+
+@dataclass(frozen=True)
+class _Terms:
+    declared: Mapping[str, DeclaredShape | None]
+    optimistic: bool
+    refused: Mapping[int, str]
+    limits: Limits | None
+    ranges: DimSpec
 
 
 _Place = tuple[str, int]  # a value's name and an axis
@@ -115,7 +141,7 @@ def _solve(g: Graph) -> dict[Atom, Dim]:
         zero = dims.substitute(a - b, solved)
         if not g.is_early(zero) or any(atom.kind != "symbol" for atom in dims.atoms_of(zero)):
             continue
-        for atom in sorted(dims.symbols_of([zero]), reverse=True):
+        for atom in sorted(dims.symbols_of([zero]), key=lambda atom: (atom.high - atom.low, atom), reverse=True):
             sign = dims.terms_of(zero).get((atom,), 0)
             value = atom.dim - zero * sign
             if abs(sign) == 1 and atom not in dims.symbols_of([value]) and dims.bounds(value)[0] >= 0:
@@ -125,35 +151,31 @@ def _solve(g: Graph) -> dict[Atom, Dim]:
     return solved
 
 
-def _trace_once(
-    source: SourceGraph,
-    declared: Mapping[str, DeclaredShape | None],
-    optimistic: bool,
-    refused: Mapping[int, str],
-    known: Mapping[_Place, Dim],
-) -> tuple[Trace, dict[_Place, Dim]]:
-    result = Trace(g := Graph(optimistic=optimistic))
+def _trace_once(source: SourceGraph, terms: _Terms, known: Mapping[_Place, Dim]) -> tuple[Trace, dict[_Place, Dim]]:
+    result = Trace(g := Graph(optimistic=terms.optimistic))
     scope = _Scope(g, source, {})
     places: dict[_Place, Dim] = {}
     named: dict[str, Dim] = {}
 
     def receive(name: str, *, is_input: bool) -> None:
-        element, shape = source.values[name].type, declared[name]
+        element, shape = source.values[name].type, terms.declared[name]
         if element is None or shape is None:
             return
         sizes: list[Dim] = []
         for axis, size in enumerate(shape):
             if isinstance(size, int):
                 sizes.append(size)
-            elif optimistic and size in named:
+            elif terms.optimistic and size in named:
                 sizes.append(named[size])
             else:
-                sizes.append(g.input_size())
+                sizes.append(_new_size(g, terms.ranges.get(size or "")))
                 if size:
                     named[size] = sizes[-1]
             if is_input:
                 places[name, axis] = sizes[-1]
                 sizes[-1] = known.get((name, axis), sizes[-1])
+                if isinstance(size, str):
+                    result.names.setdefault(sizes[-1], size)
         result.shapes[name] = tuple(sizes)
         with suppress(Declined):  # the nodes that read it give the reason
             storage.compute_type(element)
@@ -164,7 +186,7 @@ def _trace_once(
         receive(name, is_input=True)
     for node in source.nodes:
         start = len(g.main.nodes)
-        reason = refused.get(node.id) or _attempt(scope, node)
+        reason = terms.refused.get(node.id) or _attempt(scope, node, terms.limits)
         if reason:
             result.declined[node.id] = reason
         result.nodes[node.id] = g.main.nodes[start:]
@@ -180,6 +202,13 @@ def _trace_once(
     return result, places
 
 
+def _new_size(g: Graph, sizes: SizeRange | None) -> Dim:
+    if sizes is None:
+        return g.input_size()
+    low, high = -(-sizes.low // sizes.step), sizes.high // sizes.step
+    return sizes.step * (low if low == high else g.input_size(low, max(low, min(high, dims.MAX_SIZE // sizes.step))))
+
+
 def _received(source: SourceGraph) -> list[str]:
     """The inputs, and for a subgraph the outer values that it reads."""
     made = {name for node in source.nodes for name in node.outputs}
@@ -189,13 +218,31 @@ def _received(source: SourceGraph) -> list[str]:
     ]
 
 
-def _attempt(scope: _Scope, node: SourceNode) -> str | None:
+def _attempt(scope: _Scope, node: SourceNode, limits: Limits | None) -> str | None:
     """Lowers a node, or says why not."""
     try:
         with scope.g.transaction():
-            scope.lower(node)
+            start = len(scope.g.main.nodes)
+            results = scope.lower(node)
+            if limits:
+                _check_limits(limits, scope.source, node, Block(nodes=scope.g.main.nodes[start:]))
+            scope.values.update(results)
     except Declined as decline:
         return str(decline)
     except Exception as error:
         return f"{INTERNAL_ERROR}: {error!r}"
     return None
+
+
+def _check_limits(limits: Limits, source: SourceGraph, node: SourceNode, made: Block) -> None:
+    """Any operand or result may become an input or an output of a partition, so their stored types count too."""
+    declared = (source.values[name].type for name in (*node.reads(), *node.outputs) if name in source.values)
+    dtypes = {element.storage for element in declared if element}
+    for tensor in made.walk():
+        if not tensor.is_constant:
+            dtypes.update(operand.dtype for operand in (tensor, *tensor.args))
+            if reason := limits.refusal(tensor):
+                raise Declined(reason)
+    for dtype in sorted(dtypes, key=str):
+        if not limits.holds(dtype):
+            raise Declined(f"it needs the type {dtype}, which this device lacks")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 
-from ortkiln.graph.dims import Shape
+from ortkiln.graph.dims import Dim, Shape
 from ortkiln.graph.source import SourceGraph, SourceNode, ValueInfo
 
 
@@ -39,8 +39,8 @@ def group_nodes(graph: SourceGraph, claimed: Set[int], free: Set[int]) -> list[l
 class Cutter:
     """Cuts groups of nodes out of a graph."""
 
-    def __init__(self, graph: SourceGraph, shapes: Mapping[str, Shape]) -> None:
-        self._graph, self._shapes = graph, shapes
+    def __init__(self, graph: SourceGraph, shapes: Mapping[str, Shape], names: Mapping[Dim, str] | None = None) -> None:
+        self._graph, self._shapes, self._names = graph, shapes, names or {}
         self._readers: dict[str, set[int]] = defaultdict(set, {name: {-1} for name in graph.outputs})
         for node in graph.nodes:
             for name in node.reads():
@@ -55,8 +55,11 @@ class Cutter:
         values = {name: graph.values[name] for name in (*read, *made) if name in graph.values}
         for name in inputs:
             if name in self._shapes:
-                shape = tuple(size if isinstance(size, int) else repr(size) for size in self._shapes[name])
-                values[name] = ValueInfo(values[name].type, shape)
+                values[name] = ValueInfo(values[name].type, tuple(map(self._declare, self._shapes[name])))
         outputs = tuple(name for name in made if not self._readers[name] <= inside)
         constants = {name: graph.constants[name] for name in read if name in graph.constants}
         return SourceGraph(tuple(nodes), inputs, outputs, values, constants, graph.opsets)
+
+    def _declare(self, size: Dim) -> int | str:
+        """A size keeps the model's name for it, which `dim_specs` may use. No name from C has a null character."""
+        return size if isinstance(size, int) else self._names.get(size, f"\0{size!r}")

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ortkiln.errors import CompileError
 from ortkiln.graph import dims
 from ortkiln.graph.core import VIEWS, Tensor
 from ortkiln.graph.source import SourceGraph, SourceNode
 from ortkiln.operators.tracer import INTERNAL_ERROR, Trace, trace
+from ortkiln.planner.partition import Partition, compile_partition
 from ortkiln.planner.partitioning import Cutter, group_nodes
-from ortkiln.planner.report import Decline, PartitionReport, report_progress
+from ortkiln.planner.report import Decline, report_progress
 from ortkiln.planner.settings import Settings
-from ortkiln.planner.variant import Variant
-from ortkiln.targets import find_target
-
-__all__ = ["GraphPlan", "Partition", "Settings", "plan_graph"]
 
 # Entering a partition costs about as much as this many elementwise results.
 _WORTHWHILE_WORK = 100_000
@@ -25,16 +21,10 @@ _TOO_SMALL = "it is in a group between other providers' nodes that is too small 
 
 
 @dataclass(frozen=True)
-class Partition:
-    graph: SourceGraph
-    variant: Variant
-    report: PartitionReport
-
-
-@dataclass(frozen=True)
 class GraphPlan:
     partitions: list[Partition]
     declined: list[Decline]
+    is_final: bool = True  # false if something failed that may succeed another time
 
 
 def plan_graph(
@@ -42,15 +32,17 @@ def plan_graph(
 ) -> GraphPlan:
     """Plans the nodes that are not `taken`. A `nested` graph is the body of a control-flow node."""
     reasons = dict.fromkeys(taken, "another provider runs it")
-    if not (target := find_target(settings.options.target_cpu)).runs_here:
-        reasons = {node.id: f"this processor cannot run code for {target.name}" for node in graph.nodes}
+    if (obstacle := settings.backend.obstacle) and not settings.exports:
+        reasons = {node.id: obstacle for node in graph.nodes}
+    complaints: list[str] = []
+    warn, settings = settings.warn, replace(settings, warn=complaints.append)
     report_progress(f"Reading {len(graph.nodes)} nodes")
     partitions = []
-    groups = _find_groups(graph, reasons, hand_back=settings.allow_fallback, nested=nested)
+    groups = _find_groups(graph, reasons, settings, nested=nested)
     for number, (source, traced) in enumerate(groups, 1):
         report_progress(f"Compiling partition {number} of {len(groups)} ({len(source.nodes)} nodes)")
         try:
-            partitions.append(_compile(source, traced, settings))
+            partitions.append(compile_partition(source, traced, settings))
         except CompileError as error:
             settings.warn(f"ortkiln could not compile a partition of {len(source.nodes)} nodes: {error}")
             reason = f"its partition did not compile: {str(error).splitlines()[0]}"
@@ -60,28 +52,30 @@ def plan_graph(
     for decline in declined:
         if INTERNAL_ERROR in decline.reason:
             settings.warn(f"{decline.op_type} node {decline.node!r}: {decline.reason}")
-    return GraphPlan(partitions, declined)
+    for complaint in complaints:
+        warn(complaint)
+    return GraphPlan(partitions, declined, is_final=not complaints)
 
 
 def _find_groups(
-    graph: SourceGraph, reasons: dict[int, str], *, hand_back: bool, nested: bool
+    graph: SourceGraph, reasons: dict[int, str], settings: Settings, *, nested: bool
 ) -> list[tuple[SourceGraph, Trace]]:
     """The partitions, each traced by itself. `reasons` gains the nodes that are in none."""
     whole = Cutter(graph, {}).cut(graph.nodes)
     while True:
-        overall = trace(whole, refused=reasons)
+        overall = trace(whole, refused=reasons, limits=settings.backend)
         reasons.update(overall.declined)
         if not reasons and not nested:
             return [(whole, overall)] if whole.nodes else []
         claimed = {node.id for node in graph.nodes} - reasons.keys()
         free = {id_ for id_ in claimed if all(node.op in ("dims", "check") for node in overall.nodes[id_])}
-        cutter, groups, small, known = Cutter(graph, overall.shapes), [], [], len(reasons)
+        cutter, groups, small, known = Cutter(graph, overall.shapes, overall.names), [], [], len(reasons)
         for nodes in group_nodes(graph, claimed, free):
-            if hand_back and not _pays(nodes, overall):
+            if settings.allow_fallback and not _pays(nodes, overall):
                 small += nodes
                 continue
             source = cutter.cut(nodes)
-            groups.append((source, traced := trace(source)))
+            groups.append((source, traced := trace(source, limits=settings.backend)))
             # What was known in the whole graph, such as an axis, may be mere data for a partition.
             reasons.update(traced.declined)
         if len(reasons) == known:
@@ -100,16 +94,3 @@ def _pays(nodes: Sequence[SourceNode], overall: Trace) -> bool:
         )
 
     return sum(work(overall.nodes[node.id]) for node in nodes) >= _WORTHWHILE_WORK
-
-
-def _compile(source: SourceGraph, traced: Trace, settings: Settings) -> Partition:
-    start = time.perf_counter()
-    variant = Variant(source, traced, settings)
-    report = PartitionReport(
-        nodes=tuple(node.label for node in source.nodes),
-        op_types=tuple(node.op_type for node in source.nodes),
-        fusions=variant.fusions,
-        compile_seconds=time.perf_counter() - start,
-        cached=variant.compiled.cached,
-    )
-    return Partition(source, variant, report)

@@ -29,6 +29,7 @@ class PartitionReport:
     fusions: tuple[str, ...]  # one name for each time that a fusion fired
     compile_seconds: float
     cached: bool
+    variants: int = 1  # the generic program, and those that `dim_specs` asked for
 
 
 @dataclass
@@ -57,15 +58,18 @@ class Observer:
     plan: Plan = field(default_factory=Plan)
     progress: Callable[[str], None] | None = None
     timeline: Timeline | None = None  # if given, the session is profiled
+    driver: str | None = None  # if given, a compiled model is made for this driver, whose device may be absent
 
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
 @contextmanager
-def observe(progress: Callable[[str], None] | None = None, timeline: Timeline | None = None) -> Iterator[Plan]:
+def observe(
+    progress: Callable[[str], None] | None = None, timeline: Timeline | None = None, driver: str | None = None
+) -> Iterator[Plan]:
     """Yields a plan that is filled in when a session is created inside the block."""
-    observer = Observer(progress=progress, timeline=timeline)
+    observer = Observer(progress=progress, timeline=timeline, driver=driver)
     token = _observer.set(observer)
     try:
         yield observer.plan

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, TypeAlias
 
-from ortkiln.backends.interface import Allocate, RunFailure
+from ortkiln.backends.interface import Allocate, RunFailure, SharedWeights
 from ortkiln.errors import CompileError
 from ortkiln.graph.source import SourceGraph, TensorData
-from ortkiln.operators.tracer import trace
-from ortkiln.planner.plan import Partition
+from ortkiln.planner.contract import Shapes
+from ortkiln.planner.partition import Partition
 from ortkiln.planner.settings import Settings
-from ortkiln.planner.variant import Shapes, Variant
+from ortkiln.planner.variant import Variant, build_variant, trace_whole
 
 if TYPE_CHECKING:
     from ortkiln.planner.fallback import CpuRunner
@@ -24,10 +24,10 @@ _Signature: TypeAlias = tuple[tuple[int | None, ...], ...]
 
 
 class _Loaded:
-    def __init__(self, variant: Variant, settings: Settings) -> None:
-        self._variant = variant
-        self._executable = variant.compiled.load(settings.driver, settings.threads)
-        self._prepare = lru_cache(_REMEMBERED_SHAPES)(variant.prepare)
+    def __init__(self, variant: Variant, weights: SharedWeights) -> None:
+        self._variant = variant  # keeps alive what the keys of the shared weights refer to
+        self._executable = variant.compiled.load(weights)
+        self._prepare = lru_cache(_REMEMBERED_SHAPES)(variant.contract.prepare)
 
     def try_run(self, inputs: Sequence[TensorData], shapes: Shapes, allocate: Allocate) -> bool:
         """False, with no output made, if an assumption does not hold."""
@@ -38,7 +38,7 @@ class _Loaded:
         try:
             self._executable.run([tensor.array for tensor in inputs], call.sizes, outputs, allocate)
         except RunFailure as stop:
-            self._variant.fail(stop.failure, call.sizes)
+            self._variant.contract.fail(stop.failure, call.sizes)
             return False
         return True
 
@@ -46,14 +46,16 @@ class _Loaded:
 class Runner:
     def __init__(self, partition: Partition, settings: Settings) -> None:
         self._graph, self._settings = partition.graph, settings
-        self._first = _Loaded(partition.variant, settings)
+        self._weights: SharedWeights = {}
+        self._planned = [_Loaded(variant, self._weights) for variant in partition.variants]
         self._general: dict[_Signature, _Loaded | CpuRunner] = {}
         self._lock = threading.Lock()
 
     def run(self, inputs: Sequence[TensorData], allocate: Allocate) -> None:
         shapes = tuple([tensor.shape for tensor in inputs])
-        if self._first.try_run(inputs, shapes, allocate):
-            return
+        for planned in self._planned:
+            if planned.try_run(inputs, shapes, allocate):
+                return
         signature = _signature(self._graph, shapes)
         with self._lock:
             if signature not in self._general:
@@ -66,11 +68,9 @@ class Runner:
 
     def _make_general(self, signature: _Signature) -> _Loaded | CpuRunner:
         try:
-            traced = trace(self._graph, dict(zip(self._graph.inputs, signature, strict=True)), optimistic=False)
-            for node in self._graph.nodes:
-                if node.id in traced.declined:
-                    raise CompileError(f"{node.op_type} node {node.label!r}: {traced.declined[node.id]}")
-            return _Loaded(Variant(self._graph, traced, self._settings), self._settings)
+            shapes = dict(zip(self._graph.inputs, signature, strict=True))
+            traced = trace_whole(self._graph, self._settings, shapes, optimistic=False)
+            return _Loaded(build_variant(self._graph, traced, self._settings), self._weights)
         except CompileError as error:
             problem = f"ortkiln cannot run a partition with inputs of these shapes ({error})"
             if not self._settings.allow_fallback:

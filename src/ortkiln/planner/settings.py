@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ortkiln.backends.interface import Backend
 from ortkiln.backends.timeline import Timeline
 from ortkiln.options import Options
 
@@ -13,7 +14,9 @@ from ortkiln.options import Options
 class Settings:
     options: Options
     driver: str
+    backend: Backend
     threads: int
     allow_fallback: bool  # whether ONNX Runtime's CPU provider may run anything
     warn: Callable[[str], None]
     timeline: Timeline | None = None  # where programs record their runs, if they are profiled
+    exports: bool = False  # whether the session writes a compiled model, which may be for another machine

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import mmap
 from typing import Any
 
 from ortkiln.graph.source import TensorData
 from ortkiln.provider.api import ApiError, Pointer, api, check, ffi, get, get_list, get_text, shim
 from ortkiln.provider.tensors import read_constant
 
+_CONTEXT = "ep_cache_context"  # can hold a whole model, so it is read only on request
+
 
 def read_attributes(node: Pointer) -> dict[str, Any]:
     """Sorted by name, as ONNX Runtime's order is that of a hash table. A kind that cannot be read is None."""
+    named = _by_name(node)
+    return {name: None if name == _CONTEXT else _read_value(named[name]) for name in sorted(named)}
+
+
+def read_context(node: Pointer) -> memoryview:
+    """The contents of an EPContext node."""
+    attribute = _by_name(node).get(_CONTEXT)
+    return _read_bytes(attribute, shim.ORT_OP_ATTR_STRING) if attribute else memoryview(b"")
+
+
+def _by_name(node: Pointer) -> dict[str, Pointer]:
     attributes = get_list(api.Node_GetNumAttributes, api.Node_GetAttributes, node)
-    named = {get_text(api.OpAttr_GetName, attribute): attribute for attribute in attributes}
-    return {name: _read_value(named[name]) for name in sorted(named)}
+    return {get_text(api.OpAttr_GetName, attribute): attribute for attribute in attributes}
 
 
 def _read_value(attribute: Pointer) -> Any:
@@ -44,10 +57,13 @@ def _read_bytes(attribute: Pointer, kind: int) -> memoryview:
     # Without a buffer the call reports the size, and fails unless that is zero.
     if status := api.ReadOpAttr(attribute, kind, ffi.NULL, 0, size):
         api.ReleaseStatus(status)
-    data = bytearray(size[0])
+    # Whole pages are aligned, which suits the weights in an embedded archive.
+    data = memoryview(
+        mmap.mmap(-1, size[0], access=mmap.ACCESS_COPY) if size[0] >= mmap.PAGESIZE else bytearray(size[0])
+    )
     if data:
         check(api.ReadOpAttr(attribute, kind, ffi.from_buffer(data), len(data), size))
-    return memoryview(data)
+    return data
 
 
 def _read_tensor(attribute: Pointer) -> TensorData | None:

@@ -29,10 +29,12 @@ def list_devices(factory: Pointer, devices: Pointer, count: Pointer) -> None:
 
 def create_provider(provider: int, device: Pointer, session_options: Pointer, logger: Pointer) -> None:
     # These import the planner, which a process that only registers the provider does not need.
+    from ortkiln.provider.contexts import Contexts
     from ortkiln.provider.provider import Provider
-    from ortkiln.provider.settings import read_settings
+    from ortkiln.provider.settings import read_entries, read_settings
 
-    _providers[provider] = Provider(read_settings(read_driver(device), session_options, logger))
+    entries = read_entries(session_options)
+    _providers[provider] = Provider(read_settings(read_driver(device), entries, logger), Contexts(entries))
 
 
 def claim(provider: int, graph: Pointer, support: Pointer, layout_asked: bool) -> None:
@@ -45,6 +47,11 @@ def compile(provider: int, graph: Pointer, fused_node: Pointer, result: Pointer)
     if not result[0]:
         raise MemoryError
     _kernels[int(ffi.cast("uintptr_t", result[0]))] = kernel
+
+
+def export_contexts(provider: int, graph: Pointer, fused_nodes: Pointer, count: int, contexts: Pointer) -> None:
+    for index, node in enumerate(_providers[provider].export(graph, ffi.unpack(fused_nodes, count))):
+        contexts[index] = node
 
 
 def finish(provider: int) -> None:
@@ -81,5 +88,14 @@ def _install(hook: Callable[..., None]) -> Pointer:
     return callback
 
 
-_HOOKS: list[Callable[..., None]] = [list_devices, create_provider, claim, compile, finish, compute, release_provider]
+_HOOKS: list[Callable[..., None]] = [
+    list_devices,
+    create_provider,
+    claim,
+    compile,
+    export_contexts,
+    finish,
+    compute,
+    release_provider,
+]
 _callbacks = [_install(hook) for hook in _HOOKS]  # The shim's pointers do not keep these alive.

@@ -3,31 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ortkiln.errors import CompileError
+from ortkiln.errors import BackendUnavailable, CompileError
 from ortkiln.graph.source import Array
-from ortkiln.planner.plan import Partition, Settings
+from ortkiln.planner.partition import Partition
 from ortkiln.planner.runner import Runner
+from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, check, shim
 from ortkiln.provider.tensors import view, view_array
 
 
-class Kernel:
-    """Binds a partition to the inputs and outputs of its fused node, by name, as their order differs."""
+class Ports(NamedTuple):
+    """Names in ONNX Runtime's graph. Those of a compiled model may have changed since it was made."""
 
-    def __init__(self, partition: Partition, settings: Settings, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        graph = partition.graph
-        input_slots = {name: slot for slot, name in enumerate(inputs)}
-        output_slots = {name: slot for slot, name in enumerate(outputs)}
-        if unmatched := (set(graph.inputs) - set(inputs)) | (set(outputs) - set(graph.outputs)):
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+
+
+class Kernel:
+    """Binds a partition's `ports` to those of its fused node, by name, as their order differs."""
+
+    def __init__(self, partition: Partition, settings: Settings, ports: Ports, fused: Ports) -> None:
+        input_slots = {name: slot for slot, name in enumerate(fused.inputs)}
+        output_slots = {name: slot for slot, name in enumerate(fused.outputs)}
+        if unmatched := (set(ports.inputs) - set(fused.inputs)) | (set(fused.outputs) - set(ports.outputs)):
             raise CompileError(f"a partition and its fused node disagree about {sorted(unmatched)}")
 
-        self.partition = partition
-        self.input_slots = [input_slots[name] for name in graph.inputs]
-        self._output_slots = [output_slots.get(name) for name in graph.outputs]
-        self._runner = Runner(partition, settings)
+        self.partition, self.settings, self.ports = partition, settings, ports
+        self.input_slots = [input_slots[name] for name in ports.inputs]
+        self._output_slots = [output_slots.get(name) for name in ports.outputs]
+        # A session that writes a compiled model is seldom run, and may be unable to.
+        self._runner = None if settings.exports else Runner(partition, settings)
 
     def compute(self, call: Pointer) -> None:
         """Runs the partition on a KilnCall."""
@@ -40,8 +49,14 @@ class Kernel:
             tensor = call.result
             return view_array(tensor, shape, tensor.data)
 
-        inputs = call.inputs
-        self._runner.run([view(inputs[i]) for i in range(len(self.input_slots))], allocate)
+        inputs, runner = call.inputs, self._runner or self._load()
+        runner.run([view(inputs[i]) for i in range(len(self.input_slots))], allocate)
+
+    def _load(self) -> Runner:
+        if obstacle := self.settings.backend.obstacle:
+            raise BackendUnavailable(f"this session has compiled the model for another machine: {obstacle}")
+        self._runner = Runner(self.partition, self.settings)
+        return self._runner
 
     def _scratch(self, index: int, shape: tuple[int, ...]) -> Array:
         """Room for an output that nothing reads, and that the fused node therefore lacks."""

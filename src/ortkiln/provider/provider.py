@@ -3,24 +3,39 @@
 from __future__ import annotations
 
 import traceback
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from ortkiln.planner.plan import Partition, Settings, plan_graph
+from ortkiln.errors import ArtifactError
+from ortkiln.graph.source import SourceNode
+from ortkiln.planner.partition import Partition, size_names
+from ortkiln.planner.plan_cache import find_plan
 from ortkiln.planner.report import Decline
+from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, api, check, ep_api, ffi, get_text, ort_release
 from ortkiln.provider.bodies import restore_bodies
-from ortkiln.provider.kernel import Kernel
+from ortkiln.provider.contexts import Contexts, is_context
+from ortkiln.provider.kernel import Kernel, Ports
 from ortkiln.provider.placement import Placement
 from ortkiln.provider.reader import Offer, read_node_ids, read_offer, read_signature
 
 _BUILT_IN_DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft"})
+_BODY_REASON = "it is in the body of a node that is not compiled whole"
 _CAPTURE_REASON = "its body reads outer values, which ONNX Runtime passes to a provider only from release 1.27"
 
 
+class _Claim(NamedTuple):
+    partition: Partition
+    settings: Settings  # a compiled model brings some of its own
+    ports: Ports
+
+
 class Provider:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, contexts: Contexts) -> None:
         self.kernels: dict[str, Kernel] = {}  # by the name of the fused node
-        self._settings = settings
-        self._claims: dict[frozenset[int], Partition] = {}  # in the latest offer, by node ids
+        self._settings, self._contexts = settings, contexts
+        self._claims: dict[frozenset[int], _Claim | ArtifactError] = {}  # in the latest offer, by node ids
+        self._size_names: set[str] = set()
         self._placement = Placement()
         self._may_call_functions = False
 
@@ -34,8 +49,15 @@ class Provider:
         if self._is_inlining_round(offer, layout_asked):
             return
 
-        partitions, declines = self._plan(offer)
-        self._claims = {frozenset(node.id for node in partition.graph.nodes): partition for partition in partitions}
+        self._size_names = size_names(offer.graph)
+        contexts = [(node, offer.handles[node.id]) for node in offer.graph.nodes if is_context(node)]
+        contexts = [(node, handle) for node, handle in contexts if node not in offer.owners]
+        self._claims = {frozenset([node.id]): self._open(graph, node, contexts) for node, _ in contexts}
+        # The other nodes of a compiled model were left to other providers when it was made.
+        partitions, declines = ([], self._left_over(offer)) if contexts else self._plan(offer)
+        for partition in partitions:
+            claim = _Claim(partition, self._settings, Ports(partition.graph.inputs, partition.graph.outputs))
+            self._claims[frozenset(node.id for node in partition.graph.nodes)] = claim
         for ids in self._claims:
             nodes = [offer.handles[id] for id in ids]
             check(ep_api.EpGraphSupportInfo_AddNodesToFuse(support, nodes, len(nodes), ffi.NULL))
@@ -44,18 +66,48 @@ class Provider:
 
     def compile(self, graph: Pointer, fused_node: Pointer) -> Kernel:
         """Loads the partition that ONNX Runtime has just fused."""
-        partition = self._claims[frozenset(read_node_ids(graph))]
+        claim = self._claims[frozenset(read_node_ids(graph))]
+        if isinstance(claim, ArtifactError):
+            raise claim
         name = get_text(api.Node_GetName, fused_node)
-        self.kernels[name] = Kernel(partition, self._settings, *read_signature(fused_node))
-        self._placement.record_compiled(name, partition.report)
+        self.kernels[name] = Kernel(*claim, fused=Ports(*read_signature(fused_node)))
+        self._placement.record_compiled(name, claim.partition.report)
         return self.kernels[name]
+
+    def export(self, graph: Pointer, fused_nodes: Sequence[Pointer]) -> list[Pointer]:
+        """The EPContext nodes for these, if the session writes a compiled model."""
+        if not self._settings.exports:
+            return []
+        names = [get_text(api.Node_GetName, node) for node in fused_nodes]
+        return self._contexts.write(graph, {name: self.kernels[name] for name in names})
 
     def finish(self) -> None:
         """Ends partitioning: forgets the kernels of bodies that were later claimed whole, and gives the warning."""
         self._claims = {}
+        self._contexts.forget()
         self.kernels = {name: self.kernels[name] for name in self._placement.partitions}
         if warning := self._placement.warning():
             self._settings.warn(warning)
+        if unknown := {name for spec in self._settings.options.dim_specs for name in spec} - self._size_names:
+            names = ", ".join(map(repr, sorted(self._size_names))) or "none"
+            self._settings.warn(
+                f"ortkiln ignores {', '.join(map(repr, sorted(unknown)))} in dim_specs: the model's inputs have no "
+                f"such dimension. Their named dimensions are: {names}"
+            )
+
+    def _open(
+        self, graph: Pointer, node: SourceNode, contexts: Sequence[tuple[SourceNode, Pointer]]
+    ) -> _Claim | ArtifactError:
+        """ONNX Runtime swallows an error while nodes are claimed, so one is kept until the node is compiled."""
+        try:
+            return _Claim(*self._contexts.read(graph, node, contexts, self._settings), Ports(node.inputs, node.outputs))
+        except ArtifactError as error:
+            return error
+
+    @staticmethod
+    def _left_over(offer: Offer) -> list[Decline]:
+        reason = "it was left out when the model was compiled"
+        return [Decline(node.label, node.op_type, reason) for node in offer.graph.nodes if not is_context(node)]
 
     def _is_inlining_round(self, offer: Offer, layout_asked: bool) -> bool:
         """Whether ONNX Runtime only asks which functions to keep, so that compiling would be wasted.
@@ -69,6 +121,8 @@ class Provider:
         free = [node for node in offer.graph.nodes if node not in offer.owners]
         if offer.holder == "SequenceMap":  # ONNX Runtime rewrites it as a Loop, which fails if its body has fused nodes
             return [], []
+        if offer.holder and self._settings.exports:  # ONNX Runtime writes EPContext nodes only in the main graph.
+            return [], [Decline(node.label, node.op_type, _BODY_REASON) for node in free]
         barred = [node for node in free if node.implicit_inputs and ort_release() < (1, 27)]
         declines = [Decline(node.label, node.op_type, _CAPTURE_REASON) for node in barred]
         if len(barred) == len(free):
@@ -76,7 +130,7 @@ class Provider:
         taken = frozenset(node.id for node in offer.graph.nodes if node in offer.owners or node in barred)
         originals = {name: kernel.partition.graph for name, kernel in self.kernels.items()}
         try:
-            plan = plan_graph(restore_bodies(offer.graph, originals), self._settings, taken, bool(offer.holder))
+            plan = find_plan(restore_bodies(offer.graph, originals), self._settings, taken, bool(offer.holder))
         except Exception as error:
             self._warn_of_bug(error)
             return [], [Decline(node.label, node.op_type, f"ortkiln failed: {error!r}") for node in free]

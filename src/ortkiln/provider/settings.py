@@ -5,38 +5,38 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 
-from ortkiln.errors import OptionError
+from ortkiln.backends.selection import open_backend
 from ortkiln.options import MAX_THREADS, parse_options
-from ortkiln.planner.plan import Settings
 from ortkiln.planner.report import current_observer
+from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, api, get, log_warning, read_pairs
 from ortkiln.provider.cores import usable_cores
-from ortkiln.targets import Dot, find_target
 
 # ONNX Runtime stores provider options as session entries under this prefix.
 _PREFIX = "ep.iree."
 
 
-def read_settings(driver: str, session_options: Pointer, logger: Pointer) -> Settings:
-    entries = _read_entries(session_options)
-    if entries.get("ep.context_enable") == "1":
-        raise OptionError("ortkiln cannot write EPContext models; unset 'ep.context_enable' and rely on its disk cache")
+def read_settings(driver: str, entries: Mapping[str, str], logger: Pointer) -> Settings:
     options = parse_options({key[len(_PREFIX) :]: entries[key] for key in entries if key.lower().startswith(_PREFIX)})
-    isa = find_target(options.target_cpu).isa
-    if options.precision == "bf16" and not (isa and Dot.BFLOAT16 in isa.dots):
-        log_warning(logger, "ortkiln finds no bf16 instructions in this processor, so precision stays exact")
+    threads = options.threads or min(_intra_op_threads(entries) or usable_cores(), MAX_THREADS)
+    warn = partial(log_warning, logger)
     observer = current_observer()
+    exports = entries.get("ep.context_enable") == "1"
+    if exports and observer and observer.driver:
+        driver = observer.driver
     return Settings(
         options=options,
         driver=driver,
-        threads=options.threads or min(_intra_op_threads(entries) or usable_cores(), MAX_THREADS),
+        backend=open_backend(driver, options, threads, warn),
+        threads=threads,
         allow_fallback=entries.get("session.disable_cpu_ep_fallback") != "1",
-        warn=partial(log_warning, logger),
+        warn=warn,
         timeline=observer.timeline if observer else None,
+        exports=exports,
     )
 
 
-def _read_entries(session_options: Pointer) -> dict[str, str]:
+def read_entries(session_options: Pointer) -> dict[str, str]:
     pairs = get("void*", api.GetSessionOptionsConfigEntries, session_options)
     try:
         return read_pairs(pairs)

@@ -6,24 +6,23 @@ import ctypes
 import os
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 # The extension module behind `iree.runtime`. That package imports ml_dtypes, which can take over a second.
 from iree._runtime.libs import _runtime as iree
 
-from ortkiln.backends.interface import Allocate, Program, RunFailure
-from ortkiln.backends.iree.lower.host import CHECK_FAILED
-from ortkiln.backends.iree.lower.library import STACK_BYTES
-from ortkiln.backends.iree.profiling import Logbook
+from ortkiln.backends.interface import Allocate, Code, RunFailure, SharedWeights
+from ortkiln.backends.iree.convention import CHECK_FAILED, STACK_BYTES
 from ortkiln.backends.iree.weights import load_weights
 from ortkiln.errors import InputError
-from ortkiln.graph.core import Tensor
-from ortkiln.graph.indexing import underlying
 from ortkiln.graph.source import Array
+
+if TYPE_CHECKING:
+    from ortkiln.backends.iree.profiling import Logbook
 
 _MEMORY = int(iree.MemoryType.DEVICE_LOCAL) | int(iree.MemoryType.HOST_VISIBLE)
 _USAGE = int(iree.BufferUsage.DEFAULT) | int(iree.BufferUsage.MAPPING)
@@ -58,33 +57,21 @@ class _Context:
 
 
 class LoadedProgram:
-    def __init__(
-        self,
-        program: Program,
-        module: bytes,
-        weights: Sequence[Tensor],
-        reusable: Mapping[Tensor, Tensor],
-        driver: str,
-        threads: int,
-    ) -> None:
+    def __init__(self, code: Code, shared: SharedWeights, driver: str, threads: int, logbook: Logbook | None) -> None:
         # One worker would only add the wait for it.
         driver, self._threads = ("local-sync", 1) if driver == "local-sync" or threads == 1 else (driver, threads)
         self._process = os.getpid()
         self._driver = driver
         self._instance, self._device = _open_device(driver, self._threads, self._process)
         self._import = self._device.allocator.import_host_allocation
-        self._module = iree.VmModule.copy_buffer(self._instance, module)
+        self._module = iree.VmModule.copy_buffer(self._instance, code.module)
         self._main = self._module.lookup_function("main")
-        self._arrays = load_weights(weights)
-        self._weights = iree.VmVariantList(len(weights))
+        self._arrays = load_weights(code.weights, shared)
+        self._weights = iree.VmVariantList(len(self._arrays))
         for array in self._arrays:
             self._weights.push_ref(self._import(_as_writable(array), _MEMORY, _USAGE))
-        shapes = enumerate(program.output_shapes)
-        self._returned = [(position, len(shape)) for position, shape in shapes if not program.in_place[position]]
-        main = program.graph.main
-        given = enumerate(underlying(result) for at, result in enumerate(main.results) if program.in_place[at])
-        self._reusable = {main.parameters.index(reusable[result]): at for at, result in given if result in reusable}
-        self._logbook = None if program.timeline is None else Logbook(program.graph, program.timeline)
+        self._returned, self._reusable = code.layout["returned"], dict(code.layout["reusable"])
+        self._logbook = logbook
         self._idle = [_Context(self._instance, self._device, self._module, self._logbook)]
 
     def run(self, inputs: Sequence[Array], sizes: Sequence[int], outputs: Sequence[Array], allocate: Allocate) -> None:

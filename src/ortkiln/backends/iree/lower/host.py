@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from ortkiln.backends.interface import Program
+from ortkiln.backends.iree.convention import CHECK_FAILED
 from ortkiln.backends.iree.kernels.kernel import MOST_ARGUMENTS, STATUS
 from ortkiln.backends.iree.lower.commands import BUFFER, LIST, Commands, Place
 from ortkiln.backends.iree.lower.library import Library
@@ -23,7 +24,6 @@ from ortkiln.graph.core import BOOL, EFFECTS, I64, Block, Branch, Loop, Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.indexing import underlying
 
-CHECK_FAILED = "check failed:"
 _ITERATIONS_PER_SUBMISSION = 256  # bounds the memory of a long loop's commands
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
+from ortkiln.backends.iree.convention import STACK_BYTES
 from ortkiln.backends.iree.kernels.generators import GENERATORS
 from ortkiln.backends.iree.kernels.kernel import Kernel
 from ortkiln.backends.iree.kernels.subnormals import keeping_subnormals
@@ -15,8 +16,6 @@ from ortkiln.graph.dims import Dim
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.fused import PORTABLE
 from ortkiln.targets import Target
-
-STACK_BYTES = 2**18  # the most that a kernel may put on the stack
 
 # IREE compiles executables side by side, but each costs about as much as this many lines.
 _LINES_PER_EXECUTABLE = 6000

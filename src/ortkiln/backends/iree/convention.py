@@ -1,0 +1,4 @@
+"""What compiled modules and the runtime agree on. Compiled models hold modules, so this is part of their format."""
+
+CHECK_FAILED = "check failed:"  # an assertion's message, before the failure's position
+STACK_BYTES = 2**18  # the most that a kernel may put on the stack

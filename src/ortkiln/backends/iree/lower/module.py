@@ -1,0 +1,52 @@
+"""Lowers a program for a CPU and compiles it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ortkiln.backends.interface import Code, Program
+from ortkiln.backends.iree.compiler import Job, compile_module
+from ortkiln.backends.iree.lower.commands import RESERVE
+from ortkiln.backends.iree.lower.host import Host
+from ortkiln.backends.iree.lower.library import Library
+from ortkiln.backends.iree.lower.prepare import prepare
+from ortkiln.backends.iree.lower.reuse import reusable_inputs
+from ortkiln.backends.iree.lower.schedule import Schedule
+from ortkiln.graph.indexing import underlying
+from ortkiln.options import Options
+from ortkiln.targets import Target
+
+_FLAGS = (
+    "--compile-from=executable-configurations",  # the module is written at the level of IREE's HAL
+    "--iree-hal-link-executables=false",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--verify=false",
+)
+
+
+def compile_program(
+    program: Program, target: Target, options: Options, warn: Callable[[str], None]
+) -> tuple[Code, bool]:
+    """The code, and whether it came from the cache."""
+    prepare(program.graph, target, bfloat16=options.precision == "bf16")
+    schedule = Schedule(program.graph)
+    job = Job(program, schedule.weights, target.name, _FLAGS, lambda: module_text(program, schedule, target))
+    module, cached = compile_module(job, options, warn)
+    return Code(module, schedule.weights, _layout(program, schedule)), cached
+
+
+def module_text(program: Program, schedule: Schedule, target: Target) -> str:
+    library = Library(target, schedule.stored)
+    main = Host(program, schedule, library).text()
+    return "\n".join([library.text(), RESERVE, main])
+
+
+def _layout(program: Program, schedule: Schedule) -> dict[str, list[list[int]]]:
+    main, reusable = program.graph.main, reusable_inputs(program, schedule)
+    given = enumerate(underlying(result) for at, result in enumerate(main.results) if program.in_place[at])
+    return {
+        # The position and the rank of each output that the program returns.
+        "returned": [[at, len(shape)] for at, shape in enumerate(program.output_shapes) if not program.in_place[at]],
+        # Pairs of an input and the in-place output that may update it where it lies.
+        "reusable": [[main.parameters.index(reusable[result]), at] for at, result in given if result in reusable],
+    }

@@ -1,0 +1,55 @@
+"""Keeps the plans of large graphs in the cache: tracing them again would take most of a warm start."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Set
+from dataclasses import astuple
+
+from ortkiln.artifacts.archive import Archive, digest
+from ortkiln.artifacts.cache import Cache, make_key
+from ortkiln.graph.encoding import Decoder, Encoder
+from ortkiln.graph.source import SourceGraph
+from ortkiln.planner.deployment import lasting_options
+from ortkiln.planner.plan import GraphPlan, plan_graph
+from ortkiln.planner.records import decode_partition, encode_partition
+from ortkiln.planner.report import Decline
+from ortkiln.planner.settings import Settings
+
+_FEWEST_NODES = 100
+
+
+def find_plan(graph: SourceGraph, settings: Settings, taken: Set[int], nested: bool) -> GraphPlan:
+    """What `plan_graph` gives. Rules may look at the weights, so these are part of the key, but are not stored."""
+    if len(graph.nodes) < _FEWEST_NODES or not _may_store(settings):
+        return plan_graph(graph, settings, taken, nested)
+    encoder, cache = Encoder(), Cache(settings.options, settings.warn)
+    key = make_key(
+        {
+            "graph": json.dumps(encoder.graph(graph)),
+            "weights": digest(encoder.buffers).hex(),
+            "offer": repr((sorted(taken), nested, settings.allow_fallback)),
+            **settings.backend.identity,
+            **lasting_options(settings.options),
+        }
+    )
+    if entry := cache.read(key):
+        decoder = Decoder([*encoder.buffers, *entry.buffers], entry.content["atoms"])
+        partitions = [decode_partition(record, decoder, settings.backend) for record in entry.content["partitions"]]
+        return GraphPlan(partitions, [Decline(*decline) for decline in entry.content["declined"]])
+
+    plan, borrowed = plan_graph(graph, settings, taken, nested), len(encoder.buffers)
+    records = [encode_partition(partition, encoder) for partition in plan.partitions]
+    if plan.is_final and all(record["variants"] for record in records):
+        content = {"partitions": records, "declined": list(map(astuple, plan.declined)), "atoms": encoder.atoms}
+        cache.write(key, Archive(content, encoder.buffers[borrowed:]))
+    return plan
+
+
+def _may_store(settings: Settings) -> bool:
+    """Not if the plan depends on files, or if making it is wanted for its side effects."""
+    options = settings.options
+    reads_files = options.extern_kernel_path or options.compiler_lib_path
+    writes_files = options.save_intermediates or options.enable_ep_context_cache
+    usable = options.cache and not settings.backend.obstacle and settings.timeline is None
+    return usable and not reads_files and not writes_files
