@@ -3,7 +3,7 @@ project(ortkiln LANGUAGES C)
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 
-add_library(_shim MODULE shim.c)
+add_library(_shim MODULE interpreter.c shim.c)
 set_target_properties(_shim PROPERTIES PREFIX "" C_STANDARD 11)
 target_compile_definitions(_shim PRIVATE KILN_VERSION="${SKBUILD_PROJECT_VERSION}")
 target_compile_options(_shim PRIVATE -Wall -Wextra -Wno-unused-parameter)

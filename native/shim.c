@@ -1,8 +1,6 @@
 // The library that ONNX Runtime loads. It owns every table that ONNX Runtime calls through, so that they outlive the
 // interpreter, and forwards the decisions to ortkiln.provider.
 
-#define _GNU_SOURCE
-#include <dlfcn.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -10,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "interpreter.h"
 #include "ort_abi.h"
 #include "shim.h"
 
@@ -23,7 +22,7 @@
 // so that, as with the CPU provider, the caller gets KeyboardInterrupt and no other error. A second Ctrl-C gives up.
 #define CALL_HOOK(name, ...)                                                                            \
   ({                                                                                                    \
-    void* status_ = python.is_initialized() ? kiln_hooks.name(__VA_ARGS__) : fail("Python has exited"); \
+    void* status_ = kiln_python_is_running() ? kiln_hooks.name(__VA_ARGS__) : fail("Python has exited");\
     is_interrupt(status_) ? defer_interrupt(kiln_hooks.name(__VA_ARGS__)) : status_;                    \
   })
 
@@ -45,17 +44,6 @@ const OrtApi* kiln_api;
 const char* kiln_ort_version;
 KilnHooks kiln_hooks;
 
-// Functions of Python's stable ABI, found in the host process so that one build serves every Python version.
-static struct {
-  int (*is_initialized)(void);
-  void (*set_interrupt)(void);
-  int (*lock)(void);
-  void (*unlock)(int);
-  void* (*import)(const char*);
-  void (*release)(void*);
-  void (*print_error)(void*);
-} python;
-
 static void* fail(const char* message) {
   // With the code for provider failures, ONNX Runtime's Python API would move the session to the CPU for good.
   return kiln_api->CreateStatus(ORT_FAIL, message);
@@ -65,7 +53,7 @@ static bool is_interrupt(void* result) { return result == (void*)KILN_INTERRUPTE
 
 // An exception cannot cross ONNX Runtime, so have Python raise it again on the other side.
 static void* defer_interrupt(void* result) {
-  python.set_interrupt();
+  kiln_interrupt_python();
   return is_interrupt(result) ? fail("interrupted") : result;
 }
 
@@ -142,7 +130,7 @@ static void* get_layout(void* self, int* layout) {
 
 static void* get_capability(void* self, void* graph, void* support) {
   Provider* provider = self;
-  if (provider->interrupted || !python.is_initialized()) return NULL;
+  if (provider->interrupted || !kiln_python_is_running()) return NULL;
   void* result = kiln_hooks.claim((uintptr_t)provider, graph, support, provider->layout_asked);
   if (!is_interrupt(result)) return result;
   // Compiling is too slow to start again. Claim nothing more, so that the interrupt soon reaches the caller.
@@ -167,7 +155,7 @@ static void* compile(void* self, void** graphs, void** fused_nodes, size_t count
 static void* start_run(void* self, void* run_options) { return finish(self); }
 
 static void release_provider(void* factory, void* provider) {
-  void* status = python.is_initialized() ? CALL_HOOK(release_provider, (uintptr_t)provider) : NULL;
+  void* status = kiln_python_is_running() ? CALL_HOOK(release_provider, (uintptr_t)provider) : NULL;
   if (status) kiln_api->ReleaseStatus(status);
   free(provider);
 }
@@ -230,27 +218,8 @@ static OrtEpFactory factory = {
 // Entry points
 
 static void* install_hooks(void) {
-  python.is_initialized = dlsym(RTLD_DEFAULT, "Py_IsInitialized");
-  if (!python.is_initialized || !python.is_initialized()) {
-    return fail("ortkiln's provider is written in Python, and this process runs no Python interpreter");
-  }
-  python.set_interrupt = dlsym(RTLD_DEFAULT, "PyErr_SetInterrupt");
-  python.lock = dlsym(RTLD_DEFAULT, "PyGILState_Ensure");
-  python.unlock = dlsym(RTLD_DEFAULT, "PyGILState_Release");
-  python.import = dlsym(RTLD_DEFAULT, "PyImport_ImportModule");
-  python.release = dlsym(RTLD_DEFAULT, "Py_DecRef");
-  python.print_error = dlsym(RTLD_DEFAULT, "PyErr_WriteUnraisable");
-
-  int state = python.lock();
-  void* module = python.import("ortkiln.provider.hooks");
-  if (module) {
-    python.release(module);
-  } else {
-    python.print_error(NULL);
-  }
-  python.unlock(state);
-
-  if (!module) return fail("ortkiln.provider.hooks cannot be imported; the reason is on standard error");
+  const char* problem = kiln_import_provider();
+  if (problem) return fail(problem);
   if (!kiln_hooks.compute) return fail("this library is not the installed ortkiln's; use ortkiln.get_library_path()");
   return NULL;
 }

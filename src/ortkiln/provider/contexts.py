@@ -121,7 +121,7 @@ def _blaming(subject: str) -> Iterator[None]:
 
 
 def _model_path(graph: Pointer) -> str:
-    path = get("void*", api.Graph_GetModelPath, graph)
+    path = get("char*", api.Graph_GetModelPath, graph)
     return os.fsdecode(ffi.string(ffi.cast("wchar_t*" if os.name == "nt" else "char*", path))) if path else ""
 
 
