@@ -26,6 +26,7 @@ import platformdirs
 from onnx import numpy_helper
 
 from helpers import cpu_session, our_session
+from ortkiln.backends.selection import CPU_DRIVERS
 from ortkiln.session.values import from_ort_value, is_extension_array, is_extension_type, to_ort_value
 from workers import isolated_map, use_interpreter
 
@@ -124,13 +125,13 @@ def _brief(error):
     return textwrap.shorten(" ".join([str(error), *getattr(error, "__notes__", [])]), 700)
 
 
-def judge(case):
+def judge(case, driver="local-task"):
     """The outcome, and why it is not `whole`."""
     try:
         try:
-            session, outcome, detail = our_session(case.model, optimize=True), "whole", ""
+            session, outcome, detail = our_session(case.model, optimize=True, driver=driver), "whole", ""
         except Exception as refusal:
-            session, outcome = our_session(case.model, optimize=True, fallback=True), "partial"
+            session, outcome = our_session(case.model, optimize=True, fallback=True, driver=driver), "partial"
             # A node that was handed back for being in a small group is a consequence, not a cause.
             causes = (f"{d.op_type}: {d.reason}" for d in session.plan.declined if "too small" not in d.reason)
             detail = "; ".join(dict.fromkeys(causes)) or _brief(refusal)
@@ -167,11 +168,15 @@ def parse_arguments():
     parser.add_argument("-k", action="append", metavar="SUBSTRING", help="only cases so named; may be repeated")
     parser.add_argument("--spread", type=int, metavar="N", help="only N listed cases, evenly spread")
     parser.add_argument("--interpret", action="store_true", help="run core graphs in NumPy instead of compiling them")
+    parser.add_argument("--driver", default="local-task", help="such as vulkan or mlx; the list holds for CPUs only")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="processes to run at once")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--raw", action="store_true", help="leave the int64 inputs as inputs, and ignore the list")
     mode.add_argument("--update", action="store_true", help="write the outcomes to the list of whole cases")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.update and arguments.driver not in CPU_DRIVERS:
+        parser.error("the list of whole cases holds for CPUs only")
+    return arguments
 
 
 def main():
@@ -186,7 +191,7 @@ def main():
         use_interpreter()
 
     def trial(name):
-        return judge(cases[name] if arguments.raw else cases[name].with_initializers())
+        return judge(cases[name] if arguments.raw else cases[name].with_initializers(), arguments.driver)
 
     outcomes = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -196,7 +201,7 @@ def main():
             if outcome != "whole":
                 print(f"{outcome:7} test_{name}: {why}", flush=True)
     totals, whole = Counter(outcomes.values()), {name for name in names if outcomes[name] == "whole"}
-    lost = sorted(listed.intersection(names) - whole)
+    lost = sorted(listed.intersection(names) - whole) if arguments.driver in CPU_DRIVERS else []
     if arguments.update:
         write_list(listed.difference(lost) | whole)
     elif lost:
