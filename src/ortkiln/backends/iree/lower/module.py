@@ -16,7 +16,7 @@ from ortkiln.graph.indexing import underlying
 from ortkiln.options import Options
 from ortkiln.targets import Target
 
-_FLAGS = (
+FLAGS = (
     "--compile-from=executable-configurations",  # the module is written at the level of IREE's HAL
     "--iree-hal-link-executables=false",
     "--iree-llvmcpu-debug-symbols=false",
@@ -28,11 +28,16 @@ def compile_program(
     program: Program, target: Target, options: Options, warn: Callable[[str], None]
 ) -> tuple[Code, bool]:
     """The code, and whether it came from the cache."""
-    prepare(program.graph, target, bfloat16=options.precision == "bf16")
-    schedule = Schedule(program.graph)
-    job = Job(program, schedule.weights, target.name, _FLAGS, lambda: module_text(program, schedule, target))
+    schedule = schedule_program(program, target, options)
+    job = Job(program, schedule.weights, target.name, FLAGS, lambda: module_text(program, schedule, target))
     module, cached = compile_module(job, options, warn)
     return Code(module, schedule.weights, _layout(program, schedule)), cached
+
+
+def schedule_program(program: Program, target: Target, options: Options) -> Schedule:
+    """Rewrites the program's graph for the target, so it is called once."""
+    prepare(program.graph, target, bfloat16=options.precision == "bf16")
+    return Schedule(program.graph)
 
 
 def module_text(program: Program, schedule: Schedule, target: Target) -> str:

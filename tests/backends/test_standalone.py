@@ -1,0 +1,65 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from helpers import assert_same, cpu_session, normal, our_session, parse
+from ortkiln.backends.iree.compiler import run_compiler
+from ortkiln.backends.iree.lower import module
+from ortkiln.backends.iree.standalone import make_standalone
+from ortkiln.options import Options
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    """A session's own program, with dynamic sizes, and a way to run it in `iree-run-module`."""
+    model = parse(
+        """g (float[N, 19] x, int64[K] i) => (float[K, 37] y, int64[2, M] z) {
+            p = MatMul(x, w)  y = Gather(p, i)  z = NonZero(x)
+        }""",
+        w=normal(np.random.default_rng(0), 19, 37),
+    )
+    folder, programs, schedule_program = tmp_path_factory.mktemp("standalone"), [], module.schedule_program
+
+    def spy(program, target, options):
+        programs.append((program, schedule_program(program, target, options), target))
+        return programs[-1][1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "schedule_program", spy)
+        our_session(model)
+    standalone = make_standalone(*programs[0], threads=2)
+    (folder / "m.vmfb").write_bytes(run_compiler(standalone.text, standalone.flags, Options()))
+    standalone.write_weights(folder / "w.irpa")
+
+    def run(x, i):
+        np.save(folder / "x.npy", x)
+        np.save(folder / "i.npy", i)
+        files = ["--input=@x.npy", "--input=@i.npy", "--output=@0.npy", "--output=@1.npy"]
+        command = [Path(sys.executable).with_name("iree-run-module"), *standalone.run_flags("m.vmfb", "w.irpa"), *files]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+    return model, folder, run
+
+
+@pytest.mark.parametrize("rows", [3, 33])
+def test_sizes_come_from_the_inputs(saved, rng, rows):
+    model, folder, run = saved
+    feed = {"x": np.maximum(normal(rng, rows, 19), 0), "i": np.array([2, 0])}
+
+    finished = run(**feed)
+
+    assert finished.returncode == 0, finished.stderr
+    y, z = cpu_session(model).run(None, feed)
+    outputs = {array.dtype: array for array in map(np.load, [folder / "0.npy", folder / "1.npy"])}  # in any order
+    assert_same([outputs[y.dtype], outputs[z.dtype]], [y, z])
+
+
+@pytest.mark.parametrize(("columns", "index", "message"), [(18, 0, "input 0"), (19, 3, "failed|not valid")])
+def test_bad_inputs_fail(saved, rng, columns, index, message):
+    finished = saved[2](normal(rng, 3, columns), np.array([index]))
+
+    assert finished.returncode == 1
+    assert any(part in finished.stderr for part in message.split("|")), finished.stderr
