@@ -1,0 +1,142 @@
+"""Opens GPUs, and moves tensors to, from and within their memory."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from iree._runtime.libs import _runtime as iree
+from numpy.typing import DTypeLike
+
+from ortkiln.backends.iree.discovery import GpuInfo as GpuInfo
+from ortkiln.backends.iree.discovery import find_gpu
+from ortkiln.backends.iree.discovery import list_gpus as list_gpus
+from ortkiln.errors import BackendUnavailable, InputError
+from ortkiln.graph.source import Array
+
+_ON_DEVICE = int(iree.MemoryType.DEVICE_LOCAL), int(iree.BufferUsage.DEFAULT)
+_ON_HOST = (
+    int(iree.MemoryType.HOST_LOCAL) | int(iree.MemoryType.DEVICE_VISIBLE),
+    int(iree.BufferUsage.TRANSFER) | int(iree.BufferUsage.MAPPING),
+)
+_STAGING_BYTES = 2**24  # Larger tensors travel in pieces.
+_WORD = 16  # Shaders read narrow types by the word, and no driver makes an empty buffer.
+
+_gpus: dict[GpuInfo, Gpu] = {}
+_opening = threading.Lock()
+iree.disable_leak_checker()  # or tensors that are alive at exit print a long report
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceArray:
+    """A contiguous tensor at the start of a buffer, which may be longer. Two overlap only if `buffer` is one object."""
+
+    gpu: Gpu
+    buffer: Any  # a HalBuffer
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def to_host(self) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        self.gpu.download(self, array)
+        return array
+
+
+class Gpu:
+    """An open device. Its transfers have ended when they return, and are safe from several threads.
+
+    Offsets are in bytes. Each transfer ignores shapes and types.
+    """
+
+    def __init__(self, info: GpuInfo) -> None:
+        self.info = info
+        self.uploads = self.downloads = 0  # of tensors that are not empty
+        self.instance = iree.VmInstance()
+        self.device = iree.create_hal_driver(info.driver).create_device_by_uri(f"{info.driver}://{info.path}")
+        self._process = os.getpid()
+        # Drivers import only some host memory, Vulkan's only whole pages, and pinning some for each transfer is slow.
+        self._staging = self.device.allocator.allocate_buffer(*_ON_HOST, _STAGING_BYTES)
+        self._staging_lock = threading.Lock()
+
+    def allocate(self, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
+        self._check_process()
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        try:
+            buffer = self.device.allocator.allocate_buffer(*_ON_DEVICE, max(size + -size % _WORD, _WORD))
+        except RuntimeError as error:
+            raise InputError(f"{self.info.name} has no room for a tensor of {size:,} bytes: {error}") from error
+        return DeviceArray(self, buffer, tuple(shape), np.dtype(dtype))
+
+    def upload(self, array: Array, into: DeviceArray | None = None, offset: int = 0) -> DeviceArray:
+        """Copies all of `array` to `into`, or to a new tensor."""
+        into = into or self.allocate(array.shape, array.dtype)
+        data = _bytes_of(np.ascontiguousarray(array))
+        self._check_process()
+        with self._staging_lock:
+            self.uploads += bool(data.size)
+            for start in range(0, data.size, _STAGING_BYTES):
+                piece = data[start : start + _STAGING_BYTES]
+                self._staged(piece.size)[:] = piece
+                self._transfer(self._staging, 0, into.buffer, offset + start, piece.size)
+        return into
+
+    def download(self, source: DeviceArray, into: Array, offset: int = 0) -> None:
+        """Fills `into`, which must be contiguous."""
+        data = _bytes_of(into)
+        self._check_process()
+        with self._staging_lock:
+            self.downloads += bool(data.size)
+            for start in range(0, data.size, _STAGING_BYTES):
+                piece = data[start : start + _STAGING_BYTES]
+                self._transfer(source.buffer, offset + start, self._staging, 0, piece.size)
+                piece[:] = self._staged(piece.size)
+
+    def copy(self, source: DeviceArray, into: DeviceArray, source_offset: int = 0, into_offset: int = 0) -> None:
+        """Copies as many bytes as both have after their offsets."""
+        self._check_process()
+        size = min(source.nbytes - source_offset, into.nbytes - into_offset)
+        if size and (source.buffer is not into.buffer or source_offset != into_offset):
+            self._transfer(source.buffer, source_offset, into.buffer, into_offset, size)
+
+    def _staged(self, size: int) -> Array:
+        return self._staging.map().asarray([size], np.dtype(np.uint8))  # type: ignore[no-any-return]
+
+    def _transfer(self, source: Any, source_offset: int, target: Any, target_offset: int, size: int) -> None:
+        commands, done = iree.HalCommandBuffer(self.device), self.device.create_semaphore(0)
+        commands.copy(source, target, source_offset, target_offset, size, end=True)
+        self.device.queue_execute(commands, [], [(done, 1)])  # It takes one, although its docstring says a list.
+        done.wait(1)
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:  # The driver's threads are gone, and waiting for them would never end.
+            raise BackendUnavailable(f"{self.info.name} was opened before this process was forked; spawn it instead")
+
+
+def open_gpu(driver: str, index: int) -> Gpu:
+    """A device by its `GpuInfo.index`. All sessions share it, and it stays open."""
+    info = find_gpu(driver, index)
+    with _opening:
+        if info not in _gpus:
+            try:
+                _gpus[info] = Gpu(info)
+            except (RuntimeError, ValueError) as error:
+                raise BackendUnavailable(f"the {driver} driver cannot open {info.name}: {error}") from error
+    return _gpus[info]
+
+
+def _bytes_of(array: Array) -> Array:
+    assert array.flags.c_contiguous
+    return array.reshape(-1).view(np.uint8)
