@@ -9,8 +9,9 @@ from benchmarks.openvino_peer import OpenVino, Unavailable
 from benchmarks.results import OPENVINO, OPENVINO_BF16, ORT, OURS, OURS_BF16, Row
 from benchmarks.workloads import Workload
 from ortkiln.session.comparison import TOLERANCES, Tolerance, compare, largest_error
+from ortkiln.session.engines import Engines
 from ortkiln.session.model import Model
-from ortkiln.session.runner import Engines, Runner
+from ortkiln.session.runner import Runner
 from ortkiln.session.timing import time_rounds
 from ortkiln.targets import Dot, find_target
 

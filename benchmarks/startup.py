@@ -19,8 +19,8 @@ from benchmarks.results import ORT, OURS, Row
 from benchmarks.workloads import Workload
 from ortkiln import Error
 from ortkiln.options import parse_options
+from ortkiln.session.engines import Engines
 from ortkiln.session.model import Model
-from ortkiln.session.runner import Engines
 
 _REPEATS = 3
 _GROWTH_SECONDS = 0.3

@@ -10,7 +10,9 @@ from ortkiln.provider.registration import get_ep_name, get_ep_names, get_library
 
 if TYPE_CHECKING:
     from ortkiln.planner.report import Plan
-    from ortkiln.session import CheckReport, check, explain
+    from ortkiln.session.checking import CheckReport, check
+    from ortkiln.session.compiling import CompileReport, compile
+    from ortkiln.session.explaining import explain
 
 __version__ = "0.1.0"
 
@@ -19,12 +21,14 @@ __all__ = [
     "BackendUnavailable",
     "CheckReport",
     "CompileError",
+    "CompileReport",
     "Error",
     "InputError",
     "ModelError",
     "OptionError",
     "Plan",
     "check",
+    "compile",
     "explain",
     "get_ep_name",
     "get_ep_names",
@@ -34,10 +38,12 @@ __all__ = [
 
 # Imported at first use, so that `import ortkiln` stays light.
 _LAZY = {
-    "CheckReport": "ortkiln.session",
+    "CheckReport": "ortkiln.session.checking",
+    "CompileReport": "ortkiln.session.compiling",
     "Plan": "ortkiln.planner.report",
-    "check": "ortkiln.session",
-    "explain": "ortkiln.session",
+    "check": "ortkiln.session.checking",
+    "compile": "ortkiln.session.compiling",
+    "explain": "ortkiln.session.explaining",
 }
 
 

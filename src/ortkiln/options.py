@@ -22,7 +22,7 @@ _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off
 
 def _default_cache_dir() -> Path:
     if folder := os.environ.get("ORTKILN_CACHE_DIR", "").strip():
-        return _parse_named("ORTKILN_CACHE_DIR", _parse_cache_dir, folder)  # type: ignore[no-any-return]
+        return parse_named("ORTKILN_CACHE_DIR", parse_folder, folder)  # type: ignore[no-any-return]
     from platformdirs import user_cache_path
 
     return user_cache_path("ortkiln")
@@ -59,11 +59,11 @@ def parse_options(given: Mapping[str, object]) -> Options:
         if name not in _PARSERS:
             raise OptionError(_describe_unknown(spelling))
         if value is not None:
-            values[name] = _parse_named(f"option {name!r}", _PARSERS[name], str(value).strip())
+            values[name] = parse_named(f"option {name!r}", _PARSERS[name], str(value).strip())
     return Options(**values)
 
 
-def _parse_named(subject: str, parse: Callable[[str], Any], text: str) -> Any:
+def parse_named(subject: str, parse: Callable[[str], Any], text: str) -> Any:
     try:
         return parse(text)
     except ValueError as need:
@@ -81,21 +81,21 @@ def _describe_unknown(name: str) -> str:
 # Each parser raises a ValueError that says what the value must be.
 
 
-def _whole_number(text: str, most: int, need: str) -> int:
+def whole_number(text: str, most: int, need: str) -> int:
     if not text.isdecimal() or len(text) > 20 or int(text) > most:
         raise ValueError(need)
     return int(text)
 
 
 def _parse_threads(text: str) -> int | None:
-    return _whole_number(text, MAX_THREADS, f"be a whole number from 1 to {MAX_THREADS}, or 0 for the default") or None
+    return whole_number(text, MAX_THREADS, f"be a whole number from 1 to {MAX_THREADS}, or 0 for the default") or None
 
 
 def _parse_device_id(text: str) -> int:
-    return _whole_number(text, 2**31, "be a device's number, as `ortkiln devices` shows it")
+    return whole_number(text, 2**31, "be a device's number, as `ortkiln devices` shows it")
 
 
-def _parse_switch(text: str) -> bool:
+def parse_switch(text: str) -> bool:
     if text.lower() not in _SWITCH:
         raise ValueError("be 1 or 0, true or false, on or off")
     return _SWITCH[text.lower()]
@@ -106,7 +106,7 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 
-def _parse_cache_dir(text: str) -> Path:
+def parse_folder(text: str) -> Path:
     if not text or os.path.isfile(_path(text)):  # noqa: PTH113
         raise ValueError("name a folder")
     return _path(text)
@@ -124,7 +124,7 @@ def _parse_compiler_library(text: str) -> Path | None:
     return _path(text) if text else None
 
 
-def _parse_bytes(text: str) -> int:
+def parse_bytes(text: str) -> int:
     found = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?) *([kmgt]?)(?:i?b)?", text.lower())
     if not found:
         raise ValueError("be a number of bytes, with K, M, G or T for powers of 1024")
@@ -177,11 +177,11 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "compile_timeout": _parse_compile_timeout,
     "compiler_lib_path": _parse_compiler_library,
     "extern_kernel_path": _parse_kernel_folder,
-    "enable_inplace_outputs": _parse_switch,
-    "load_compiled": _parse_switch,
-    "cache": _parse_switch,
-    "cache_dir": _parse_cache_dir,
-    "cache_limit": _parse_bytes,
-    "save_intermediates": _parse_switch,
-    "enable_ep_context_cache": _parse_switch,
+    "enable_inplace_outputs": parse_switch,
+    "load_compiled": parse_switch,
+    "cache": parse_switch,
+    "cache_dir": parse_folder,
+    "cache_limit": parse_bytes,
+    "save_intermediates": parse_switch,
+    "enable_ep_context_cache": parse_switch,
 }

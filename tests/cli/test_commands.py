@@ -6,7 +6,8 @@ import pytest
 
 from ortkiln.cli import main
 from ortkiln.session import benchmarking
-from ortkiln.session.runner import Engines, Runner
+from ortkiln.session.engines import Engines
+from ortkiln.session.runner import Runner
 from ortkiln.session.timing import Timing
 
 
@@ -86,7 +87,7 @@ def test_check_reads_each_kind_of_input_file(ortkiln, monkeypatch, source):
 
 
 def test_check_exits_with_1_and_saves_a_reproducer_on_a_mismatch(ortkiln, monkeypatch):
-    def negating(engines, model, *, quiet=False):
+    def negating(engines, model, **_):
         runner = engines.reference(model)
         run = runner.session.run
         runner.session.run = lambda *arguments: [-output for output in run(*arguments)]

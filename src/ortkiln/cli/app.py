@@ -10,6 +10,7 @@ import typer
 from ortkiln.cli.arguments import join_assignments
 from ortkiln.cli.bench import bench
 from ortkiln.cli.check import check
+from ortkiln.cli.compile import compile
 from ortkiln.cli.explain import explain
 from ortkiln.cli.output import plain
 from ortkiln.cli.profile import profile
@@ -26,6 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+app.command(epilog="Example: ortkiln compile model.onnx -o model.compiled.onnx --target-cpu x86-64-v3")(compile)
 app.command(epilog="Example: ortkiln explain model.onnx")(explain)
 app.command(epilog="Example: ortkiln bench model.onnx --dim batch=8 --threads 2")(bench)
 app.command(epilog="Example: ortkiln check model.onnx --input inputs.npz --save-reproducer fault")(check)

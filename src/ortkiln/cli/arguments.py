@@ -9,12 +9,21 @@ from typing import Annotated
 import typer
 
 from ortkiln.errors import InputError, OptionError
+from ortkiln.session.backends.names import NAMES
 from ortkiln.session.values import Values
 
+_BACKEND_HELP = f"One of {', '.join(NAMES)}, or a provider's name or library. Commas make a list, tried in order."
 _INPUT_HELP = "One input from a .npy or .pb file, or FILE.npz for several. May be repeated. The rest are generated."
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/FILE.")]
-Backend = Annotated[str, typer.Option("--backend", metavar="NAME", help="The back end to compile for.")]
+Backend = Annotated[str, typer.Option("--backend", metavar="NAME", help=_BACKEND_HELP)]
+TargetCpu = Annotated[
+    str | None,
+    typer.Option("--target-cpu", metavar="NAME", help="The processor to compile for, such as x86-64-v3 or aarch64."),
+]
+TargetArch = Annotated[
+    str | None, typer.Option("--target-arch", metavar="NAME", help="The GPU to compile for, such as sm_80 or gfx1100.")
+]
 Options = Annotated[
     list[str] | None, typer.Option("--option", metavar="NAME=VALUE", help="A provider option. May be repeated.")
 ]
@@ -48,7 +57,9 @@ def parse_provider_options(assignments: list[str] | None, threads: int | None = 
         name, equals, value = map(str.strip, text.partition("="))
         if not (name and equals):
             raise OptionError(f"--option takes NAME=VALUE, not {text!r}")
-        options[name] = value
+        group, dot, key = name.partition(".")  # as in tensorrt.fp16=1
+        earlier = options.get(group)
+        options[group] = (earlier if isinstance(earlier, dict) else {}) | {key: value} if dot else value
     return options if threads is None else options | {"threads": threads}
 
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
 
 from ortkiln.cli.arguments import Backend, Dims, Json, Options, Threads, parse_dims, parse_provider_options
-from ortkiln.cli.output import counted, percent, print_json, print_table, say, show_progress
+from ortkiln.cli.output import counted, percent, print_fallbacks, print_json, print_table, say, show_progress
 from ortkiln.session.benchmarking import measure
 from ortkiln.session.checking import describe_shapes, run_reference
+from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.session.model import load_model
-from ortkiln.session.runner import DEFAULT_BACKEND, select_engines
 from ortkiln.session.timing import ROUNDS
 
 _MODEL_HELP = "An ONNX file, or hf://OWNER/REPO/FILE. By default, a built-in BERT-shaped encoder."
@@ -38,24 +38,25 @@ def bench(
         reference = engines.reference(loaded)
         feeds = complete_inputs(loaded.proto, {}, dims)
         run_reference(reference, feeds)  # Bad sizes should show before a compilation, not after.
-        ours = engines.ours(loaded)
+        ours = replace(engines, sample_inputs=feeds).ours(loaded)
     # The spinner's thread would compete with the engines, so it has stopped by now.
-    result = measure(loaded, reference, ours, feeds)
+    result = measure(loaded, reference, ours, feeds, engines.rounding(ours.backend))
 
     name, plan, timing = model or "built-in encoder", ours.plan, result.timing
     compile_seconds = sum(partition.compile_seconds for partition in plan.partitions)
     cached = bool(plan.partitions) and all(partition.cached for partition in plan.partitions)
     if json:
         shapes = {key: getattr(value, "shape", None) for key, value in feeds.items()}
-        setup = {"model": name, "backend": backend, "threads": engines.threads, "inputs": shapes}
+        setup = {"model": name, "backend": ours.backend, "threads": engines.threads, "inputs": shapes}
         compilation = {"compile_seconds": compile_seconds, "cached": cached, "share": plan.share}
         print_json(setup | asdict(timing) | {"error": result.error, "agrees": result.agrees} | compilation)
         return
 
+    print_fallbacks(ours.fallback_events)
     say(f"{name} on {counted(engines.threads, 'thread')}: {describe_shapes(feeds)}", "bold")
     row = {
         "CPU provider": f"{timing.reference_seconds * 1e3:.3f} ms",
-        backend: f"{timing.seconds * 1e3:.3f} ms",
+        ours.backend: f"{timing.seconds * 1e3:.3f} ms",
         "Speedup": f"{timing.ratio:.2f}x",
         "Error": f"{result.error:.1e}",
         "Compile": "cached" if cached else f"{compile_seconds:.1f} s",

@@ -22,8 +22,8 @@ from ortkiln.cli.arguments import (
 )
 from ortkiln.cli.output import counted, describe_placement, print_json, print_table, say, show_progress
 from ortkiln.session.checking import CheckReport, check_model
+from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.session.model import load_model
-from ortkiln.session.runner import DEFAULT_BACKEND, select_engines
 
 _REPRODUCER_HELP = "On a mismatch, write the nodes that show it and their inputs here."
 _LISTED_OUTPUTS = 8  # a decoder has two for each layer
@@ -62,6 +62,7 @@ def _as_json(report: CheckReport) -> dict[str, object]:
     found = report.divergence
     return {
         "ok": report.ok,
+        "backend": report.backend,
         "share": report.plan.share,
         "outputs": [asdict(output) for output in report.outputs],
         "divergence": found and {key: getattr(found, key) for key in ("node", "op_type", "problem", "context")},
@@ -70,7 +71,7 @@ def _as_json(report: CheckReport) -> dict[str, object]:
 
 
 def _print_report(report: CheckReport) -> None:
-    say(describe_placement(report.plan))
+    say(describe_placement(report.plan, report.backend))
     worst = sorted(report.outputs, key=lambda output: (output.problem is None, -output.error))
     rows = ((output.name, f"{output.error:.1e}", output.problem or "agrees") for output in worst[:_LISTED_OUTPUTS])
     print_table(["Output", "Error", "Result"], rows)

@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from dataclasses import asdict
 
 from ortkiln.cli.arguments import Backend, Json, ModelArgument, Options, parse_provider_options
-from ortkiln.cli.output import counted, describe_placement, print_json, print_table, say, show_progress
+from ortkiln.cli.output import counted, describe_placement, print_fallbacks, print_json, print_table, say, show_progress
 from ortkiln.planner.report import Plan
+from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.session.model import load_model
-from ortkiln.session.runner import DEFAULT_BACKEND, select_engines
 
 
 def explain(
@@ -18,15 +18,18 @@ def explain(
     """Show what runs where, which fusions fired, and why."""
     with show_progress() as progress:
         engines = select_engines(backend, parse_provider_options(option), progress)
-        plan = engines.ours(load_model(model), quiet=True).plan
+        ours = engines.ours(load_model(model), quiet=True)
+    plan = ours.plan
     if json:
-        print_json({"share": plan.share, "fusions": plan.fusions, **asdict(plan)})
+        backends = {"backend": ours.backend, "fallback_events": list(map(asdict, ours.fallback_events))}
+        print_json(backends | {"share": plan.share, "fusions": plan.fusions, **asdict(plan)})
     else:
-        _print_plan(plan)
+        print_fallbacks(ours.fallback_events)
+        _print_plan(plan, ours.backend)
 
 
-def _print_plan(plan: Plan) -> None:
-    say(describe_placement(plan), "bold")
+def _print_plan(plan: Plan, backend: str) -> None:
+    say(describe_placement(plan, backend), "bold")
     for number, partition in enumerate(plan.partitions, 1):
         origin = "from the cache" if partition.cached else f"compiled in {partition.compile_seconds:.1f} s"
         say()

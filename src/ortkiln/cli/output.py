@@ -13,7 +13,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ortkiln.planner.report import Plan
-from ortkiln.session.runner import Progress
+from ortkiln.session.engines import Progress
+from ortkiln.session.runner import FallbackEvent
 
 
 def plain(text: str) -> str:
@@ -49,10 +50,15 @@ def _finite(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def describe_placement(plan: Plan) -> str:
+def print_fallbacks(events: Iterable[FallbackEvent]) -> None:
+    for event in events:
+        say(f"Passed over {event.backend}: {event.error}", "yellow")
+
+
+def describe_placement(plan: Plan, backend: str) -> str:
     taken = sum(len(partition.nodes) for partition in plan.partitions)
     nodes = counted(taken + len(plan.declined), "node")
-    return f"ortkiln runs {taken} of {nodes} ({percent(plan.share)}) in {counted(len(plan.partitions), 'partition')}."
+    return f"{backend} runs {taken} of {nodes} ({percent(plan.share)}) in {counted(len(plan.partitions), 'partition')}."
 
 
 def percent(share: float) -> str:

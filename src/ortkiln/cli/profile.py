@@ -26,9 +26,9 @@ from ortkiln.cli.arguments import (
 )
 from ortkiln.cli.output import counted, describe_placement, print_json, print_table, say, show_progress
 from ortkiln.session.checking import describe_shapes
+from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.session.model import load_model
 from ortkiln.session.profiling import KernelTime, Profile, Span, measure_profile
-from ortkiln.session.runner import DEFAULT_BACKEND, select_engines
 
 _TRACE_HELP = "Write one run as a trace, for Perfetto or chrome://tracing."
 _TOP_HELP = "List the N slowest kernels; with 0, all in the order in which they run."
@@ -59,7 +59,7 @@ def profile(
     total = result.kernel_seconds
     if json:
         shapes = {key: getattr(value, "shape", None) for key, value in feeds.items()}
-        setup = {"model": model, "backend": backend, "threads": engines.threads, "inputs": shapes}
+        setup = {"model": model, "backend": ours.backend, "threads": engines.threads, "inputs": shapes}
         counts = {"share": ours.plan.share, "runs": result.runs, "complete": result.complete}
         times = {"kernel_seconds": total, "outside_seconds": result.outside_seconds}
         kinds = [{"kind": kind} | _totals(kernels, total) for kind, kernels in _by_kind(result)]
@@ -67,7 +67,7 @@ def profile(
         print_json(setup | counts | times | {"kinds": kinds, "kernels": kernels})
     else:
         say(f"{model} on {counted(engines.threads, 'thread')}: {describe_shapes(feeds)}", "bold")
-        say(describe_placement(ours.plan))
+        say(describe_placement(ours.plan, ours.backend))
         _print_profile(result, top)
     if trace:
         trace.expanduser().write_text(json_text.dumps({"traceEvents": [_event(span) for span in result.spans]}))

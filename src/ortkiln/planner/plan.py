@@ -17,7 +17,7 @@ from ortkiln.planner.settings import Settings
 
 # Entering a partition costs about as much as this many elementwise results.
 _WORTHWHILE_WORK = 100_000
-_TOO_SMALL = "it is in a group between other providers' nodes that is too small to gain from"
+TOO_SMALL = "it is in a group between other providers' nodes that is too small to gain from"
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def _find_groups(
             # What was known in the whole graph, such as an axis, may be mere data for a partition.
             reasons.update(traced.declined)
         if len(reasons) == known:
-            reasons.update({node.id: _TOO_SMALL for node in small})
+            reasons.update({node.id: TOO_SMALL for node in small})
             return groups
 
 

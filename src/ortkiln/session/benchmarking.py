@@ -19,12 +19,12 @@ class Measurement:
     agrees: bool  # within tolerance, with no allowance for quantization
 
 
-def measure(model: Model, reference: Runner, ours: Runner, feeds: Values, rounds: int = ROUNDS) -> Measurement:
+def measure(model: Model, reference: Runner, ours: Runner, feeds: Values, rounding: str | None) -> Measurement:
     expected, actual = run_reference(reference, feeds), ours.run(feeds)
-    tolerance = model_tolerance(model.proto)
+    tolerance = model_tolerance(model.proto, rounding)
     results = [compare(name, actual[name], value, tolerance) for name, value in expected.items()]
     return Measurement(
-        time_side_by_side(reference.bind(feeds), ours.bind(feeds), rounds),
+        time_side_by_side(reference.bind(feeds), ours.bind(feeds), ROUNDS),
         max(result.error for result in results),
         not any(result.problem for result in results),
     )

@@ -11,17 +11,23 @@ from typing import TYPE_CHECKING, Any
 
 from ortkiln.errors import Error, InputError
 from ortkiln.planner.report import Plan
+from ortkiln.session.backends.names import BackendLike
 from ortkiln.session.comparison import Comparison, compare, model_tolerance
+from ortkiln.session.engines import DEFAULT_BACKEND, Engines, select_engines
 from ortkiln.session.model import Model, ModelLike, load_model
-from ortkiln.session.runner import DEFAULT_BACKEND, Engines, Runner, select_engines
+from ortkiln.session.runner import Runner
 from ortkiln.session.values import Values
 
 if TYPE_CHECKING:
-    from ortkiln.session.divergence import Divergence
+    from ortkiln.session.faults.divergence import Divergence
 
 # By default the CPU provider lets 8-bit products saturate on some processors, and rounds the activations of a float
 # MatMul with 4-bit weights. The model asks for neither.
 _EXACT_ARITHMETIC = {"session.x64quantprecision": "1", "session.qdq_matmulnbits_accuracy_level": "1"}
+
+
+class RandomOutputs(InputError):
+    """Nothing can be compared with the CPU provider's outputs, since they change from run to run."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,7 @@ class CheckReport:
     ok: bool
     outputs: tuple[Comparison, ...]
     plan: Plan
+    backend: str
     divergence: Divergence | None = None
     note: str | None = None
 
@@ -45,7 +52,7 @@ class CheckReport:
 
 
 def check(
-    model: ModelLike, inputs: Mapping[str, Any] | None = None, backend: str = DEFAULT_BACKEND, **options: object
+    model: ModelLike, inputs: Mapping[str, Any] | None = None, backend: BackendLike = DEFAULT_BACKEND, **options: object
 ) -> CheckReport:
     """Compares a model's outputs with the CPU provider's, and on a mismatch finds the first node that diverges.
 
@@ -55,31 +62,34 @@ def check(
     return check_model(load_model(model), inputs or {}, {}, engines)
 
 
-def check_model(model: Model, inputs: Mapping[str, Any], dims: Mapping[str, int], engines: Engines) -> CheckReport:
+def check_model(
+    model: Model, inputs: Mapping[str, Any], dims: Mapping[str, int], engines: Engines, compiled: Model | None = None
+) -> CheckReport:
+    """If `compiled` is given, it runs on the back end in the model's place."""
     # These import onnx, which `explain` should not pay for.
-    from ortkiln.session.diagnosis import diagnose
+    from ortkiln.session.faults.diagnosis import diagnose
     from ortkiln.session.inputs import complete_inputs
 
     engines = replace(engines, config=_EXACT_ARITHMETIC)
     reference = engines.reference(model)
     feeds = complete_inputs(model.proto, inputs, dims)
     expected = run_reference(reference, feeds)
-    tolerance = model_tolerance(model.proto)
 
-    ours = engines.ours(model)
+    ours = replace(engines, sample_inputs=feeds).ours(compiled or model, quiet=bool(compiled))
+    tolerance = model_tolerance(model.proto, engines.rounding(ours.backend))
     try:
         actual = ours.run(feeds)
         results = tuple(compare(name, actual[name], value, tolerance) for name, value in expected.items())
     except InputError as error:
         results = tuple(Comparison(name, math.inf, f"it fails: {error}") for name in expected)
     if not any(result.problem for result in results):
-        return CheckReport(True, results, ours.plan)
+        return CheckReport(True, results, ours.plan, ours.backend)
 
     repeated = reference.run(feeds)
     if any(compare(name, repeated[name], value, tolerance).problem for name, value in expected.items()):
-        raise InputError("the model is random on these inputs: two runs on the CPU provider disagree")
-    diagnosis = diagnose(model, feeds, expected, results, engines, tolerance)
-    return CheckReport(diagnosis.only_rounding, results, ours.plan, diagnosis.divergence, diagnosis.note)
+        raise RandomOutputs("the model is random on these inputs: two runs on the CPU provider disagree")
+    diagnosis = diagnose(model, feeds, expected, results, engines.only(ours.backend), tolerance)
+    return CheckReport(diagnosis.only_rounding, results, ours.plan, ours.backend, diagnosis.divergence, diagnosis.note)
 
 
 def run_reference(reference: Runner, feeds: Values) -> Values:

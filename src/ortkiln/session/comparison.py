@@ -49,8 +49,11 @@ class Comparison:
     problem: str | None = None  # None if they agree
 
 
-def model_tolerance(model: onnx.ModelProto) -> Tolerance:
-    """That of the narrowest float that a model computes in, whose error even a float32 output carries."""
+def model_tolerance(model: onnx.ModelProto, rounding: str | None = None) -> Tolerance:
+    """That of the narrowest float that a model computes in, whose error even a float32 output carries.
+
+    `rounding` names a float type that the back end was told to compute in.
+    """
     types: set[int] = set()
     for graph in nested_graphs(model.graph):
         operands = {name for node in graph.node if node.op_type != "Cast" for name in node.input}
@@ -58,7 +61,8 @@ def model_tolerance(model: onnx.ModelProto) -> Tolerance:
         types.update(value.type.tensor_type.elem_type for value in graph.input if value.name in operands)
         casts = (node for node in graph.node if node.op_type == "Cast" and node.output[0] in operands)
         types.update(attribute.i for node in casts for attribute in node.attribute if attribute.name == "to")
-    return Tolerance(max((TOLERANCES[name] for code, name in _FLOAT_NAMES.items() if code in types), default=0.0))
+    names = (name for code, name in _FLOAT_NAMES.items() if code in types or name == rounding)
+    return Tolerance(max((TOLERANCES[name] for name in names), default=0.0))
 
 
 def compare(name: str, ours: Any, reference: Any, tolerance: Tolerance) -> Comparison:

@@ -40,6 +40,12 @@ class Model:
         except DecodeError as error:
             raise ModelError(f"cannot load {self}: it is not an ONNX model") from error
 
+    def files(self) -> list[Path]:
+        """The model's file and those of its external data."""
+        if isinstance(self.source, bytes):
+            return []
+        return [self.source, *{self.source.parent / location.value for _, location in _external_data(self.proto)}]
+
     def with_weights(self) -> onnx.ModelProto:
         """A copy that holds its external data. Load a session first: ONNX Runtime vets where the data lies."""
         import onnx

@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 
 from ortkiln.session.comparison import TOLERANCES, Tolerance
-from ortkiln.session.excerpts import Excerpt, computed_values, excerpt, reads, untyped
-from ortkiln.session.trials import Trials
+from ortkiln.session.faults.excerpts import Excerpt, computed_values, excerpt, reads, untyped
+from ortkiln.session.faults.trials import Trials
 from ortkiln.session.values import Values
 
 # One step of an integer. For a float, twice the noise of 8-bit activations.

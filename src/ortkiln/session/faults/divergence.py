@@ -13,9 +13,9 @@ from pathlib import Path
 import onnx
 
 from ortkiln.session.comparison import Comparison
-from ortkiln.session.excerpts import Excerpt, ancestors, computed_values, excerpt, reads, untyped
+from ortkiln.session.faults.excerpts import Excerpt, ancestors, computed_values, excerpt, reads, untyped
+from ortkiln.session.faults.trials import Trials
 from ortkiln.session.input_files import write_archive
-from ortkiln.session.trials import Trials
 
 
 @dataclass(frozen=True)

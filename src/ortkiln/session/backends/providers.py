@@ -1,0 +1,111 @@
+"""Finds providers: ours, those built into ONNX Runtime, and plugins."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+import onnxruntime as ort
+
+from ortkiln.backends.selection import DRIVERS
+from ortkiln.errors import BackendUnavailable
+from ortkiln.provider.registration import register
+from ortkiln.session.backends.names import NAMES, is_library, name_of_provider, refuse_as_custom, short_name
+from ortkiln.session.backends.vendors import VENDORS
+from ortkiln.session.runner import one_line
+
+# Plugins are packaged as the module onnxruntime_ep_NAME. These are not named as their providers are.
+_PACKAGES = {"nvtensorrtrtx": "nv_tensorrt_rtx"}
+_registering = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    devices: tuple[ort.OrtEpDevice, ...] = ()  # none if it is built in
+
+    def add_to(self, settings: ort.SessionOptions, options: dict[str, str], device: int = 0) -> None:
+        if not self.devices:
+            settings.add_provider(self.name, options)
+        elif device < len(self.devices):
+            settings.add_provider_for_devices([self.devices[device]], options)
+        else:
+            raise BackendUnavailable(f"{self.name} has no device {device}; it has {len(self.devices)}")
+
+
+def own_provider(backend: str) -> Provider:
+    register("mlx" if backend == "mlx" else "iree")
+    devices = [d for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == DRIVERS[backend]]
+    if not devices:
+        raise BackendUnavailable(f"this machine has no {DRIVERS[backend]} device; `ortkiln devices` lists those it has")
+    return Provider(devices[0].ep_name, tuple(devices))
+
+
+def other_provider(backend: str) -> Provider:
+    """For a vendor's back end, the name of any provider, or the path of a plugin library."""
+    if is_library(backend):
+        provider = _load_library(Path(backend).expanduser())
+        refuse_as_custom(provider.name)
+        return provider
+    wanted = short_name(VENDORS[backend][0] if backend in VENDORS else backend)
+    if found := _find_loaded(wanted):
+        return found
+    package = wanted.partition(".")[0]  # OpenVINOExecutionProvider.AUTO comes with OpenVINOExecutionProvider
+    module = f"onnxruntime_ep_{_PACKAGES.get(package, package)}"
+    if find_spec(module):
+        try:
+            library = import_module(module).get_library_path()
+        except Exception as error:  # It is another project's code.
+            raise BackendUnavailable(f"cannot use the plugin {module}: {one_line(error)}") from error
+        _load_library(Path(library))
+        if found := _find_loaded(wanted):
+            return found
+    here = ", ".join(ort.get_available_providers())
+    if backend in VENDORS:
+        raise BackendUnavailable(f"{VENDORS[backend][0]} is not installed; this ONNX Runtime has {here}")
+    raise BackendUnavailable(
+        f"unknown back end {backend!r}; choose from {', '.join(NAMES)}, an installed provider ({here}), "
+        "or the path of a plugin library"
+    )
+
+
+def identify(backend: str) -> str:
+    """Equal for all the ways to name one back end."""
+    return short_name(name_of_provider(other_provider(backend).name if is_library(backend) else backend))
+
+
+def _plugin_devices() -> list[ort.OrtEpDevice]:
+    return [device for device in ort.get_ep_devices() if "library_path" in device.ep_metadata]
+
+
+def _of_first_provider(devices: list[ort.OrtEpDevice]) -> Provider:
+    return Provider(devices[0].ep_name, tuple(device for device in devices if device.ep_name == devices[0].ep_name))
+
+
+def _find_loaded(wanted: str) -> Provider | None:
+    if devices := [device for device in _plugin_devices() if short_name(device.ep_name) == wanted]:
+        return _of_first_provider(devices)
+    return next((Provider(name) for name in ort.get_available_providers() if short_name(name) == wanted), None)
+
+
+def _load_library(path: Path) -> Provider:
+    if not path.is_file():
+        raise BackendUnavailable(f"cannot load the provider library {path}: no such file")
+    path = path.resolve()
+
+    def its_devices() -> list[ort.OrtEpDevice]:
+        return [device for device in _plugin_devices() if Path(device.ep_metadata["library_path"]).resolve() == path]
+
+    with _registering:
+        if not its_devices():
+            try:
+                ort.register_execution_provider_library(str(path), str(path))
+            except Exception as error:
+                raise BackendUnavailable(f"cannot load the provider library {path}: {one_line(error)}") from error
+            if not its_devices():
+                ort.unregister_execution_provider_library(str(path))
+                raise BackendUnavailable(f"the provider library {path} finds no device on this machine")
+        return _of_first_provider(its_devices())

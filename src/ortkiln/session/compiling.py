@@ -1,0 +1,171 @@
+"""Writes a compiled model."""
+
+from __future__ import annotations
+
+import filecmp
+import os
+import re
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from ortkiln.artifacts.files import PARTIAL_PREFIX
+from ortkiln.backends.selection import DRIVERS
+from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, InputError, ModelError
+from ortkiln.planner.plan import TOO_SMALL
+from ortkiln.planner.report import Plan, observe
+from ortkiln.session.backends.compiled import read_origin, record_backend
+from ortkiln.session.backends.names import BackendLike
+from ortkiln.session.backends.placement import describe_declined
+from ortkiln.session.checking import CheckReport, RandomOutputs, check_model
+from ortkiln.session.engines import DEFAULT_BACKEND, Engines, select_engines
+from ortkiln.session.model import Model, ModelLike, load_model
+from ortkiln.session.runner import FATAL, FallbackEvent, one_line
+
+# What our provider and ONNX Runtime say of a model past protobuf's 2 GB.
+_TOO_LARGE = re.compile("too large to embed|larger than 2GB|Protobuf serialization failed")
+
+
+@dataclass(frozen=True)
+class CompileReport:
+    """What `compile` wrote, and how far it was checked."""
+
+    output: Path
+    side_files: tuple[Path, ...]  # which must stay beside `output`
+    backend: str
+    plan: Plan
+    check: CheckReport | None  # None if it could not be checked here
+    note: str | None  # why it could not
+    seconds: float
+    fallback_events: tuple[FallbackEvent, ...] = ()
+
+    @property
+    def checked(self) -> bool:
+        """Whether the written model was run, and agreed with the CPU provider."""
+        return self.check is not None
+
+
+def compile(
+    model: ModelLike,
+    output: str | os.PathLike[str],
+    backend: BackendLike = DEFAULT_BACKEND,
+    *,
+    sample_inputs: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    side_file: bool = False,
+    **options: object,
+) -> CompileReport:
+    """Writes a compiled model to `output`, or raises and writes nothing.
+
+    If it can run here, it is first compared with the CPU provider on `sample_inputs`; missing ones are generated.
+    It is one file, unless it passes protobuf's 2 GB or `side_file` is set.
+    """
+    engines = replace(select_engines(backend, options), sample_inputs=sample_inputs or {})
+    return compile_model(load_model(model), Path(output), engines, overwrite=overwrite, side_file=side_file)
+
+
+def compile_model(model: Model, output: Path, engines: Engines, *, overwrite: bool, side_file: bool) -> CompileReport:
+    started, output = time.perf_counter(), output.expanduser().absolute()
+    _require_free(output, model, overwrite)
+    if read_origin(model.source):
+        raise ModelError(f"cannot compile {model}: it is compiled already; compile its source")
+
+    def attempt(backend: str, later: Sequence[str]) -> CompileReport:
+        # On the output's file system, so that its files can be renamed into place.
+        nearest = next(folder for folder in output.parents if folder.exists())
+        with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=nearest) as stage:
+            staged = Path(stage, f"{output.stem}.onnx")  # ONNX Runtime insists on a suffix.
+            if backend in DRIVERS and later:  # A list asks for what this machine can run.
+                engines.require_runnable(backend)
+            name, plan = _export(model, staged, engines, backend, side_file)
+            record_backend(staged, name)
+            check, note = _verify(model, Model(staged), engines.only(backend), backend)
+            if backend not in DRIVERS and check:
+                plan = check.plan
+            side_files = _publish(staged, output, model, overwrite)
+        return CompileReport(output, side_files, name, plan, check, note, time.perf_counter() - started)
+
+    try:
+        report, events = engines.first_that_works(model, attempt)
+    except OSError as error:
+        raise ArtifactError(f"cannot write {output}: {error.strerror or error}") from error
+    return replace(report, fallback_events=events)
+
+
+def _export(model: Model, staged: Path, engines: Engines, backend: str, side_file: bool) -> tuple[str, Plan]:
+    # Our back ends all compile from the CPU device, since their own may be absent.
+    driver = DRIVERS.get(backend)
+    settings, name = engines.settings_for(DEFAULT_BACKEND if driver else backend, (), FATAL)
+    try:
+        with observe(engines.progress, driver=driver) as plan:
+            ort.ModelCompiler(
+                settings,
+                model.source,
+                embed_compiled_data_into_model=not side_file,
+                external_initializers_file_path=f"{staged.name}.data" if side_file else None,
+                # What a provider sees in any session. Higher levels would tie the CPU's nodes to this processor.
+                graph_optimization_level=ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+            ).compile_to_file(str(staged))
+    except Exception as error:  # ONNX Runtime's exceptions share no base.
+        if side_file or not _TOO_LARGE.search(str(error)):
+            raise CompileError(one_line(error)) from error
+        staged.unlink(missing_ok=True)
+        return _export(model, staged, engines, backend, side_file=True)
+    if plan.declined and not plan.partitions and all(decline.reason != TOO_SMALL for decline in plan.declined):
+        raise CompileError(f"it takes no node: {describe_declined(plan)}")
+    return backend if driver else name, plan
+
+
+def _verify(model: Model, compiled: Model, engines: Engines, backend: str) -> tuple[CheckReport | None, str | None]:
+    """The check that passed, or why none could be made."""
+    engines.progress("Checking the compiled model")
+    try:
+        if backend in DRIVERS:
+            engines.require_runnable(backend)
+        report = check_model(model, engines.sample_inputs, {}, engines, compiled)
+    except (BackendUnavailable, ModelError, RandomOutputs) as error:
+        return None, str(error)
+    except InputError as error:
+        if engines.sample_inputs:
+            raise
+        return None, f"{error}; give sample inputs"
+    if not report.ok:
+        wrong = next(output for output in report.outputs if output.problem)
+        found = f"; the first node to diverge is {report.divergence.node}" if report.divergence else ""
+        raise CompileError(f"its output {wrong.name!r} differs from the CPU provider's: {wrong.problem}{found}")
+    return report, None
+
+
+def _require_free(path: Path, model: Model, overwrite: bool) -> None:
+    if not os.path.lexists(path):
+        return
+    if path.is_dir():
+        raise ArtifactError(f"cannot write {path}: it is a folder")
+    if path.exists() and any(file.exists() and path.samefile(file) for file in model.files()):
+        raise ArtifactError(f"cannot write {path}: it is a file of the source model")
+    if not overwrite:
+        raise ArtifactError(f"cannot write {path}: it exists; give --overwrite, or overwrite=True, to replace it")
+
+
+def _publish(staged: Path, output: Path, model: Model, overwrite: bool) -> tuple[Path, ...]:
+    """Moves the model last, so that it never stands without its side files. Returns those."""
+    files = (file for file in sorted(staged.parent.iterdir()) if file != staged and file.stat().st_size)
+    side_files = {file: output.with_name(file.name) for file in files}
+    moves = {file: to for file, to in side_files.items() if not (to.is_file() and filecmp.cmp(file, to, shallow=False))}
+    moves[staged] = output
+    for path in moves.values():
+        _require_free(path, model, overwrite)
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as undo:
+        for file, path in moves.items():
+            if path != output and path.exists():
+                undo.callback(path.replace(file.with_name(f"{file.name}.old")).replace, path)
+            undo.callback(file.replace(path).unlink)
+        undo.pop_all()
+    return tuple(side_files.values())

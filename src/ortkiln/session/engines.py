@@ -1,0 +1,217 @@
+"""Opens sessions of ONNX Runtime on any back end. Everything that takes a `backend` goes through here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias, TypeVar
+
+import onnxruntime as ort
+
+from ortkiln.backends.selection import DRIVERS, open_backend
+from ortkiln.backends.timeline import Timeline
+from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, Error, ModelError, OptionError
+from ortkiln.options import parse_options
+from ortkiln.planner.report import Plan, observe
+from ortkiln.provider.cores import usable_cores
+from ortkiln.session.backends.compiled import read_origin
+from ortkiln.session.backends.defaults import default_backends
+from ortkiln.session.backends.names import CPU, FASTEST, BackendLike, Selection, is_library, parse_backend
+from ortkiln.session.backends.placement import RECORD_PLACEMENT, describe_declined, read_placement
+from ortkiln.session.backends.providers import identify, other_provider, own_provider
+from ortkiln.session.backends.vendors import ROUNDING, VENDORS, VendorOptions
+from ortkiln.session.model import Model
+from ortkiln.session.runner import FATAL, WARNING, FallbackEvent, Runner, one_line
+
+Progress: TypeAlias = Callable[[str], None]
+T = TypeVar("T")
+
+DEFAULT_BACKEND = "iree-cpu"
+_NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
+
+
+@dataclass(frozen=True)
+class Engines:
+    """Opens sessions on the selected back ends and on the CPU provider, with the same threads and settings."""
+
+    selection: Selection
+    options: Mapping[str, str]  # of our provider
+    threads: int
+    vendors: Mapping[str, VendorOptions] = field(default_factory=dict)
+    provider_options: Mapping[str, str] = field(default_factory=dict)  # of providers given by name or path
+    dims: Mapping[str, int] = field(default_factory=dict)
+    sample_inputs: Mapping[str, Any] = field(default_factory=dict)  # on which `fastest` compares
+    config: Mapping[str, str] = field(default_factory=dict)
+    adjust: Callable[[ort.SessionOptions, str], None] = lambda settings, backend: None
+    progress: Progress = lambda message: None
+
+    def only(self, backend: str) -> Engines:
+        return replace(self, selection=Selection((backend,), required=True))
+
+    def vendor(self, backend: str) -> Any:
+        return self.vendors.get(backend) or VENDORS[backend][1]()
+
+    def rounding(self, backend: str) -> str | None:
+        """The float type whose rounding the options let this back end bring into a float32 model."""
+        if backend in DRIVERS:
+            return ROUNDING.get(parse_options(self.options).precision)
+        return self.vendor(backend)._rounds if backend in VENDORS else None
+
+    def reference(self, model: Model) -> Runner:
+        return self._open_cpu(model, self._settings(FATAL))
+
+    def ours(
+        self, model: Model, *, quiet: bool = False, timeline: Timeline | None = None, binding: bool = False
+    ) -> Runner:
+        """A session on the first back end that loads the model. The CPU provider takes the nodes that it declines.
+
+        If the selection is `binding`, a required back end must take every node, and any other at least one.
+        Warnings stay on unless `quiet`, since a plan does not tell of a fallback at run time.
+        """
+        engines, origin = self, read_origin(model.source)
+        if origin and origin.backend:
+            engines = self._for_compiled(model, origin.backend)
+        # What a compiled model leaves to the CPU provider was settled when it was made.
+        strict = binding and (origin.whole if origin else self.selection.required)
+
+        def attempt(backend: str, later: Sequence[str]) -> Runner:
+            try:
+                runner = engines._open(model, backend, later, strict, FATAL if quiet else WARNING, timeline)
+            except CompileError as error:
+                raise ArtifactError(f"cannot load {model}: {error}") if origin else error from error.__cause__
+            if (later or binding) and not origin and runner.plan.declined and not runner.plan.partitions:
+                raise BackendUnavailable(f"it takes no node: {describe_declined(runner.plan)}")
+            return runner
+
+        runner, events = engines.first_that_works(model, attempt)
+        return replace(runner, fallback_events=events)
+
+    def first_that_works(
+        self, model: Model, attempt: Callable[[str, Sequence[str]], T]
+    ) -> tuple[T, tuple[FallbackEvent, ...]]:
+        """Calls `attempt` with each back end and those after it, until it returns."""
+        names, events = self._candidates(model)
+        errors: list[Error] = []
+        for position, backend in enumerate(names):
+            try:
+                return attempt(backend, names[position + 1 :]), tuple(events)
+            except (BackendUnavailable, CompileError, ModelError, OptionError) as error:
+                errors.append(error)
+                events.append(FallbackEvent(backend, str(error)))
+        if isinstance(errors[-1], ModelError):
+            raise errors[-1]
+        if any(isinstance(error, CompileError) for error in errors):
+            self.reference(model)  # Blames the model, if the CPU provider cannot load it either.
+        if len(errors) == 1:
+            raise type(errors[0])(f"cannot use the back end {names[0]}: {errors[0]}") from errors[0]
+        reasons = " ".join(f"[{event.backend}] {event.error.rstrip('.')}." for event in events)
+        raise BackendUnavailable(f"no back end can run {model}. {reasons}") from errors[-1]
+
+    def settings_for(self, backend: str, later: Sequence[str], log_level: int) -> tuple[ort.SessionOptions, str]:
+        """Session options that hold the back end's provider, and the name under which to report it."""
+        settings = self._settings(log_level)
+        self.adjust(settings, backend)
+        try:
+            return settings, self._add_provider(settings, backend, later)
+        except Error:
+            raise
+        except Exception as error:  # A built-in provider loads its vendor's libraries here.
+            raise BackendUnavailable(one_line(error)) from error
+
+    def require_runnable(self, backend: str) -> None:
+        """Raises unless this machine has a device for one of our back ends, which runs code for its target."""
+        own_provider(backend)
+        if obstacle := open_backend(DRIVERS[backend], parse_options(self.options), self.threads, _ignore).obstacle:
+            raise BackendUnavailable(obstacle)
+
+    def _candidates(self, model: Model) -> tuple[Sequence[str], list[FallbackEvent]]:
+        return self.selection.names or default_backends(), []
+
+    def _for_compiled(self, model: Model, made_for: str) -> Engines:
+        names = () if self.selection.names == (FASTEST,) else self.selection.names
+        for name in names or (made_for,):
+            if identify(name) == identify(made_for):
+                return self.only(name)
+        raise BackendUnavailable(f"{model} was compiled for the back end {made_for}, not for {' or '.join(names)}")
+
+    def _open(
+        self, model: Model, backend: str, later: Sequence[str], strict: bool, log_level: int, timeline: Timeline | None
+    ) -> Runner:
+        if backend in DRIVERS:
+            self.require_runnable(backend)
+        settings, name = self.settings_for(backend, () if strict else later, log_level)
+        if backend not in DRIVERS:
+            settings.add_session_config_entry(RECORD_PLACEMENT, "1")
+        if backend == CPU:
+            runner = self._open_cpu(model, settings)
+            return replace(runner, plan=read_placement(runner.session, CPU))
+        if strict:
+            settings.add_session_config_entry(_NO_CPU_FALLBACK, "1")
+        try:
+            with observe(self.progress, timeline) as plan:
+                session = ort.InferenceSession(model.source, settings, enable_fallback=0)
+        except Exception as error:  # ONNX Runtime's exceptions share no base.
+            if strict and "fallback to CPU EP has been explicitly disabled" in str(error):
+                # ONNX Runtime names no node, and tells where another's provider left them only in a live session.
+                plan = plan if plan.declined else self._open(model, backend, (), False, FATAL, None).plan
+                raise BackendUnavailable(
+                    f"it declines {describe_declined(plan)}. To let the CPU provider run those, give a list of "
+                    f"back ends, such as {[backend, CPU]}"
+                ) from error
+            raise CompileError(one_line(error)) from error
+        return Runner(session, plan if backend in DRIVERS or plan != Plan() else read_placement(session, name), name)
+
+    def _add_provider(self, settings: ort.SessionOptions, backend: str, later: Sequence[str]) -> str:
+        if backend in DRIVERS:
+            # Our provider cannot read the session's own number of threads.
+            own_provider(backend).add_to(settings, {**self.options, "threads": str(self.threads)})
+        elif backend in VENDORS:
+            options = self.vendor(backend)
+            keys, device = options._provider_options(), getattr(options, "device_id", 0)
+            other_provider(backend).add_to(settings, keys, device)
+            if backend == "directml":  # It supports neither.
+                settings.enable_mem_pattern = False
+                settings.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
+            if backend == "tensorrt" and "cuda" in later and self.vendor("cuda").device_id == device:
+                self._add_provider(settings, "cuda", ())
+        elif backend != CPU:
+            provider = other_provider(backend)
+            provider.add_to(settings, dict(self.provider_options))
+            return provider.name if is_library(backend) else backend
+        return backend
+
+    @staticmethod
+    def _open_cpu(model: Model, settings: ort.SessionOptions) -> Runner:
+        try:
+            return Runner(ort.InferenceSession(model.source, settings, ["CPUExecutionProvider"], enable_fallback=0))
+        except Exception as error:
+            raise ModelError(f"cannot load {model}: {one_line(error)}") from error
+
+    def _settings(self, log_level: int) -> ort.SessionOptions:
+        settings = ort.SessionOptions()
+        settings.intra_op_num_threads = self.threads
+        settings.log_severity_level = log_level
+        for name, size in self.dims.items():
+            settings.add_free_dimension_override_by_name(name, size)
+        for key, value in self.config.items():
+            settings.add_session_config_entry(key, value)
+        return settings
+
+
+def select_engines(
+    backend: BackendLike | None, options: Mapping[str, object], progress: Progress = Engines.progress
+) -> Engines:
+    """Validates the back ends' names and the options, so that a mistake shows before a model is loaded."""
+    selection = parse_backend(backend)
+    given = {name.strip().lower(): value for name, value in options.items() if value is not None}
+    vendors = {name: kind.of(given.pop(name), name) for name, (_, kind) in VENDORS.items() if name in given}
+    custom = given.pop("provider_options", {})
+    if not isinstance(custom, Mapping):
+        raise OptionError(f"option 'provider_options' must be a mapping, not {type(custom).__name__}")
+    texts = {name: str(value) for name, value in given.items()}
+    threads = parse_options(texts).threads or usable_cores()
+    return Engines(selection, texts, threads, vendors, {str(k): str(v) for k, v in custom.items()}, progress=progress)
+
+
+def _ignore(warning: str) -> None:
+    """The session that follows gives the same warning."""
