@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ortkiln.session.comparison import Comparison, Tolerance, compare
+from ortkiln.session.engines import Engines
 from ortkiln.session.faults.divergence import Divergence, find_divergence
 from ortkiln.session.faults.excerpts import Excerpt, Workspace
 from ortkiln.session.faults.quantization import find_quantizers, nudged_outputs, split_into_stages
 from ortkiln.session.faults.trials import Trials
-from ortkiln.session.engines import Engines
 from ortkiln.session.model import Model
 from ortkiln.session.values import Values
 

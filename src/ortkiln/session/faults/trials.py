@@ -10,8 +10,8 @@ import onnx
 
 from ortkiln.errors import CompileError, InputError
 from ortkiln.session.comparison import Comparison, Tolerance, compare
-from ortkiln.session.faults.excerpts import Excerpt, Workspace, ancestors, declare, excerpt, untyped
 from ortkiln.session.engines import Engines
+from ortkiln.session.faults.excerpts import Excerpt, Workspace, ancestors, declare, excerpt, untyped
 from ortkiln.session.values import Values
 
 
