@@ -5,24 +5,45 @@ from __future__ import annotations
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ortkiln.dim_specs import DimSpec, parse_dim_specs
 from ortkiln.errors import OptionError
 from ortkiln.targets import find_target
 
 MAX_THREADS = 256
+RUNTIME_VARIABLE = "ONNXRUNTIME_EP_IREE_PY_RUNTIME"
+COMPILER_LIBRARY = {"win32": "IREECompiler.dll", "darwin": "libIREECompiler.dylib"}.get(
+    sys.platform, "libIREECompiler.so"
+)
+_COMPILER_VARIABLES = ("IREE_EP_COMPILER_LIB", "IREE_EP_COMPILER_LIB_DIR")
 # A week. Far larger timeouts overflow the operating system's timers.
 _MAX_TIMEOUT = 604_800
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+_Value = TypeVar("_Value")
+
+
+def read_runtime_variant() -> str | None:
+    """Which build of IREE's runtime the process is to load, if it says."""
+    return _from_environment(RUNTIME_VARIABLE, _parse_runtime_variant)
+
+
+def _from_environment(name: str, parse: Callable[[str], _Value]) -> _Value | None:
+    text = os.environ.get(name, "").strip()
+    return parse_named(name, parse, text) if text else None
+
+
+def _default_compiler_library() -> Path | None:
+    return next(filter(None, (_from_environment(name, _parse_compiler_library) for name in _COMPILER_VARIABLES)), None)
 
 
 def _default_cache_dir() -> Path:
-    if folder := os.environ.get("ORTKILN_CACHE_DIR", "").strip():
-        return parse_named("ORTKILN_CACHE_DIR", parse_folder, folder)  # type: ignore[no-any-return]
+    if folder := _from_environment("ORTKILN_CACHE_DIR", parse_folder):
+        return folder
     from platformdirs import user_cache_path
 
     return user_cache_path("ortkiln")
@@ -40,7 +61,7 @@ class Options:
     device_id: int | None = None  # among the devices of one driver; None is the device that the session chose
     opt_level: str = "O0"
     compile_timeout: float = 600  # seconds
-    compiler_lib_path: Path | None = None
+    compiler_lib_path: Path | None = field(default_factory=_default_compiler_library)  # None is the package's own
     extern_kernel_path: Path | None = None
     enable_inplace_outputs: bool = True
     load_compiled: bool = True
@@ -60,10 +81,10 @@ def parse_options(given: Mapping[str, object]) -> Options:
             raise OptionError(_describe_unknown(spelling))
         if value is not None:
             values[name] = parse_named(f"option {name!r}", _PARSERS[name], str(value).strip())
-    return Options(**values)
+    return Options(**{name: value for name, value in values.items() if value is not None})
 
 
-def parse_named(subject: str, parse: Callable[[str], Any], text: str) -> Any:
+def parse_named(subject: str, parse: Callable[[str], _Value], text: str) -> _Value:
     try:
         return parse(text)
     except ValueError as need:
@@ -119,9 +140,21 @@ def _parse_kernel_folder(text: str) -> Path | None:
 
 
 def _parse_compiler_library(text: str) -> Path | None:
-    if text and not os.path.exists(_path(text)):  # noqa: PTH110
-        raise ValueError("name IREE's compiler library, or the folder that holds it")
-    return _path(text) if text else None
+    if not text:
+        return None
+    path = _path(text) / COMPILER_LIBRARY if os.path.isdir(_path(text)) else _path(text)  # noqa: PTH112
+    if not os.path.isfile(path):  # noqa: PTH113
+        raise ValueError(
+            f"name IREE's compiler library, or a folder that holds {COMPILER_LIBRARY}. Search order: the provider or "
+            f"session option, {', '.join(_COMPILER_VARIABLES)}, the package iree-base-compiler"
+        )
+    return path
+
+
+def _parse_runtime_variant(text: str) -> str:
+    if text.lower() not in ("default", "tracy"):
+        raise ValueError("be default or tracy")
+    return text.lower()
 
 
 def parse_bytes(text: str) -> int:

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from helpers import assert_matches_reference, normal, parse
-from ortkiln.backends.iree import compiler
+from ortkiln.backends.iree import toolchain
 from ortkiln.targets import TARGETS
 
 
@@ -37,7 +37,7 @@ def test_the_key_covers_the_code_but_not_the_weights_or_threads(rng, tmp_path):
 
 SECOND_PROCESS = """
 import subprocess, sys, numpy as np, onnxruntime as ort, ortkiln
-subprocess.run = None
+subprocess.Popen = None
 ortkiln.register()
 options = ort.SessionOptions()
 options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
@@ -77,7 +77,7 @@ def test_a_cache_that_cannot_be_written_does_not_cost_the_run(rng, tmp_path):
     [("import os; os.abort()", "stopped with status"), ("import time; time.sleep(60)", "compile_timeout")],
 )
 def test_a_compiler_that_crashes_or_hangs_leaves_the_nodes_on_the_cpu(rng, tmp_path, monkeypatch, script, reason):
-    monkeypatch.setattr(compiler, "compiler_command", lambda: [sys.executable, "-c", script])
+    monkeypatch.setattr(toolchain, "command", lambda *_: [sys.executable, "-c", script])
     options = {"fallback": True, "cache_dir": tmp_path, "compile_timeout": 2}
 
     plan = assert_matches_reference(layer(rng), x=normal(rng, 4, 3), options=options)

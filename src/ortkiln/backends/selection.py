@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ortkiln.backends.interface import Backend
+from ortkiln.backends.iree.toolchain import check_library
 from ortkiln.errors import BackendUnavailable
 from ortkiln.options import Options
 
@@ -21,6 +22,7 @@ DRIVERS = {
 
 
 def open_backend(driver: str, options: Options, threads: int, warn: Callable[[str], None]) -> Backend:
+    check_library(options)
     if driver in CPU_DRIVERS:
         from ortkiln.backends.iree.cpu import CpuBackend
 

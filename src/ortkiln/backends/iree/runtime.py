@@ -12,11 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-# The extension module behind `iree.runtime`. That package imports ml_dtypes, which can take over a second.
-from iree._runtime.libs import _runtime as iree
-
 from ortkiln.backends.interface import Allocate, Code, RunFailure, SharedWeights
 from ortkiln.backends.iree.convention import CHECK_FAILED, STACK_BYTES
+from ortkiln.backends.iree.extension import iree
 from ortkiln.backends.iree.weights import load_weights
 from ortkiln.errors import InputError
 from ortkiln.graph.source import Array
@@ -30,7 +28,6 @@ _USAGE = int(iree.BufferUsage.DEFAULT) | int(iree.BufferUsage.MAPPING)
 _SPIN_MICROSECONDS = 200
 
 _flags_lock = threading.Lock()
-iree.disable_leak_checker()  # or sessions that are alive at exit print a long report
 
 
 @cache

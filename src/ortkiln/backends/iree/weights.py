@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from ortkiln.backends.interface import SharedWeights
+from ortkiln.backends.iree.extension import iree
 from ortkiln.graph import dims
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.evaluate import constant_value
@@ -32,6 +34,14 @@ def load_weights(weights: Sequence[Tensor], shared: SharedWeights) -> list[Array
         loaded[key][...] = value
     shared.update(loaded)
     return [shared[key] for key in keys]
+
+
+def write_parameters(weights: Sequence[Tensor], path: Path) -> None:
+    """An IREE parameter archive (IRPA), in which each weight is named by its position. None may be empty."""
+    index = iree.ParameterIndex()
+    for number, array in enumerate(load_weights(weights, {})):
+        index.add_buffer(str(number), array.reshape(-1).view(np.uint8) if array.size else b"\0")
+    index.create_archive_file(str(path))
 
 
 def _is_usable(array: Array) -> bool:
