@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache as remember
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ortkiln.artifacts.archive import Archive
 from ortkiln.artifacts.cache import Cache, make_key
@@ -34,34 +33,55 @@ class Job:
     target: str
     flags: Sequence[str]
     text: Callable[[], str]  # not called if the module is in the cache
+    standalone_text: Callable[[], str] | None = None  # the form for IREE's own tools, if they cannot run `text`
 
 
 def compile_module(job: Job, options: Options, warn: Callable[[str], None]) -> tuple[bytes, bool]:
     """The module, and whether it came from the cache."""
-    text = remember(job.text)
+    source = {
+        "graph": describe_structure(job.program.graph),
+        "outputs": repr((job.program.output_shapes, job.program.in_place)),
+        "profiled": repr(job.program.timeline is not None),
+    }
+    try:
+        module, cached = _find_or_compile(job, source, options, warn)
+    except CompileError:
+        if options.save_intermediates:
+            keep_files(warn, job.text())
+        raise
+    if options.save_intermediates or options.enable_ep_context_cache:
+        _keep(job, module, options, warn)
+    return module, cached
+
+
+def _find_or_compile(
+    job: Job, source: Mapping[str, str], options: Options, warn: Callable[[str], None]
+) -> tuple[bytes, bool]:
+    """`source` tells the job's text from every other."""
     key = make_key(
         {
-            "graph": describe_structure(job.program.graph),
-            "outputs": repr((job.program.output_shapes, job.program.in_place)),
+            **source,
             "target": job.target,
             "flags": repr(job.flags),
             "opt_level": options.opt_level,
-            "profiled": repr(job.program.timeline is not None),
             "compiler": compiler_identity(options),
         }
     )
-    try:
-        entry, cached = Cache(options, warn).read_or_make(
-            key, lambda: Archive(None, [run_compiler(text(), job.flags, options)])
-        )
-    except CompileError:
-        if options.save_intermediates:
-            keep_files(warn, text())
-        raise
-    module = bytes(entry.buffers[0])
-    if options.save_intermediates or options.enable_ep_context_cache:
-        keep_files(warn, text() if options.save_intermediates else None, module, job.weights)
-    return module, cached
+    entry, cached = Cache(options, warn).read_or_make(
+        key, lambda: Archive(None, [run_compiler(job.text(), job.flags, options)])
+    )
+    return bytes(entry.buffers[0]), cached
+
+
+def _keep(job: Job, module: bytes, options: Options, warn: Callable[[str], None]) -> None:
+    if job.standalone_text:
+        try:
+            text = job.standalone_text()
+            standalone = replace(job, text=lambda: text)
+            job, module = standalone, _find_or_compile(standalone, {"text": text}, options, warn)[0]
+        except CompileError as error:
+            warn(f"iree-run-module cannot run the files that ortkiln keeps next: {error}")
+    keep_files(warn, job.text() if options.save_intermediates else None, module, job.weights)
 
 
 def runtime_version() -> str:

@@ -7,9 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from iree._runtime.libs import _runtime as iree
-
 from ortkiln.backends.interface import Program
 from ortkiln.backends.iree.convention import STACK_BYTES
 from ortkiln.backends.iree.lower.commands import BUFFER, LIST
@@ -17,7 +14,7 @@ from ortkiln.backends.iree.lower.module import FLAGS, module_text
 from ortkiln.backends.iree.lower.schedule import Schedule
 from ortkiln.backends.iree.mlir import Code, Value
 from ortkiln.backends.iree.sizes import Sizes
-from ortkiln.backends.iree.weights import load_weights
+from ortkiln.backends.iree.weights import write_parameters
 from ortkiln.errors import CompileError
 from ortkiln.graph import dims
 from ortkiln.graph.core import BOOL, I32, I64, DType, Tensor
@@ -35,10 +32,7 @@ class Standalone:
     weights: Sequence[Tensor]
 
     def write_weights(self, path: Path) -> None:
-        index = iree.ParameterIndex()
-        for number, array in enumerate(load_weights(self.weights, {})):
-            index.add_buffer(str(number), array.reshape(-1).view(np.uint8) if array.size else b"\0")
-        index.create_archive_file(str(path))
+        write_parameters(self.weights, path)
 
     @staticmethod
     def run_flags(module: str, weights: str) -> list[str]:

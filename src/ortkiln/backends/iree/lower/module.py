@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
+from functools import partial
 
 from ortkiln.backends.interface import Code, Program
 from ortkiln.backends.iree.compiler import Job, compile_module
@@ -29,7 +31,9 @@ def compile_program(
 ) -> tuple[Code, bool]:
     """The code, and whether it came from the cache."""
     schedule = schedule_program(program, target, options)
-    job = Job(program, schedule.weights, target.name, FLAGS, lambda: module_text(program, schedule, target))
+    # A profiled program writes to a log that only a session provides.
+    standalone = partial(_standalone_text, program, schedule, target, options) if program.timeline is None else None
+    job = Job(program, schedule.weights, target.name, FLAGS, lambda: module_text(program, schedule, target), standalone)
     module, cached = compile_module(job, options, warn)
     return Code(module, schedule.weights, _layout(program, schedule)), cached
 
@@ -44,6 +48,12 @@ def module_text(program: Program, schedule: Schedule, target: Target) -> str:
     library = Library(target, schedule.stored)
     main = Host(program, schedule, library).text()
     return "\n".join([library.text(), RESERVE, main])
+
+
+def _standalone_text(program: Program, schedule: Schedule, target: Target, options: Options) -> str:
+    from ortkiln.backends.iree.standalone import make_standalone
+
+    return make_standalone(program, schedule, target, options.threads or os.cpu_count() or 1).text
 
 
 def _layout(program: Program, schedule: Schedule) -> dict[str, list[list[int]]]:
