@@ -15,6 +15,7 @@ from helpers import assert_same, cpu_session, normal, parse
 from ortkiln import OptionError
 from ortkiln.backends.iree import compiler, runtime, toolchain
 from ortkiln.backends.iree.extension import iree
+from ortkiln.backends.iree.standalone import Standalone
 from ortkiln.options import COMPILER_LIBRARY, Options, parse_options
 from ortkiln.planner.report import observe
 from provider.support import session_options
@@ -104,9 +105,19 @@ def test_files_are_kept_and_logged_on_a_cache_hit_too(open_session, kept, capfd,
     assert kept().keys() == suffixes
     log = capfd.readouterr().err
     assert all(str(path) in log and not path.stat().st_mode & 0o077 for path in kept().values())
-    assert "main" in iree.VmModule.copy_buffer(iree.VmInstance(), kept()[".vmfb"].read_bytes()).function_names
     (parameters := iree.ParameterIndex()).load(str(kept()[".irpa"]))
     assert [(name, bytes(entry.file_view)) for name, entry in parameters.items()] == [("0", BIAS.tobytes())]
+
+
+@pytest.mark.parametrize("open_session", ["provider option"], indirect=True)
+def test_iree_run_module_runs_the_kept_files(open_session, kept, tmp_path):
+    open_session(SHIFT, enable_ep_context_cache=1)
+    flags = Standalone.run_flags(kept()[".vmfb"], kept()[".irpa"])
+    tool = Path(sys.executable).with_name("iree-run-module")
+
+    subprocess.run([tool, *flags, "--input=2x100xf32=1", f"--output=@{tmp_path}/y.npy"], check=True)
+
+    assert_same([np.load(tmp_path / "y.npy")], [X + BIAS])
 
 
 def test_a_model_without_weights_keeps_an_empty_archive(open_session, kept):

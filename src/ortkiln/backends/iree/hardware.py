@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from iree._runtime.libs import _runtime as iree
 from numpy.typing import DTypeLike
 
 from ortkiln.backends.iree.discovery import GpuInfo as GpuInfo
 from ortkiln.backends.iree.discovery import find_gpu
 from ortkiln.backends.iree.discovery import list_gpus as list_gpus
+from ortkiln.backends.iree.extension import iree
 from ortkiln.errors import BackendUnavailable, InputError
 from ortkiln.graph.source import Array
 
