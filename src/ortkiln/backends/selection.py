@@ -27,4 +27,10 @@ def open_backend(driver: str, options: Options, threads: int, warn: Callable[[st
         from ortkiln.backends.iree.cpu import CpuBackend
 
         return CpuBackend(driver, options, threads, warn)
+    if driver == "mlx":
+        try:
+            from ortkiln.backends.mlx.backend import MlxBackend
+        except ImportError as error:
+            raise BackendUnavailable(f"MLX cannot be loaded ({error}); pip install 'ortkiln[mlx]'") from error
+        return MlxBackend(options)
     raise BackendUnavailable(f"there is no back end for the driver {driver!r}")

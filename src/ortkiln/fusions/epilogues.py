@@ -65,7 +65,6 @@ def _chain(
 def _fused(g: Graph, chain: Sequence[Tensor]) -> Tensor:
     start, *steps = chain
     extras = list(dict.fromkeys(arg for step in steps for arg in step.args if arg not in chain))
-    values = [start, *extras, *steps]
-    formula = Formula(tuple((step.op, step.dtype, tuple(map(values.index, step.args))) for step in steps))
+    formula = Formula.of([start, *extras], steps)
     g.origin, op = start.origin, "dense" if start.op == "contract" else start.op
     return g.node(op, [*start.args, *extras], start.shape, chain[-1].dtype, **{**start.attrs, "formula": formula})

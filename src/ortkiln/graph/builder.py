@@ -77,7 +77,7 @@ class Graph(Recorder):
         if op == "select" and (chosen := scalar_value(args[0])) is not None:
             return self.broadcast(args[1 if chosen else 2], shape)
         # Broadcasting after the arithmetic does it once for each distinct element.
-        args = [arg.args[0] if _repeats_statically(arg) else arg for arg in args]
+        args = [arg.args[0] if repeats_statically(arg) else arg for arg in args]
         narrow = [
             1 if all(axis < -arg.rank or arg.shape[axis] == 1 for arg in args) else shape[axis]
             for axis in range(-len(shape), 0)
@@ -315,7 +315,7 @@ def replaced(shape: Sequence[Dim], axis: int, size: Dim) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def _repeats_statically(x: Tensor) -> bool:
+def repeats_statically(x: Tensor) -> bool:
     return x.op == "broadcast" and all(own in (1, size) for own, size in zip(x.args[0].shape, x.shape, strict=True))
 
 

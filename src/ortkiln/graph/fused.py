@@ -7,8 +7,10 @@
 | `dense` | a, b, extras | `formula(contract(a, b))` |
 | `block_dense` | a, steps, scales, zeros, extras | `formula(a @ weights^T)`; see `block_dense` |
 | `attention` | q, k, v, extras | `softmax(formula(q @ k^T)) @ v`, its axes in `order`; `zero_nan` zeroes NaN weights |
+| `rotary` | x, starts, periods | Turns feature pair `i` of `x[b, h, t]` by `(starts[b] + t) / periods[i]` radians |
 
 The extras are the other operands of the formula, and broadcast against the value that it works on.
+`rotary` is made only for back ends that ask for it, so its portable form is the graph that it replaces.
 """
 
 from __future__ import annotations
@@ -29,6 +31,12 @@ class Formula:
 
     steps: tuple[tuple[str, DType, tuple[int, ...]], ...] = ()
 
+    @classmethod
+    def of(cls, operands: Sequence[Tensor], steps: Sequence[Tensor]) -> Formula:
+        """These elementwise nodes, in order. `operands` are the main value and the extras."""
+        values = [*operands, *steps]
+        return cls(tuple((step.op, step.dtype, tuple(map(values.index, step.args))) for step in steps))
+
     def run(self, main: T, extras: Sequence[T], step: Callable[[str, DType, Sequence[T]], T]) -> T:
         values = [main, *extras]
         for op, dtype, operands in self.steps:
@@ -45,7 +53,7 @@ class Formula:
         return Formula((("add", dtype, (0, extras + 1)), *steps))
 
 
-MAIN_OPERANDS = {"softmax": 1, "normalize": 1, "dense": 2, "block_dense": 4, "attention": 3}
+MAIN_OPERANDS = {"softmax": 1, "normalize": 1, "dense": 2, "block_dense": 4, "attention": 3, "rotary": 3}
 
 
 def has_fused_type(node: Tensor) -> bool:

@@ -1,0 +1,220 @@
+"""Turns a lowered graph into steps, once, so that a run does little but call MLX."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ortkiln.backends.interface import RunFailure
+from ortkiln.backends.mlx.device import Device, mlx_type, upload
+from ortkiln.backends.mlx.elementwise import formula_function
+from ortkiln.backends.mlx.operations import OPERATIONS, Sizes
+from ortkiln.backends.mlx.run import Routine, Run, Step
+from ortkiln.backends.timeline import KernelRun
+from ortkiln.errors import InputError
+from ortkiln.fusions.names import kernel_kind
+from ortkiln.graph import dims
+from ortkiln.graph.core import VIEWS, Block, Branch, Loop, Tensor
+from ortkiln.graph.dims import Atom, Dim, Shape
+
+_LONGEST_AXIS = 2**31 - 1
+_LAZY_ITERATIONS = 16  # a loop waits after so many, which bounds MLX's graph and lets Ctrl-C through
+
+
+class Assembler:
+    """Gives each tensor, symbol and shape a slot. Shapes are worked out by steps too, each once in a run."""
+
+    def __init__(self, device: Device, *, timed: bool) -> None:
+        self.values: list[Any] = []  # what the slots hold when a run starts
+        self.constants: dict[Tensor, int] = {}  # their slots, which the caller fills
+        self._device, self._timed, self._memory = device, timed, mx.get_memory_limit()
+        self._slots: dict[Tensor | Atom, int] = {}
+        self._known: ChainMap[Hashable, int] = ChainMap()  # the sizes that the enclosing blocks have worked out
+        self._steps: list[tuple[Step, Sequence[int]]] = []
+
+    def slot(self, item: Tensor | Atom) -> int:
+        if item not in self._slots:
+            self._slots[item] = self._new_slot()
+            if isinstance(item, Tensor) and item.is_constant:
+                self.constants[item] = self._slots[item]
+        return self._slots[item]
+
+    def routine(self, block: Block, *shapes: Shape) -> Routine:
+        """It gives the block's results, and then the values of `shapes`."""
+        outer = self._steps, self._known
+        self._steps, self._known = [], self._known.new_child()
+        nodes = [node for node in block.nodes if not node.is_constant]
+        dying = {*block.parameters, *nodes}.difference(block.results)
+        last_readers = {tensor: node for node in nodes for tensor in _reads(node)}
+        for node in nodes:
+            step = self._step(node)
+            released = [self.slot(x) for x in set(_reads(node)) if x in dying and last_readers[x] is node]
+            self._steps.append((step, released))
+        results = [*map(self.slot, block.results), *map(self._sizes, shapes)]
+        routine = Routine([self.slot(parameter) for parameter in block.parameters], self._steps, results)
+        self._steps, self._known = outer
+        return routine
+
+    def _new_slot(self, value: Any = None) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def _sizes(self, sizes: Shape) -> int:
+        if sizes not in self._known:
+            slot = self._known[sizes] = self._new_slot(sizes)
+            if symbols := sorted(dims.symbols_of(sizes)):
+                self._steps.append((_apply(dims.evaluator(symbols, sizes), list(map(self.slot, symbols)), slot), ()))
+        return self._known[sizes]
+
+    def _shape(self, node: Tensor) -> int:
+        """On a CPU, MLX crashes if it cannot allocate an array."""
+        slot, most = self._sizes(node.shape), self._memory // node.dtype.itemsize
+
+        def check(run: Run) -> None:
+            shape = run.values[slot]
+            if math.prod(shape) > most or max(shape, default=0) > _LONGEST_AXIS:
+                run.wait()
+                raise InputError(f"{node.origin}: a tensor of shape {list(shape)} is too large for MLX on this machine")
+
+        if (slot, most) not in self._known:
+            self._known[slot, most] = slot
+            self._steps.append((check, ()))
+        return slot
+
+    def _step(self, node: Tensor) -> Step:
+        match node.op:
+            case "check":
+                return self._check(node.attrs["check"].condition, node.attrs["check"].failure)
+            case "verify":
+                wrong, failure = self.slot(node.args[0]), node.attrs["failure"]
+                return lambda run: run.doubts.append((failure, mx.any(run.values[wrong])))
+            case "read":
+                return self._read(node)
+            case "if":
+                return self._branch(node, node.attrs["flow"])
+            case "loop":
+                return self._loop(node, node.attrs["flow"])
+            case "dims":
+                assert node.content is not None
+                return _apply(partial(_from_sizes, node), [self._sizes(tuple(node.content.flat))], self.slot(node))
+        step = self._compute(node)
+        return _time(step, node, self.slot(node)) if self._timed and node.op not in VIEWS | {"result"} else step
+
+    def _compute(self, node: Tensor) -> Step:
+        dtype, result, operands = mlx_type(node.dtype), self.slot(node), list(map(self.slot, node.args))
+        if node.op == "bitcast":
+            return _apply(lambda x: x.view(dtype), operands, result)
+        shape = self._shape(node)
+        if node.op == "formula":
+            return _apply(formula_function(node.attrs["formula"], compiled=self._device.compiles), operands, result)
+        dynamic = {name: self._sizes(value) for name, value in node.attrs.items() if _has_symbols(value)}
+        operation = partial(OPERATIONS[node.op], **node.attrs)
+
+        def step(run: Run) -> None:
+            values = run.values
+            if 0 in (sizes := values[shape]):
+                values[result] = mx.zeros(sizes, dtype)
+            else:
+                attributes = {name: values[slot] for name, slot in dynamic.items()}
+                values[result] = operation(sizes, *[values[slot] for slot in operands], **attributes)
+
+        return step
+
+    def _check(self, condition: Dim, failure: int) -> Step:
+        slot = self._sizes((condition,))
+
+        def step(run: Run) -> None:
+            if not run.values[slot][0]:
+                run.wait()  # An earlier failure may be the cause.
+                raise RunFailure(failure)
+
+        return step
+
+    def _read(self, node: Tensor) -> Step:
+        source, symbols = self.slot(node.args[0]), list(map(self.slot, node.attrs["symbols"]))
+
+        def step(run: Run) -> None:
+            run.wait(array := run.values[source])
+            run.assign(symbols, np.asarray(array).ravel().tolist())
+
+        return step
+
+    def _branch(self, node: Tensor, flow: Branch) -> Step:
+        condition, result = self._sizes((flow.condition,)), self.slot(node)
+        then, otherwise = map(self.routine, flow.bodies)
+        outer = [self.slot(size.outer) for size in flow.varying]
+
+        def step(run: Run) -> None:
+            run.values[result] = results = run.call(then if run.values[condition][0] else otherwise, ())
+            run.assign(outer, _varying_sizes(flow, results))
+
+        return step
+
+    def _loop(self, node: Tensor, flow: Loop) -> Step:
+        start, result, initial = self._sizes((flow.trips, flow.enter)), self.slot(node), list(map(self.slot, node.args))
+        body = self.routine(flow.bodies[0], (flow.proceed,))
+        inner = [self.slot(flow.index), *(self.slot(size.inner) for size in flow.varying if size.inner)]
+        outer = [self.slot(flow.count), *(self.slot(size.outer) for size in flow.varying)]
+
+        def step(run: Run) -> None:
+            (trips, proceed), carried = run.values[start], [run.values[slot] for slot in initial]
+            count, stacks = 0, list[list[mx.array]]([] for _ in body.results[len(initial) : -1])
+            while proceed and count < trips:
+                run.assign(inner, [count, *_varying_sizes(flow, carried)])
+                *results, (proceed,) = run.call(body, carried)
+                carried, count = results[: len(initial)], count + 1
+                for stack, value in zip(stacks, results[len(initial) :], strict=True):
+                    stack.append(value)
+                if count % _LAZY_ITERATIONS == 0:
+                    run.wait(*carried, *(value for stack in stacks for value in stack[-_LAZY_ITERATIONS:]))
+            run.assign(outer, [count, *_varying_sizes(flow, carried)])
+            run.values[result] = [*carried, *(mx.stack(stack) if stack else None for stack in stacks)]
+
+        return step
+
+
+def _apply(function: Callable[..., Any], operands: Sequence[int], result: int) -> Step:
+    def step(run: Run) -> None:
+        values = run.values
+        values[result] = function(*[values[slot] for slot in operands])
+
+    return step
+
+
+def _time(step: Step, node: Tensor, result: int) -> Step:
+    def timed(run: Run) -> None:
+        start = time.perf_counter_ns()
+        step(run)
+        run.wait(array := run.values[result])
+        ticks = time.perf_counter_ns() - start
+        run.kernels.append(KernelRun(node, node.origin, kernel_kind(node), array.shape, 0, 0, start, ticks))
+
+    return timed
+
+
+def _reads(node: Tensor) -> Iterator[Tensor]:
+    yield from node.args
+    for body in node.bodies:
+        yield from body.results
+        for inner in body.nodes:
+            yield from _reads(inner)
+
+
+def _has_symbols(attribute: object) -> bool:
+    return isinstance(attribute, tuple) and any(isinstance(item, dims.Poly) for item in attribute)
+
+
+def _varying_sizes(flow: Branch | Loop, values: Sequence[mx.array]) -> list[int]:
+    return [values[size.position].shape[size.axis] for size in flow.varying]
+
+
+def _from_sizes(node: Tensor, sizes: Sizes) -> mx.array:
+    wrapped = np.array([size % 2**64 for size in sizes], np.uint64)
+    return upload(wrapped.astype(node.dtype).reshape([dims.estimate(size) for size in node.shape]))

@@ -1,0 +1,1 @@
+"""Rewrites a fused graph into the operators of `operations.py`. Nothing here calls MLX."""

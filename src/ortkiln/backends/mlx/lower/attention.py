@@ -1,0 +1,104 @@
+"""`attention` as MLX's own, which takes a scale and a mask where ours takes any formula."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ortkiln.graph import dims
+from ortkiln.graph.builder import Graph, scalar_value
+from ortkiln.graph.core import BOOL, F32, DType, Tensor
+from ortkiln.graph.fused import extras_of
+
+_ABSORBING = -1e30  # adding a score to a number this low changes nothing
+
+
+class _Scores(NamedTuple):
+    """`q @ k^T * scale + bias` where `visible`, and minus infinity elsewhere."""
+
+    scale: float = 1.0
+    bias: Tensor | None = None
+    visible: Tensor | None = None
+
+
+def lower_attention(g: Graph, node: Tensor) -> Tensor | None:
+    def step(op: str, dtype: DType, args: Sequence[_Scores | Tensor | None]) -> _Scores | None:
+        return _follow(g, op, args)
+
+    start: _Scores | Tensor | None = _Scores()
+    scores = node.attrs["formula"].run(start, extras_of(node), step)
+    if scores is None:
+        return None
+    q, k, v = node.args[:3]
+    mask = _mask(g, scores)
+    y = _attend(g, q, k, v, mask, scores.scale)
+    # MLX's kernels differ in what they give a query that sees no key.
+    valid = g.constant(True) if mask is None else _sees_a_key(g, mask)
+    if node.attrs["zero_nan"]:  # Weights of zero still pass on a NaN in the values.
+        y = g.where(valid & g.equal(y, y), y, g.reduce("add", v * 0, [v.rank - 2]))
+    elif mask is not None:
+        y = g.where(valid | (g.tensor(k.shape[-2], F32) <= 0), y, math.nan)
+    return g.transpose(y, node.attrs["order"])
+
+
+def _follow(g: Graph, op: str, args: Sequence[_Scores | Tensor | None]) -> _Scores | None:
+    """The scores after one step of the formula, if they keep their form."""
+    match op, *args:
+        case ("mul", _Scores() as scores, Tensor() as other) | ("mul", Tensor() as other, _Scores() as scores):
+            return _scaled(scores, scalar_value(other))
+        case "div", _Scores() as scores, Tensor() as other:
+            return _scaled(scores, 1 / divisor if (divisor := scalar_value(other)) else None)
+        case ("add", _Scores() as scores, Tensor() as other) | ("add", Tensor() as other, _Scores() as scores):
+            return scores._replace(bias=other if scores.bias is None else scores.bias + other)
+        case "select", Tensor() as visible, _Scores() as scores, Tensor() as other:
+            return _hidden(g, scores, visible, scalar_value(other))
+        case "select", Tensor() as masked, Tensor() as other, _Scores() as scores:
+            return _hidden(g, scores, ~masked, scalar_value(other))
+    return None
+
+
+def _scaled(scores: _Scores, factor: float | None) -> _Scores | None:
+    if factor is None or not 0 < factor < math.inf:
+        return None
+    return scores._replace(scale=scores.scale * factor, bias=None if scores.bias is None else scores.bias * factor)
+
+
+def _hidden(g: Graph, scores: _Scores, visible: Tensor, value: float | None) -> _Scores | None:
+    if value == -math.inf:
+        return scores._replace(visible=visible if scores.visible is None else scores.visible & visible)
+    if value is None or not value <= _ABSORBING or scores.visible is not None:
+        return None
+    return scores._replace(bias=g.where(visible, g.constant(0, F32) if scores.bias is None else scores.bias, value))
+
+
+def _mask(g: Graph, scores: _Scores) -> Tensor | None:
+    if scores.bias is None:
+        return scores.visible
+    # A Metal kernel multiplies the mask by log2(e), which would turn the lowest float into minus infinity.
+    bias = g.where(scores.bias <= _ABSORBING, scores.bias * 0.5, scores.bias)
+    return bias if scores.visible is None else g.where(scores.visible, bias, -math.inf)
+
+
+def _sees_a_key(g: Graph, mask: Tensor) -> Tensor:
+    return g.reduce("max", mask if mask.dtype == BOOL else mask > -math.inf, range(mask.rank)[-1:])
+
+
+def _attend(g: Graph, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """MLX wants two leading axes, the batch and the heads, and lets neighbouring heads share keys and values."""
+    first_head = 1 if q.rank > 3 else 0
+
+    def two_leading(x: Tensor) -> Tensor:
+        return g.reshape(x, (dims.product(x.shape[:first_head]), dims.product(x.shape[first_head:-2]), *x.shape[-2:]))
+
+    if q.rank > 3 and all(x.op == "broadcast" and x.args[0].shape[-3] == 1 for x in (k, v)):
+        k, v = (g.broadcast(x.args[0], (*x.shape[:-3], 1, *x.shape[-2:])) for x in (k, v))
+    operands = [q, k, v]
+    if mask is not None:
+        mask = g.reshape(mask, (1,) * (q.rank - mask.rank) + mask.shape)
+        if dims.product(mask.shape[first_head:-2]) != 1:
+            mask = g.broadcast(mask, (*mask.shape[:first_head], *q.shape[first_head:-2], *mask.shape[-2:]))
+        operands.append(mask)
+    operands = [two_leading(x) for x in operands]
+    y = g.node("attend", operands, (*operands[0].shape[:-1], v.shape[-1]), F32, scale=scale)
+    return g.reshape(y, (*q.shape[:-1], v.shape[-1]))
