@@ -1,22 +1,46 @@
 cmake_minimum_required(VERSION 3.20)
 project(ortkiln LANGUAGES C)
 
-find_package(Python REQUIRED COMPONENTS Interpreter)
+file(STRINGS ../pyproject.toml version REGEX "^version = ")
+string(REGEX MATCH "\".*\"" quoted_version "${version}")
 
-add_library(_shim MODULE interpreter.c shim.c)
-set_target_properties(_shim PROPERTIES PREFIX "" C_STANDARD 11)
-target_compile_definitions(_shim PRIVATE KILN_VERSION="${SKBUILD_PROJECT_VERSION}")
-target_compile_options(_shim PRIVATE -Wall -Wextra -Wno-unused-parameter)
-target_link_libraries(_shim PRIVATE ${CMAKE_DL_LIBS})
+add_library(_shim MODULE environment.c interpreter.c shim.c $<IF:$<BOOL:${WIN32}>,system_windows.c,system_posix.c>)
+set_target_properties(_shim PROPERTIES PREFIX "" C_STANDARD 11 WINDOWS_EXPORT_ALL_SYMBOLS ON SKIP_BUILD_RPATH ON)
+target_compile_definitions(_shim PRIVATE KILN_VERSION=${quoted_version})
 
-set(bindings ${CMAKE_CURRENT_BINARY_DIR}/_bindings.py)
-add_custom_command(
-  OUTPUT ${bindings}
-  COMMAND Python::Interpreter write_bindings.py ${bindings} ort_abi.h shim.h
-  DEPENDS write_bindings.py ort_abi.h shim.h
-  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
-)
-add_custom_target(bindings ALL DEPENDS ${bindings})
+if(MSVC)
+  target_compile_definitions(_shim PRIVATE _CRT_SECURE_NO_WARNINGS)
+  target_compile_options(_shim PRIVATE /W3 /experimental:c11atomics)
+else()
+  target_compile_options(_shim PRIVATE -Wall -Wextra -Wno-unused-parameter)
+endif()
+
+if(WIN32)
+  set_target_properties(_shim PROPERTIES SUFFIX .pyd)  # so that Python's import system finds it
+elseif(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # glibc 2.34 moved these functions and gave them a new symbol version, which a library built there would require.
+  # Linked against a stand-in that has no versions, the shim takes them from the libdl of any glibc.
+  file(CONFIGURE OUTPUT dl.c CONTENT "void dladdr(void) {} void dlerror(void) {} void dlopen(void) {} void dlsym(void) {}")
+  add_library(dl_stand_in SHARED ${CMAKE_CURRENT_BINARY_DIR}/dl.c)
+  set_target_properties(dl_stand_in PROPERTIES OUTPUT_NAME dl SOVERSION 2 LIBRARY_OUTPUT_DIRECTORY link_only)
+  target_link_libraries(_shim PRIVATE dl_stand_in)
+  target_link_options(_shim PRIVATE LINKER:-Bsymbolic)  # Two copies in one process each keep to their own symbols.
+else()
+  target_link_libraries(_shim PRIVATE ${CMAKE_DL_LIBS})
+endif()
 
 install(TARGETS _shim DESTINATION ortkiln)
-install(FILES ${bindings} DESTINATION ortkiln)
+
+# The bindings are part of the Python package. The library alone builds without Python.
+if(SKBUILD)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  set(bindings ${CMAKE_CURRENT_BINARY_DIR}/_bindings.py)
+  add_custom_command(
+    OUTPUT ${bindings}
+    COMMAND Python::Interpreter write_bindings.py ${bindings} ort_abi.h shim.h
+    DEPENDS write_bindings.py ort_abi.h shim.h
+    WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
+  )
+  add_custom_target(bindings ALL DEPENDS ${bindings})
+  install(FILES ${bindings} DESTINATION ortkiln)
+endif()

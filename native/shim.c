@@ -217,12 +217,7 @@ static OrtEpFactory factory = {
 
 // Entry points
 
-static void* install_hooks(void) {
-  const char* problem = kiln_import_provider();
-  if (problem) return fail(problem);
-  if (!kiln_hooks.compute) return fail("this library is not the installed ortkiln's; use ortkiln.get_library_path()");
-  return NULL;
-}
+typedef void* CreateFactories(const char*, const OrtApiBase*, void*, void**, size_t, size_t*);
 
 void* CreateEpFactories(const char* name, const OrtApiBase* base, void* logger, void** factories, size_t capacity,
                         size_t* count) {
@@ -232,7 +227,10 @@ void* CreateEpFactories(const char* name, const OrtApiBase* base, void* logger, 
     return oldest->CreateStatus(ORT_FAIL, "ortkiln needs ONNX Runtime 1.24 or later");
   }
   kiln_ort_version = base->GetVersionString();
-  TRY(install_hooks());
+  void* installed_entry;
+  const char* problem = kiln_import_provider(&installed_entry);
+  if (problem) return fail(problem);
+  if (installed_entry) return ((CreateFactories*)installed_entry)(name, base, logger, factories, capacity, count);
   factories[0] = &factory;
   *count = 1;
   return NULL;
