@@ -11,9 +11,15 @@
 #define ORT_OP_ATTR_STRINGS 6
 #define ORT_OP_ATTR_TENSOR 8
 #define OrtHardwareDeviceType_CPU 0
+#define OrtHardwareDeviceType_GPU 1
 #define OrtEpDataLayout_NCHW 0
 #define ONNX_TYPE_TENSOR 1
 #define ONNX_TYPE_SEQUENCE 2
+#define OrtDeviceAllocator 0
+#define OrtDeviceMemoryType_DEFAULT 0
+#define OrtDeviceMemoryType_HOST_ACCESSIBLE 5
+#define OrtMemoryInfoDeviceType_CPU 0
+#define OrtMemoryInfoDeviceType_GPU 1
 
 typedef struct {
   void* (*GetApi)(uint32_t);
@@ -43,7 +49,10 @@ typedef struct {
   void (*ReleaseStatus)(void*);
   void* unused_94[2];
   void (*ReleaseValue)(void*);
-  void* unused_97[114];
+  void* unused_97[34];
+  void* (*CreateAllocator)(void*, void*, void**);
+  void (*ReleaseAllocator)(void*);
+  void* unused_133[78];
   void* (*CreateOpAttr)(const char*, void*, int, int, void**);
   void (*ReleaseOpAttr)(void*);
   void* unused_213[34];
@@ -61,12 +70,12 @@ typedef struct {
   void (*GetKeyValuePairs)(void*, const char***, const char***, size_t*);
   void* unused_299[1];
   void (*ReleaseKeyValuePairs)(void*);
-  void* unused_301[10];
-  void* (*HardwareDevice_Metadata)(void*);
-  void* unused_312[5];
+  void* unused_301[16];
   void* (*GetEpApi)(void);
   void* (*GetTensorSizeInBytes)(void*, size_t*);
-  void* unused_319[7];
+  void* unused_319[1];
+  void* (*CreateMemoryInfo_V2)(const char*, int, uint32_t, int32_t, int, size_t, int, void**);
+  void* unused_321[5];
   void* (*ValueInfo_GetInitializerValue)(void*, void**);
   void* unused_327[1];
   void* (*ValueInfo_IsRequiredGraphInput)(void*, bool*);
@@ -110,7 +119,9 @@ typedef struct {
   void* (*Node_GetEpName)(void*, const char**);
   void* unused_369[10];
   void* (*GetSessionOptionsConfigEntries)(void*, void**);
-  void* unused_380[10];
+  void* unused_380[6];
+  void* (*CopyTensors)(void*, void**, void**, void*, size_t);
+  void* unused_387[3];
   bool (*TensorTypeAndShape_HasShape)(void*);
   void* unused_391[23];
   void* (*GetTensorElementTypeAndShapeDataReference)(void*, int*, const int64_t**, size_t*);
@@ -120,7 +131,13 @@ typedef struct {
   void* (*CreateEpDevice)(void*, void*, void*, void*, void**);
   void* unused_1[1];
   void* (*EpGraphSupportInfo_AddNodesToFuse)(void*, void**, size_t, void*);
-  void* unused_3[13];
+  void* unused_3[2];
+  void* (*EpDevice_AddAllocatorInfo)(void*, void*);
+  void* unused_6[3];
+  int (*MemoryDevice_GetDeviceType)(void*);
+  int (*MemoryDevice_GetMemoryType)(void*);
+  uint32_t (*MemoryDevice_GetVendorId)(void*);
+  void* unused_12[4];
   void* (*CreateHardwareDevice)(int, uint32_t, uint32_t, const char*, void*, void**);
   void* unused_17[33];
 } OrtEpApi;
@@ -140,7 +157,9 @@ typedef struct {
   void (*ReleaseEp)(void*, void*);
   uint32_t (*GetVendorId)(void*);
   const char* (*GetVersion)(void*);
-  void* unused_8[3];
+  void* unused_8[1];
+  void* (*CreateAllocator)(void*, void*, void*, void**);
+  void (*ReleaseAllocator)(void*, void*);
   void* (*CreateDataTransfer)(void*, void**);
   bool (*IsStreamAware)(void*);
   void* unused_13[5];
@@ -155,7 +174,9 @@ typedef struct {
   void* (*GetPreferredDataLayout)(void*, int*);
   void* unused_6[2];
   void* (*OnRunStart)(void*, void*);
-  void* unused_9[6];
+  void* unused_9[1];
+  void* (*CreateAllocator)(void*, void*, void**);
+  void* unused_11[4];
 } OrtEp;
 
 typedef struct {
@@ -164,3 +185,24 @@ typedef struct {
   void* (*Compute)(void*, void*, void*);
   void (*ReleaseState)(void*, void*);
 } OrtNodeComputeInfo;
+
+typedef struct {
+  uint32_t version;
+  void* (*Alloc)(void*, size_t);
+  void (*Free)(void*, void*);
+  void* (*Info)(void*);
+  void* (*Reserve)(void*, size_t);
+  void* unused_5[2];
+} OrtAllocator;
+
+typedef struct {
+  uint32_t ort_version_supported;
+  void (*Release)(void*);
+  bool (*CanCopy)(void*, void*, void*);
+  void* (*CopyTensors)(void*, void**, void**, void**, size_t);
+} OrtDataTransferImpl;
+
+typedef struct {
+  uint32_t ort_version_supported;
+  bool drop_constant_initializers;
+} OrtNodeFusionOptions;

@@ -2,32 +2,22 @@
 // interpreter, and forwards the decisions to ortkiln.provider.
 
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "interpreter.h"
-#include "ort_abi.h"
-#include "shim.h"
+#include "common.h"
 
-#define TRY(call)                \
-  do {                           \
-    void* failure = (call);      \
-    if (failure) return failure; \
-  } while (0)
+// A kernel with more inputs describes them on the heap.
+#define STACK_INPUTS 128
 
-// Sessions can outlive the interpreter, and calling a hook then would crash. A hook that Ctrl-C cuts short runs again,
-// so that, as with the CPU provider, the caller gets KeyboardInterrupt and no other error. A second Ctrl-C gives up.
-#define CALL_HOOK(name, ...)                                                                            \
-  ({                                                                                                    \
-    void* status_ = kiln_python_is_running() ? kiln_hooks.name(__VA_ARGS__) : fail("Python has exited");\
-    is_interrupt(status_) ? defer_interrupt(kiln_hooks.name(__VA_ARGS__)) : status_;                    \
-  })
+typedef struct {
+  OrtEpFactory base;
+  char name[];
+} Factory;
 
 typedef struct {
   OrtEp base;
+  const char* name;
   bool layout_asked;
   bool interrupted;
   atomic_bool finished;
@@ -44,23 +34,21 @@ const OrtApi* kiln_api;
 const char* kiln_ort_version;
 KilnHooks kiln_hooks;
 
-static void* fail(const char* message) {
+void* kiln_fail(const char* message) {
   // With the code for provider failures, ONNX Runtime's Python API would move the session to the CPU for good.
   return kiln_api->CreateStatus(ORT_FAIL, message);
 }
 
-static bool is_interrupt(void* result) { return result == (void*)KILN_INTERRUPTED; }
-
 // An exception cannot cross ONNX Runtime, so have Python raise it again on the other side.
-static void* defer_interrupt(void* result) {
+void* kiln_defer_interrupt(void* result) {
   kiln_interrupt_python();
-  return is_interrupt(result) ? fail("interrupted") : result;
+  return result == (void*)KILN_INTERRUPTED ? kiln_fail("interrupted") : result;
 }
 
 // Tensors
 
 void* kiln_describe(void* value, KilnTensor* tensor) {
-  if (!value) return fail("a tensor is missing");
+  if (!value) return kiln_fail("a tensor is missing");
   TRY(kiln_api->GetTensorElementTypeAndShapeDataReference(value, &tensor->type, &tensor->shape, &tensor->rank));
   TRY(kiln_api->GetTensorSizeInBytes(value, &tensor->size));
   return kiln_api->GetTensorMutableData(value, (void**)&tensor->data);
@@ -77,7 +65,7 @@ void* kiln_allocate_output(KilnCall* call, size_t index, const int64_t* shape, s
 // ONNX Runtime does not say when partitioning ends. The first kernel state or, without kernels, the first run does.
 static void* finish(Provider* provider) {
   if (atomic_load(&provider->finished) || atomic_exchange(&provider->finished, true)) return NULL;
-  return CALL_HOOK(finish, (uintptr_t)provider);
+  RETURN_HOOK(finish, (uintptr_t)provider);
 }
 
 static void* create_state(void* self, void* context, void** state) {
@@ -87,16 +75,24 @@ static void* create_state(void* self, void* context, void** state) {
 
 static void release_state(void* self, void* state) {}
 
-static void* compute(void* self, void* state, void* context) {
-  Kernel* kernel = self;
-  KilnTensor inputs[kernel->input_count + 1];  // An array must not be empty.
+static void* run_kernel(Kernel* kernel, void* context, KilnTensor* inputs) {
   KilnCall call = {.context = context, .inputs = inputs};
   for (size_t i = 0; i < kernel->input_count; i++) {
     void* value;
     TRY(kiln_api->KernelContext_GetInput(context, kernel->inputs[i], &value));
     TRY(kiln_describe(value, &inputs[i]));
   }
-  return CALL_HOOK(compute, (uintptr_t)kernel, &call);
+  RETURN_HOOK(compute, (uintptr_t)kernel, &call);
+}
+
+static void* compute(void* self, void* state, void* context) {
+  Kernel* kernel = self;
+  KilnTensor few[STACK_INPUTS];
+  if (kernel->input_count <= STACK_INPUTS) return run_kernel(kernel, context, few);
+  KilnTensor* many = malloc(kernel->input_count * sizeof(KilnTensor));
+  void* status = many ? run_kernel(kernel, context, many) : kiln_fail("out of memory");
+  free(many);
+  return status;
 }
 
 void* kiln_create_kernel(uintptr_t provider, const size_t* inputs, size_t input_count) {
@@ -120,7 +116,7 @@ static void release_kernels(void* self, void** kernels, size_t count) {
 
 // The provider of one session
 
-static const char* get_name(void* self) { return "IREE"; }
+static const char* get_provider_name(void* self) { return ((Provider*)self)->name; }
 
 static void* get_layout(void* self, int* layout) {
   ((Provider*)self)->layout_asked = true;
@@ -132,19 +128,19 @@ static void* get_capability(void* self, void* graph, void* support) {
   Provider* provider = self;
   if (provider->interrupted || !kiln_python_is_running()) return NULL;
   void* result = kiln_hooks.claim((uintptr_t)provider, graph, support, provider->layout_asked);
-  if (!is_interrupt(result)) return result;
+  if (result != (void*)KILN_INTERRUPTED) return result;
   // Compiling is too slow to start again. Claim nothing more, so that the interrupt soon reaches the caller.
   provider->interrupted = provider->finished = true;
-  return defer_interrupt(NULL);
+  return kiln_defer_interrupt(NULL);
 }
 
 static void* compile(void* self, void** graphs, void** fused_nodes, size_t count, void** kernels, void** contexts) {
   memset(kernels, 0, count * sizeof(void*));
   void* status = NULL;
   for (size_t i = 0; i < count && !status; i++) {
-    status = CALL_HOOK(compile, (uintptr_t)self, graphs[i], fused_nodes[i], &kernels[i]);
+    CALL_HOOK(status, compile, (uintptr_t)self, graphs[i], fused_nodes[i], &kernels[i]);
   }
-  if (count && !status) status = CALL_HOOK(export_contexts, (uintptr_t)self, graphs[0], fused_nodes, count, contexts);
+  if (count && !status) CALL_HOOK(status, export_contexts, (uintptr_t)self, graphs[0], fused_nodes, count, contexts);
   if (status) {
     release_kernels(self, kernels, count);
     memset(kernels, 0, count * sizeof(void*));
@@ -155,25 +151,27 @@ static void* compile(void* self, void** graphs, void** fused_nodes, size_t count
 static void* start_run(void* self, void* run_options) { return finish(self); }
 
 static void release_provider(void* factory, void* provider) {
-  void* status = kiln_python_is_running() ? CALL_HOOK(release_provider, (uintptr_t)provider) : NULL;
-  if (status) kiln_api->ReleaseStatus(status);
+  NOTIFY_HOOK(release_provider, (uintptr_t)provider);
   free(provider);
 }
 
 static void* create_provider(void* factory, void** devices, void** metadata, size_t device_count, void* options,
                              void* logger, void** result) {
   Provider* provider = calloc(1, sizeof(Provider));
-  if (!provider) return fail("out of memory");
+  if (!provider) return kiln_fail("out of memory");
   provider->base = (OrtEp){
       .ort_version_supported = ORT_API_VERSION,
-      .GetName = get_name,
+      .GetName = get_provider_name,
       .GetPreferredDataLayout = get_layout,
       .GetCapability = get_capability,
       .Compile = compile,
       .ReleaseNodeComputeInfos = release_kernels,
       .OnRunStart = start_run,
+      .CreateAllocator = kiln_create_session_allocator,
   };
-  void* status = CALL_HOOK(create_provider, (uintptr_t)provider, devices[0], options, logger);
+  provider->name = ((Factory*)factory)->name;
+  void* status;
+  CALL_HOOK(status, create_provider, (uintptr_t)provider, provider->name, devices[0], options, logger);
   if (status) {
     release_provider(factory, provider);
     return status;
@@ -184,43 +182,50 @@ static void* create_provider(void* factory, void** devices, void** metadata, siz
 
 // The factory. ONNX Runtime calls some optional slots without checking them for NULL.
 
+static const char* get_factory_name(void* self) { return ((Factory*)self)->name; }
+
+static const char* get_vendor(void* self) { return "IREE"; }
+
 static const char* get_version(void* self) { return KILN_VERSION; }
 
 static uint32_t get_vendor_id(void* self) { return KILN_VENDOR_ID; }
 
 static bool is_stream_aware(void* self) { return false; }
 
-static void* create_data_transfer(void* self, void** transfer) {
-  *transfer = NULL;
-  return NULL;
-}
-
 static void* list_devices(void* self, void** hardware, size_t hardware_count, void** devices, size_t capacity,
                           size_t* count) {
   *count = capacity;
-  return CALL_HOOK(list_devices, self, devices, count);
+  RETURN_HOOK(list_devices, self, get_factory_name(self), devices, count);
 }
 
-// Static, because a session can outlive the registration and still calls ReleaseEp through it.
-static OrtEpFactory factory = {
-    .ort_version_supported = ORT_API_VERSION,
-    .GetName = get_name,
-    .GetVendor = get_name,
-    .GetVendorId = get_vendor_id,
-    .GetVersion = get_version,
-    .GetSupportedDevices = list_devices,
-    .CreateEp = create_provider,
-    .ReleaseEp = release_provider,
-    .CreateDataTransfer = create_data_transfer,
-    .IsStreamAware = is_stream_aware,
-};
+void* kiln_create_factory(const char* name) {
+  size_t size = strlen(name) + 1;
+  Factory* factory = malloc(sizeof(Factory) + size);
+  if (!factory) return NULL;
+  factory->base = (OrtEpFactory){
+      .ort_version_supported = ORT_API_VERSION,
+      .GetName = get_factory_name,
+      .GetVendor = get_vendor,
+      .GetVendorId = get_vendor_id,
+      .GetVersion = get_version,
+      .GetSupportedDevices = list_devices,
+      .CreateEp = create_provider,
+      .ReleaseEp = release_provider,
+      .CreateAllocator = kiln_create_shared_allocator,
+      .ReleaseAllocator = kiln_release_allocator,
+      .CreateDataTransfer = kiln_create_data_transfer,
+      .IsStreamAware = is_stream_aware,
+  };
+  memcpy(factory->name, name, size);
+  return factory;
+}
 
 // Entry points
 
 typedef void* CreateFactories(const char*, const OrtApiBase*, void*, void**, size_t, size_t*);
 
-void* CreateEpFactories(const char* name, const OrtApiBase* base, void* logger, void** factories, size_t capacity,
-                        size_t* count) {
+KILN_EXPORT void* CreateEpFactories(const char* name, const OrtApiBase* base, void* logger, void** factories,
+                                    size_t capacity, size_t* count) {
   kiln_api = base->GetApi(ORT_API_VERSION);
   if (!kiln_api) {
     const OrtApi* oldest = base->GetApi(1);
@@ -229,11 +234,10 @@ void* CreateEpFactories(const char* name, const OrtApiBase* base, void* logger, 
   kiln_ort_version = base->GetVersionString();
   void* installed_entry;
   const char* problem = kiln_import_provider(&installed_entry);
-  if (problem) return fail(problem);
+  if (problem) return kiln_fail(problem);
   if (installed_entry) return ((CreateFactories*)installed_entry)(name, base, logger, factories, capacity, count);
-  factories[0] = &factory;
-  *count = 1;
-  return NULL;
+  *count = capacity;
+  RETURN_HOOK(list_factories, name, factories, count);
 }
 
-void* ReleaseEpFactory(void* factory) { return NULL; }
+KILN_EXPORT void* ReleaseEpFactory(void* factory) { return NULL; }

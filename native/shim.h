@@ -1,4 +1,5 @@
-// What the shim and ortkiln.provider share. cffi reads this file too, so it has no includes or guards.
+// What the shim and ortkiln.provider share. cffi reads this file too, so it has no includes or guards,
+// and no macro but KILN_EXPORT.
 
 #define KILN_VENDOR_ID 0x1EEE
 
@@ -21,26 +22,35 @@ typedef struct {
   KilnTensor result;  // of the latest kiln_allocate_output
 } KilnCall;
 
-// The provider's Python side. `provider` and `kernel` are addresses, which Python uses as keys. Every hook must be
-// safe to call again after an interrupt.
+// The provider's Python side. `provider`, `kernel` and `allocator` are addresses, which Python uses as keys. Every
+// hook must be safe to call again after an interrupt.
 typedef struct {
-  void* (*list_devices)(void* factory, void** devices, size_t* count);
-  void* (*create_provider)(uintptr_t provider, void* device, void* session_options, void* logger);
+  void* (*list_factories)(const char* registration_name, void** factories, size_t* count);
+  void* (*list_devices)(void* factory, const char* name, void** devices, size_t* count);
+  void* (*create_provider)(uintptr_t provider, const char* name, void* device, void* session_options, void* logger);
   void* (*claim)(uintptr_t provider, void* graph, void* support, bool layout_asked);
   void* (*compile)(uintptr_t provider, void* graph, void* fused_node, void** kernel);
   void* (*export_contexts)(uintptr_t provider, void* graph, void** fused_nodes, size_t count, void** contexts);
   void* (*finish)(uintptr_t provider);
   void* (*compute)(uintptr_t kernel, KilnCall* call);
   void* (*release_provider)(uintptr_t provider);
+  void* (*find_allocator)(uintptr_t provider, void* memory_info, void** allocator);  // provider 0 stands for none
+  void* (*allocate)(uintptr_t allocator, size_t size, uintptr_t* address);
+  void* (*release)(uintptr_t address);
+  void* (*copy)(uintptr_t source, uintptr_t target, size_t size);
 } KilnHooks;
 
-extern const OrtApi* kiln_api;
-extern const char* kiln_ort_version;
-extern KilnHooks kiln_hooks;
+KILN_EXPORT extern const OrtApi* kiln_api;
+KILN_EXPORT extern const char* kiln_ort_version;
+KILN_EXPORT extern KilnHooks kiln_hooks;
 
 // Returns a kernel whose calls gather the given inputs of its node, or NULL without memory. ONNX Runtime releases it.
-void* kiln_create_kernel(uintptr_t provider, const size_t* inputs, size_t input_count);
+KILN_EXPORT void* kiln_create_kernel(uintptr_t provider, const size_t* inputs, size_t input_count);
+
+// These return NULL without memory. Nothing frees their results, which sessions use even after unregistering.
+KILN_EXPORT void* kiln_create_factory(const char* name);
+KILN_EXPORT void* kiln_create_allocator(void* memory_info);
 
 // These return an OrtStatus.
-void* kiln_describe(void* value, KilnTensor* tensor);
-void* kiln_allocate_output(KilnCall* call, size_t index, const int64_t* shape, size_t rank);
+KILN_EXPORT void* kiln_describe(void* value, KilnTensor* tensor);
+KILN_EXPORT void* kiln_allocate_output(KilnCall* call, size_t index, const int64_t* shape, size_t rank);

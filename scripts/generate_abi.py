@@ -16,8 +16,14 @@ from pathlib import Path
 from pycparser import CParser, c_ast
 
 ROOT = Path(__file__).resolve().parent.parent
-TABLES = ("OrtApiBase", "OrtApi", "OrtEpApi", "OrtModelEditorApi", "OrtEpFactory", "OrtEp", "OrtNodeComputeInfo")
-ENUMS = ("OrtErrorCode", "OrtLoggingLevel", "OrtOpAttrType", "OrtHardwareDeviceType", "OrtEpDataLayout", "ONNXType")
+TABLES = (
+    *("OrtApiBase", "OrtApi", "OrtEpApi", "OrtModelEditorApi", "OrtEpFactory", "OrtEp", "OrtNodeComputeInfo"),
+    *("OrtAllocator", "OrtDataTransferImpl", "OrtNodeFusionOptions"),
+)
+ENUMS = (
+    *("OrtErrorCode", "OrtLoggingLevel", "OrtOpAttrType", "OrtHardwareDeviceType", "OrtEpDataLayout", "ONNXType"),
+    *("OrtAllocatorType", "OrtDeviceMemoryType", "OrtMemoryInfoDeviceType"),
+)
 CONSTANT_PREFIXES = ("ORT_", "Ort", "ONNX_")
 SCALARS = ("bool", "size_t", *(f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 C_HEADERS = ("stdbool.h", "stdint.h", "stdlib.h", "string.h")
@@ -87,6 +93,8 @@ def constants(enum: c_ast.Enum, used: set[str]) -> Iterator[str]:
                 value += 1
             case c_ast.ID():
                 value = values[item.value.name]
+            case c_ast.UnaryOp(op="-"):
+                value = -int(item.value.expr.value, 0)
             case _:
                 value = int(item.value.value, 0)
         values[item.name] = value

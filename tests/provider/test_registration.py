@@ -13,7 +13,7 @@ def test_devices_name_their_driver_and_vendor():
 
     devices = [device.device for device in ort.get_ep_devices() if device.ep_name == ortkiln.get_ep_name()]
 
-    assert [device.metadata["iree.driver"] for device in devices] == ["local-task", "local-sync"]
+    assert [device.metadata["iree.driver"] for device in devices[:2]] == ["local-task", "local-sync"]
     assert {(device.vendor, device.vendor_id) for device in devices} == {("IREE", 0x1EEE)}
     assert ortkiln.get_ep_names() == ["IREE"]
 

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
+import numpy as np
 import onnxruntime as ort
 
 from ortkiln.errors import InputError, ModelError
 from ortkiln.graph.source import Array, SourceGraph, TensorData
+
+if TYPE_CHECKING:
+    from ortkiln.backends.iree.hardware import DeviceArray
 
 _LOG_FATAL_ONLY = 4
 
@@ -34,8 +39,9 @@ class CpuRunner:
 
     def run(self, inputs: Sequence[TensorData], allocate: Callable[[int, tuple[int, ...]], Array]) -> None:
         binding = self._session.io_binding()
-        for name, tensor in zip(self._inputs, inputs, strict=True):
-            binding.bind_input(name, "cpu", 0, int(tensor.type), tensor.shape, tensor.array.ctypes.data)
+        arrays = [_on_host(tensor.array) for tensor in inputs]
+        for name, tensor, array in zip(self._inputs, inputs, arrays, strict=True):
+            binding.bind_input(name, "cpu", 0, int(tensor.type), tensor.shape, array.ctypes.data)
         for name in self._outputs:
             binding.bind_output(name)
         try:
@@ -45,4 +51,15 @@ class CpuRunner:
         for index, value in enumerate(binding.get_outputs()):
             output = allocate(index, tuple(value.shape()))
             if output.size:
-                ctypes.memmove(output.ctypes.data, value.data_ptr(), output.nbytes)
+                _fill(output, np.ctypeslib.as_array((ctypes.c_uint8 * output.nbytes).from_address(value.data_ptr())))
+
+
+def _on_host(array: Array | DeviceArray) -> Array:
+    return array if isinstance(array, np.ndarray) else array.to_host()
+
+
+def _fill(output: Array | DeviceArray, data: Array) -> None:
+    if isinstance(output, np.ndarray):
+        output.reshape(-1).view(np.uint8)[:] = data
+    else:
+        output.gpu.upload(data, output)

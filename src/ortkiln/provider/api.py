@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from ortkiln._bindings import ffi as ffi
@@ -13,10 +15,12 @@ from ortkiln.provider.registration import get_library_path
 Pointer: TypeAlias = Any  # a cffi pointer
 Function: TypeAlias = Callable[..., Pointer]  # a C function that returns an OrtStatus
 
-# Sessions call into the shim even after it is unregistered, so it must never be unloaded.
-shim = ffi.dlopen(get_library_path(), os.RTLD_NOW | os.RTLD_NODELETE)
+# Sessions call into the shim even after it is unregistered. Unlike cffi, ctypes never unloads a library.
+ctypes.CDLL(get_library_path())
+shim = ffi.dlopen(get_library_path())
 api = shim.kiln_api
 ep_api = ffi.cast("OrtEpApi*", api.GetEpApi())
+_LOG_FILE = "ortkiln\0".encode("utf-16-le" if os.name == "nt" else "ascii")  # a path, which is wide on Windows
 
 
 class ApiError(Error):
@@ -67,8 +71,24 @@ def read_pairs(pairs: Pointer) -> dict[str, str]:
     return {decode(keys[0][i]): decode(values[0][i]) for i in range(count[0])}
 
 
+@contextmanager
+def make_pairs(contents: Mapping[str, str]) -> Iterator[Pointer]:
+    pairs = ffi.new("void**")
+    api.CreateKeyValuePairs(pairs)
+    try:
+        for key, value in contents.items():
+            api.AddKeyValuePair(pairs[0], encode(key), encode(value))
+        yield pairs[0]
+    finally:
+        api.ReleaseKeyValuePairs(pairs[0])
+
+
+def address_of(pointer: Pointer) -> int:
+    return int(ffi.cast("uintptr_t", pointer))
+
+
 def log_warning(logger: Pointer, message: str) -> None:
-    check(api.Logger_LogMessage(logger, shim.ORT_LOGGING_LEVEL_WARNING, encode(message), b"ortkiln", 0, b"IREE"))
+    check(api.Logger_LogMessage(logger, shim.ORT_LOGGING_LEVEL_WARNING, encode(message), _LOG_FILE, 0, b"IREE"))
 
 
 def ort_release() -> tuple[int, int]:

@@ -1,32 +1,92 @@
-"""The devices that the provider offers."""
+"""The factories and devices that ONNX Runtime knows us by. None is released, as sessions outlive the registration."""
 
 from __future__ import annotations
 
 from functools import cache
 
-from ortkiln.provider.api import Pointer, api, ep_api, ffi, get, read_pairs, shim
+from ortkiln.backends.iree.discovery import all_gpus
+from ortkiln.errors import BackendUnavailable
+from ortkiln.provider.api import Pointer, address_of, api, check, encode, ep_api, ffi, get, make_pairs, shim
+from ortkiln.provider.memory import Home
+from ortkiln.provider.ranking import Offered, rank_devices
+from ortkiln.provider.registration import MLX_NAME
 
-# `providers=["IREE"]` takes the first.
-DRIVERS = ("local-task", "local-sync")
-_DRIVER_KEY = "iree.driver"
+# Programs written for onnxruntime-ep-iree make "gpu" tensors on CPU devices too. A device that has an allocator gets
+# its inputs and outputs copied at each run, so those allocators belong to devices of another factory.
+_MEMORY_NAME = "ortkiln.memory"
+
+_offered: dict[int, Offered] = {}  # by the address of an OrtHardwareDevice
+_homes: dict[int, Home] = {}  # by the address of an OrtMemoryInfo
 
 
-def create_device(factory: Pointer, driver: str) -> Pointer:
-    """A new OrtEpDevice. It names no allocator, so its tensors stay in host memory."""
-    return get("void*", ep_api.CreateEpDevice, factory, _hardware(driver), ffi.NULL, ffi.NULL)
+def find_factories(name: str) -> list[Pointer]:
+    """The provider takes the name under which its library is registered."""
+    return [_factory(name)] if is_mlx(name) else [_factory(name), _factory(_MEMORY_NAME)]
 
 
-def read_driver(hardware: Pointer) -> str:
-    return read_pairs(api.HardwareDevice_Metadata(hardware))[_DRIVER_KEY]
+def is_mlx(name: str) -> bool:
+    return name.lower() == MLX_NAME.lower()
 
 
-@cache  # Never released, as sessions can outlive the registration.
-def _hardware(driver: str) -> Pointer:
-    metadata = ffi.new("void**")
-    api.CreateKeyValuePairs(metadata)
-    try:
-        api.AddKeyValuePair(metadata[0], _DRIVER_KEY.encode(), driver.encode())
-        identity = (shim.OrtHardwareDeviceType_CPU, shim.KILN_VENDOR_ID, DRIVERS.index(driver), b"IREE")
-        return get("void*", ep_api.CreateHardwareDevice, *identity, metadata[0])
-    finally:
-        api.ReleaseKeyValuePairs(metadata[0])
+def create_devices(factory: Pointer, name: str, capacity: int) -> list[Pointer]:
+    """New OrtEpDevices. The tensors of one without an allocator stay in host memory."""
+    if name == _MEMORY_NAME:
+        numbers = range(len(rank_devices([], capacity)))
+        return [_create_device(factory, _hardware(number, None), {}, _memory_info(number, None)) for number in numbers]
+    devices = []
+    for number, device in enumerate([Offered("mlx")] if is_mlx(name) else rank_devices(all_gpus(), capacity)):
+        memory_info = device.gpu and _memory_info(number, (device.driver, device.gpu.index))
+        options = {"device_id": str(device.device_id)}
+        devices.append(_create_device(factory, _hardware(number, device), options, memory_info))
+    return devices
+
+
+def read_device(hardware: Pointer) -> Offered:
+    if device := _offered.get(address_of(hardware)):
+        return device
+    raise BackendUnavailable(f"the devices of {_MEMORY_NAME} only hold tensors; choose one that has an 'iree.driver'")
+
+
+def home_of(memory_info: Pointer) -> Home:
+    return _homes[address_of(memory_info)]
+
+
+def _create_device(factory: Pointer, hardware: Pointer, options: dict[str, str], memory_info: Pointer) -> Pointer:
+    with make_pairs(options) as defaults:
+        device = get("void*", ep_api.CreateEpDevice, factory, hardware, ffi.NULL, defaults)
+    if memory_info:
+        check(ep_api.EpDevice_AddAllocatorInfo(device, memory_info))
+    return device
+
+
+@cache
+def _factory(name: str) -> Pointer:
+    if not (factory := shim.kiln_create_factory(encode(name))):
+        raise MemoryError
+    return factory
+
+
+@cache
+def _hardware(number: int, device: Offered | None) -> Pointer:
+    kind = shim.OrtHardwareDeviceType_GPU if device and device.gpu else shim.OrtHardwareDeviceType_CPU
+    identity = (shim.KILN_VENDOR_ID, number, b"IREE") if device else (0, number, b"ortkiln")
+    with make_pairs(_metadata(number, device) if device else {}) as metadata:
+        hardware = get("void*", ep_api.CreateHardwareDevice, kind, *identity, metadata)
+    if device:
+        _offered[address_of(hardware)] = device
+    return hardware
+
+
+def _metadata(number: int, device: Offered) -> dict[str, str]:
+    metadata = {"iree.driver": device.driver, "iree.device_path": "", "iree.device_id": str(number)}
+    if gpu := device.gpu:
+        metadata |= {"iree.device_path": gpu.path, "Description": gpu.name}  # the latter as ONNX Runtime's own have it
+    return metadata
+
+
+@cache
+def _memory_info(number: int, home: Home) -> Pointer:
+    device = shim.OrtMemoryInfoDeviceType_GPU, shim.KILN_VENDOR_ID, number, shim.OrtDeviceMemoryType_DEFAULT
+    memory_info = get("void*", api.CreateMemoryInfo_V2, b"IREE", *device, 0, shim.OrtDeviceAllocator)
+    _homes[address_of(memory_info)] = home
+    return memory_info

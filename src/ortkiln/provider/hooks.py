@@ -9,32 +9,40 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from ortkiln.errors import Error
-from ortkiln.provider.api import Pointer, api, encode, ffi, shim
-from ortkiln.provider.devices import DRIVERS, create_device, read_driver
+from ortkiln.provider import devices, memory
+from ortkiln.provider.api import Pointer, address_of, api, decode, encode, ffi, shim
 
 if TYPE_CHECKING:
     from ortkiln.provider.kernel import Kernel
     from ortkiln.provider.provider import Provider
 
-# Both by the address of their struct in the shim. A provider owns its kernels.
+# All by the address of a struct in the shim. A provider owns its kernels.
 _providers: dict[int, Provider] = {}
+_homes: dict[int, memory.Home] = {}  # of each provider's tensors
 _kernels: WeakValueDictionary[int, Kernel] = WeakValueDictionary()
 
 
-def list_devices(factory: Pointer, devices: Pointer, count: Pointer) -> None:
-    count[0] = min(count[0], len(DRIVERS))
-    for index in range(count[0]):
-        devices[index] = create_device(factory, DRIVERS[index])
+def list_factories(registration_name: Pointer, factories: Pointer, count: Pointer) -> None:
+    found = devices.find_factories(decode(registration_name))[: count[0]]
+    factories[0 : len(found)], count[0] = found, len(found)
 
 
-def create_provider(provider: int, device: Pointer, session_options: Pointer, logger: Pointer) -> None:
+def list_devices(factory: Pointer, name: Pointer, result: Pointer, count: Pointer) -> None:
+    found = devices.create_devices(factory, decode(name), count[0])
+    result[0 : len(found)], count[0] = found, len(found)
+
+
+def create_provider(provider: int, name: Pointer, hardware: Pointer, session_options: Pointer, logger: Pointer) -> None:
     # These import the planner, which a process that only registers the provider does not need.
     from ortkiln.provider.contexts import Contexts
     from ortkiln.provider.provider import Provider
     from ortkiln.provider.settings import read_entries, read_settings
 
-    entries = read_entries(session_options)
-    _providers[provider] = Provider(read_settings(read_driver(device), entries, logger), Contexts(entries))
+    device = devices.read_device(hardware)
+    entries = read_entries(session_options, decode(name), device)
+    settings = read_settings(device, entries, logger)
+    _providers[provider] = Provider(settings, Contexts(entries))
+    _homes[provider] = memory.find_home(settings.driver, settings.options.device_id)
 
 
 def claim(provider: int, graph: Pointer, support: Pointer, layout_asked: bool) -> None:
@@ -46,7 +54,7 @@ def compile(provider: int, graph: Pointer, fused_node: Pointer, result: Pointer)
     result[0] = shim.kiln_create_kernel(provider, kernel.input_slots, len(kernel.input_slots))
     if not result[0]:
         raise MemoryError
-    _kernels[int(ffi.cast("uintptr_t", result[0]))] = kernel
+    _kernels[address_of(result[0])] = kernel
 
 
 def export_contexts(provider: int, graph: Pointer, fused_nodes: Pointer, count: int, contexts: Pointer) -> None:
@@ -64,6 +72,16 @@ def compute(kernel: int, call: Pointer) -> None:
 
 def release_provider(provider: int) -> None:
     _providers.pop(provider, None)
+    _homes.pop(provider, None)
+
+
+def find_allocator(provider: int, memory_info: Pointer, result: Pointer) -> None:
+    # With `device_id`, a session's tensors live on another GPU than the one that ONNX Runtime knows it by.
+    result[0] = memory.find_allocator(memory_info, _homes[provider] if provider else devices.home_of(memory_info))
+
+
+def allocate(allocator: int, size: int, address: Pointer) -> None:
+    address[0] = address[0] or memory.allocate(allocator, size)
 
 
 def _to_status(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> Pointer:
@@ -89,6 +107,7 @@ def _install(hook: Callable[..., None]) -> Pointer:
 
 
 _HOOKS: list[Callable[..., None]] = [
+    list_factories,
     list_devices,
     create_provider,
     claim,
@@ -97,5 +116,9 @@ _HOOKS: list[Callable[..., None]] = [
     finish,
     compute,
     release_provider,
+    find_allocator,
+    allocate,
+    memory.release,
+    memory.copy,
 ]
 _callbacks = [_install(hook) for hook in _HOOKS]  # The shim's pointers do not keep these alive.

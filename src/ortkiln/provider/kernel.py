@@ -12,8 +12,9 @@ from ortkiln.graph.source import Array
 from ortkiln.planner.partition import Partition
 from ortkiln.planner.runner import Runner
 from ortkiln.planner.settings import Settings
-from ortkiln.provider.api import Pointer, check, shim
-from ortkiln.provider.tensors import view, view_array
+from ortkiln.provider.api import Pointer, check, ffi, shim
+from ortkiln.provider.memory import find_home
+from ortkiln.provider.tensors import GpuAccess, view, view_array
 
 
 class Ports(NamedTuple):
@@ -21,6 +22,14 @@ class Ports(NamedTuple):
 
     inputs: Sequence[str]
     outputs: Sequence[str]
+
+
+def fusion_options(settings: Settings) -> Pointer:
+    """A GPU's back end uploads the constants itself. As inputs of a fused node, ONNX Runtime would upload them too."""
+    on_gpu = find_home(settings.driver, settings.options.device_id) is not None
+    options = ffi.new("OrtNodeFusionOptions*")
+    options.ort_version_supported, options.drop_constant_initializers = shim.ORT_API_VERSION, on_gpu
+    return options
 
 
 class Kernel:
@@ -37,9 +46,13 @@ class Kernel:
         self._output_slots = [output_slots.get(name) for name in ports.outputs]
         # A session that writes a compiled model is seldom run, and may be unable to.
         self._runner = None if settings.exports else Runner(partition, settings)
+        self._home = find_home(settings.driver, settings.options.device_id)
 
     def compute(self, call: Pointer) -> None:
         """Runs the partition on a KilnCall."""
+        inputs, runner = call.inputs, self._runner or self._load()
+        access = self._home and GpuAccess(self._home)
+        read, write = (access.read, access.write) if access else (view, view_array)
 
         def allocate(index: int, shape: tuple[int, ...]) -> Array:
             slot = self._output_slots[index]
@@ -47,10 +60,11 @@ class Kernel:
                 return self._scratch(index, shape)
             check(shim.kiln_allocate_output(call, slot, shape, len(shape)))
             tensor = call.result
-            return view_array(tensor, shape, tensor.data)
+            return write(tensor, shape, tensor.data)
 
-        inputs, runner = call.inputs, self._runner or self._load()
-        runner.run([view(inputs[i]) for i in range(len(self.input_slots))], allocate)
+        runner.run([read(inputs[i]) for i in range(len(self.input_slots))], allocate)
+        if access:
+            access.finish()
 
     def _load(self) -> Runner:
         if obstacle := self.settings.backend.obstacle:

@@ -9,7 +9,6 @@ from ortkiln.graph.source import SourceNode
 from ortkiln.planner.report import Decline, PartitionReport, current_observer
 from ortkiln.provider.bodies import bodies_of
 from ortkiln.provider.reader import Offer
-from ortkiln.provider.registration import get_ep_name
 
 _CPU = "CPUExecutionProvider"
 
@@ -34,7 +33,7 @@ class Placement:
         self.partitions, self._declined = {}, []
         for node in _with_bodies(node for node in offer.graph.nodes if node.id not in claimed):
             owner = offer.owners.get(node, _CPU)
-            if owner == get_ep_name() and node.name in compiled:
+            if owner != _CPU and node.name in compiled:
                 self.partitions[node.name] = compiled[node.name]
             elif owner == _CPU:
                 reason = self._reasons.get((node.label, node.op_type), "the CPU provider is listed before this one")

@@ -12,10 +12,10 @@ from ortkiln.planner.partition import Partition, size_names
 from ortkiln.planner.plan_cache import find_plan
 from ortkiln.planner.report import Decline
 from ortkiln.planner.settings import Settings
-from ortkiln.provider.api import Pointer, api, check, ep_api, ffi, get_text, ort_release
+from ortkiln.provider.api import Pointer, api, check, ep_api, get_text, ort_release
 from ortkiln.provider.bodies import restore_bodies
 from ortkiln.provider.contexts import Contexts, is_context
-from ortkiln.provider.kernel import Kernel, Ports
+from ortkiln.provider.kernel import Kernel, Ports, fusion_options
 from ortkiln.provider.placement import Placement
 from ortkiln.provider.reader import Offer, read_node_ids, read_offer, read_signature
 
@@ -60,7 +60,7 @@ class Provider:
             self._claims[frozenset(node.id for node in partition.graph.nodes)] = claim
         for ids in self._claims:
             nodes = [offer.handles[id] for id in ids]
-            check(ep_api.EpGraphSupportInfo_AddNodesToFuse(support, nodes, len(nodes), ffi.NULL))
+            check(ep_api.EpGraphSupportInfo_AddNodesToFuse(support, nodes, len(nodes), fusion_options(self._settings)))
         compiled = {name: kernel.partition.report for name, kernel in self.kernels.items()}
         self._placement.record_offer(offer, frozenset[int]().union(*self._claims), declines, compiled)
 

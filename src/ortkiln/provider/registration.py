@@ -6,6 +6,9 @@ from importlib.util import find_spec
 from ortkiln.errors import BackendUnavailable
 
 _EP_NAME = "IREE"
+MLX_NAME = "MLXExecutionProvider"
+INSTALL_MLX = "pip install 'ortkiln[mlx]'"
+_NAMES = {"iree": _EP_NAME, "mlx": MLX_NAME, MLX_NAME.lower(): MLX_NAME}
 _lock = threading.Lock()
 
 
@@ -27,12 +30,25 @@ def get_library_path() -> str:
     return spec.origin
 
 
+def has_mlx() -> bool:
+    try:
+        return find_spec("mlx.core") is not None
+    except ImportError:
+        return False
+
+
 def register(provider: str = "iree") -> None:
-    """Registers the provider with ONNX Runtime, unless it is registered already."""
+    """Registers "iree" or "mlx" with ONNX Runtime, unless it is registered already.
+
+    The first is the provider `IREE`, and the second `MLXExecutionProvider`.
+    """
     import onnxruntime as ort
 
-    if provider.lower() != _EP_NAME.lower():
-        raise BackendUnavailable(f"unknown provider {provider!r}; the only one is 'iree'")
+    name = _NAMES.get(str(provider).strip().lower())
+    if name is None:
+        raise BackendUnavailable(f"unknown provider {provider!r}; choose 'iree' or 'mlx'")
+    if name == MLX_NAME and not has_mlx():
+        raise BackendUnavailable(f"MLX is not installed; get it with: {INSTALL_MLX}")
     with _lock:
-        if not any(device.ep_name == _EP_NAME for device in ort.get_ep_devices()):
-            ort.register_execution_provider_library(_EP_NAME, get_library_path())
+        if not any(device.ep_name == name for device in ort.get_ep_devices()):
+            ort.register_execution_provider_library(name, get_library_path())

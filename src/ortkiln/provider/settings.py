@@ -3,27 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
+from ortkiln.backends.iree.discovery import find_gpu
 from ortkiln.backends.selection import open_backend
+from ortkiln.errors import OptionError
 from ortkiln.options import MAX_THREADS, parse_options
 from ortkiln.planner.report import current_observer
 from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, api, get, log_warning, read_pairs
 from ortkiln.provider.cores import usable_cores
+from ortkiln.provider.devices import is_mlx
+from ortkiln.provider.ranking import Offered
 
 # ONNX Runtime stores provider options as session entries under this prefix.
 _PREFIX = "ep.iree."
 
 
-def read_settings(driver: str, entries: Mapping[str, str], logger: Pointer) -> Settings:
+def read_settings(device: Offered, entries: Mapping[str, str], logger: Pointer) -> Settings:
     options = parse_options({key[len(_PREFIX) :]: entries[key] for key in entries if key.lower().startswith(_PREFIX)})
     threads = options.threads or min(_intra_op_threads(entries) or usable_cores(), MAX_THREADS)
     warn = partial(log_warning, logger)
     observer = current_observer()
     exports = entries.get("ep.context_enable") == "1"
-    if exports and observer and observer.driver:
+    driver = device.driver
+    if device.gpu:
+        options = replace(options, device_id=device.gpu.index) if options.device_id is None else options
+        find_gpu(driver, options.device_id or 0)
+    elif exports and observer and observer.driver:
         driver = observer.driver
+    elif options.device_id:
+        raise OptionError(f"option 'device_id' is {options.device_id}, but the driver {driver!r} has only the device 0")
     return Settings(
         options=options,
         driver=driver,
@@ -36,12 +47,20 @@ def read_settings(driver: str, entries: Mapping[str, str], logger: Pointer) -> S
     )
 
 
-def read_entries(session_options: Pointer) -> dict[str, str]:
+def read_entries(session_options: Pointer, name: str, device: Offered) -> dict[str, str]:
+    """A session's entries, with the options that the user gave the provider `name` under the prefix of IREE's."""
     pairs = get("void*", api.GetSessionOptionsConfigEntries, session_options)
     try:
-        return read_pairs(pairs)
+        entries = read_pairs(pairs)
     finally:
         api.ReleaseKeyValuePairs(pairs)
+    prefix = f"ep.{name.lower()}."
+    if entries.get(prefix + "device_id") == str(device.device_id):  # ONNX Runtime adds the device's own.
+        del entries[prefix + "device_id"]
+    own = {_PREFIX + key[len(prefix) :]: entries[key] for key in entries if key.lower().startswith(prefix)}
+    if is_mlx(name):
+        entries = {key: value for key, value in entries.items() if not key.lower().startswith(_PREFIX)}
+    return entries | own
 
 
 def _intra_op_threads(entries: Mapping[str, str]) -> int:

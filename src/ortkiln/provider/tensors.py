@@ -1,11 +1,15 @@
-"""ONNX Runtime's tensors as NumPy arrays."""
+"""ONNX Runtime's tensors as NumPy arrays, or as arrays on a GPU."""
 
 from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ortkiln.graph.source import Array, ElementType, TensorData
-from ortkiln.provider.api import Pointer, api, check, ffi, get, shim
+from ortkiln.provider import memory
+from ortkiln.provider.api import Pointer, address_of, api, check, ffi, get, shim
 
 _COPY_LIMIT = 1024  # bytes
 # The C API numbers types in the order in which it gained them, which for these is not ONNX's.
@@ -34,6 +38,46 @@ def view_array(tensor: Pointer, shape: tuple[int, ...], data: Pointer) -> Array:
     size = tensor.size
     # An empty tensor can have a null address.
     return np.ndarray((size,) if packed else shape, storage, ffi.buffer(data, size) if size else None)
+
+
+class GpuAccess:
+    """`view` and `view_array` for one run on a GPU, whose back end takes a `DeviceArray` wherever it takes an array.
+
+    A program needs each tensor at the start of a buffer on its own GPU. Others are copied: ONNX Runtime packs the
+    tensors between nodes into one allocation.
+    """
+
+    def __init__(self, home: tuple[str, int]) -> None:
+        self._gpu = memory.open_home(home)
+        self._copied_outputs: dict[int, Any] = {}  # by their addresses
+
+    def read(self, tensor: Pointer) -> TensorData:
+        shape = tuple(ffi.unpack(tensor.shape, tensor.rank)) if tensor.rank else ()
+        array, is_copy = self._reach(tensor, shape)
+        if is_copy:
+            memory.transfer(memory.locate(address_of(tensor.data), tensor.size), memory.Span(array, 0, tensor.size))
+        return TensorData(_TYPES[tensor.type][0], shape, array)
+
+    def write(self, tensor: Pointer, shape: tuple[int, ...], data: Pointer) -> Any:
+        array, is_copy = self._reach(tensor, shape)
+        if is_copy:
+            self._copied_outputs[address_of(data)] = array
+        return array
+
+    def finish(self) -> None:
+        for address, array in self._copied_outputs.items():
+            memory.transfer(memory.Span(array, 0, array.nbytes), memory.locate(address, array.nbytes))
+
+    def _reach(self, tensor: Pointer, shape: tuple[int, ...]) -> tuple[Any, bool]:
+        """The tensor itself, or room for a copy of it."""
+        address, (_, storage, packed) = address_of(tensor.data), _TYPES[tensor.type]
+        if not tensor.size or not memory.is_allocated(address):
+            return view_array(tensor, shape, tensor.data), False
+        stored = (tensor.size,) if packed else shape
+        whole, offset, _ = memory.locate(address, tensor.size)
+        if offset or isinstance(whole, np.ndarray) or whole.gpu is not self._gpu:
+            return self._gpu.allocate(stored, storage), True
+        return replace(whole, shape=stored, dtype=np.dtype(storage)), False
 
 
 def read_constant(value: Pointer) -> TensorData | None:

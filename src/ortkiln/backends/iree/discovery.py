@@ -79,7 +79,7 @@ def _ask_drivers(flag: str) -> str | None:
     """None if the tool failed."""
     package = find_spec("iree._runtime_libs")
     if package and package.origin:
-        command = [Path(package.origin).with_name("iree-run-module"), flag]
+        command = [str(Path(package.origin).with_name("iree-run-module")), flag]
         with suppress(OSError, subprocess.SubprocessError):
             return subprocess.run(
                 command, input="", capture_output=True, errors="replace", timeout=_TIMEOUT, check=True

@@ -104,12 +104,14 @@ class Gpu:
                 self._transfer(source.buffer, offset + start, self._staging, 0, piece.size)
                 piece[:] = self._staged(piece.size)
 
-    def copy(self, source: DeviceArray, into: DeviceArray, source_offset: int = 0, into_offset: int = 0) -> None:
-        """Copies as many bytes as both have after their offsets."""
+    def copy(
+        self, source: DeviceArray, into: DeviceArray, start: int = 0, offset: int = 0, size: int | None = None
+    ) -> None:
+        """Copies all of `source`, or `size` bytes of it from `start` on, to `offset` in `into`."""
         self._check_process()
-        size = min(source.nbytes - source_offset, into.nbytes - into_offset)
-        if size and (source.buffer is not into.buffer or source_offset != into_offset):
-            self._transfer(source.buffer, source_offset, into.buffer, into_offset, size)
+        size = source.nbytes if size is None else size
+        if size and (source.buffer is not into.buffer or start != offset):
+            self._transfer(source.buffer, start, into.buffer, offset, size)
 
     def _staged(self, size: int) -> Array:
         return self._staging.map().asarray([size], np.dtype(np.uint8))  # type: ignore[no-any-return]

@@ -1,0 +1,55 @@
+// What the shim's source files share.
+
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef _WIN32
+#define KILN_EXPORT __declspec(dllexport)
+#else
+#define KILN_EXPORT __attribute__((visibility("default")))
+#endif
+
+#include "interpreter.h"
+#include "ort_abi.h"
+#include "shim.h"
+
+#define TRY(call)                \
+  do {                           \
+    void* failure = (call);      \
+    if (failure) return failure; \
+  } while (0)
+
+// Sessions can outlive the interpreter, and calling a hook then would crash. A hook that Ctrl-C cuts short runs again,
+// so that, as with the CPU provider, the caller gets KeyboardInterrupt and no other error. A second Ctrl-C gives up.
+#define CALL_HOOK(status, name, ...)                                                                        \
+  do {                                                                                                      \
+    (status) = kiln_python_is_running() ? kiln_hooks.name(__VA_ARGS__) : kiln_fail("Python has exited");    \
+    if ((status) == (void*)KILN_INTERRUPTED) (status) = kiln_defer_interrupt(kiln_hooks.name(__VA_ARGS__)); \
+  } while (0)
+
+#define RETURN_HOOK(name, ...)             \
+  do {                                     \
+    void* status_;                         \
+    CALL_HOOK(status_, name, __VA_ARGS__); \
+    return status_;                        \
+  } while (0)
+
+// For a callback that cannot report a failure.
+#define NOTIFY_HOOK(name, ...)                                           \
+  do {                                                                   \
+    void* status_ = NULL;                                                \
+    if (kiln_python_is_running()) CALL_HOOK(status_, name, __VA_ARGS__); \
+    if (status_) kiln_api->ReleaseStatus(status_);                       \
+  } while (0)
+
+// Both return an OrtStatus.
+void* kiln_fail(const char* message);
+void* kiln_defer_interrupt(void* result);
+
+// Slots of OrtEpFactory and OrtEp, from memory.c.
+void* kiln_create_shared_allocator(void* factory, void* memory_info, void* options, void** allocator);
+void* kiln_create_session_allocator(void* provider, void* memory_info, void** allocator);
+void kiln_release_allocator(void* factory, void* allocator);
+void* kiln_create_data_transfer(void* factory, void** transfer);

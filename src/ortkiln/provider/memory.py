@@ -1,0 +1,137 @@
+"""The memory of ONNX Runtime's tensors on our devices.
+
+ONNX Runtime adds offsets to what an allocator returns, and IREE's buffers have no addresses. So an address here is
+made up, from the number of a block and an offset into it, in a range that no host memory has.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import warnings
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ortkiln.backends.iree.discovery import GPU_DRIVERS
+from ortkiln.errors import InputError
+from ortkiln.provider.api import Pointer, address_of, ffi, shim
+
+if TYPE_CHECKING:
+    from ortkiln.backends.iree.hardware import DeviceArray, Gpu
+    from ortkiln.graph.source import Array
+
+# Where tensors live: on a GPU, by its driver and its index, or else in host memory.
+Home: TypeAlias = tuple[str, int] | None
+
+_OFFSET_BITS = 40
+_NUMBERS = range(2**22, 2**23)  # of blocks; they set bit 62 of an address
+_STALE_COPY = (
+    "ortkiln runs its CPU devices in host memory, so ONNX Runtime copies a 'gpu' OrtValue of theirs when it is bound "
+    "as an input. After changing one, bind it again; or use 'cpu' OrtValues, which are never copied."
+)
+
+
+class Span(NamedTuple):
+    """Bytes within an array. One in host memory is an array of bytes."""
+
+    whole: Array | DeviceArray
+    offset: int
+    size: int
+
+
+class _Block:
+    """An allocation. It takes memory at its first use, when a failure can be reported, and often never does."""
+
+    def __init__(self, home: Home, size: int) -> None:
+        self.home, self.size = home, size
+        self.was_read = False
+        self._array: Array | DeviceArray | None = None
+        self._lock = threading.Lock()
+
+    def array(self) -> Array | DeviceArray:
+        with self._lock:
+            if self._array is None:
+                self._array = (open_home(self.home).allocate if self.home else np.empty)((self.size,), np.uint8)
+            return self._array
+
+
+_allocators: dict[tuple[int, Home], Pointer] = {}  # by the address of an OrtMemoryInfo
+_homes: dict[int, Home] = {}  # by the address of an allocator
+_blocks: dict[int, _Block] = {}
+_counter = itertools.count()
+
+
+def find_home(driver: str, index: int | None) -> Home:
+    return (driver, index or 0) if driver in GPU_DRIVERS else None
+
+
+def open_home(home: tuple[str, int]) -> Gpu:
+    from ortkiln.backends.iree.hardware import open_gpu  # Registering the provider must not load IREE's runtime.
+
+    return open_gpu(*home)
+
+
+def find_allocator(memory_info: Pointer, home: Home) -> Pointer:
+    key = address_of(memory_info), home
+    if key not in _allocators:
+        if not (allocator := shim.kiln_create_allocator(memory_info)):
+            raise MemoryError
+        _homes[address_of(allocator)] = home
+        _allocators[key] = allocator
+    return _allocators[key]
+
+
+def allocate(allocator: int, size: int) -> int:
+    """No lock guards the blocks, since the garbage collector can release a tensor at any moment."""
+    block = _Block(_homes[allocator], size)
+    for count in itertools.islice(_counter, len(_NUMBERS)):
+        number = _NUMBERS[count % len(_NUMBERS)]
+        if _blocks.setdefault(number, block) is block:
+            return number << _OFFSET_BITS
+    raise MemoryError
+
+
+def release(address: int) -> None:
+    _blocks.pop(address >> _OFFSET_BITS, None)
+
+
+def is_allocated(address: int) -> bool:
+    """Whether an address is one of ours, and not one of the host's."""
+    return address >> _OFFSET_BITS in _NUMBERS
+
+
+def locate(address: int, size: int) -> Span:
+    if address and not is_allocated(address):
+        return Span(np.frombuffer(ffi.buffer(ffi.cast("char*", address), size), np.uint8), 0, size)
+    number, offset = divmod(address, 2**_OFFSET_BITS)
+    block = _blocks.get(number)
+    if block is None or offset + size > block.size:
+        raise InputError("a tensor on the device lies outside its memory, or that memory has been released")
+    return Span(block.array(), offset, size)
+
+
+def copy(source: int, target: int, size: int) -> None:
+    # The peer provider's CPU devices have memory of their own, so programs written for it need not bind again.
+    if block := _blocks.get(source >> _OFFSET_BITS):
+        block.was_read = True
+    if (block := _blocks.get(target >> _OFFSET_BITS)) and block.was_read and not block.home:
+        warnings.warn(_STALE_COPY, stacklevel=1)
+    transfer(locate(source, size), locate(target, size))
+
+
+def transfer(source: Span, target: Span) -> None:
+    (here, start, size), (there, place, _) = source, target
+    if isinstance(here, np.ndarray):
+        if isinstance(there, np.ndarray):
+            there[place : place + size] = here[start : start + size]
+        else:
+            there.gpu.upload(here[start : start + size], there, place)
+    elif isinstance(there, np.ndarray):
+        here.gpu.download(here, there[place : place + size], start)
+    elif here.gpu is there.gpu:
+        here.gpu.copy(here, there, start, place, size)
+    else:
+        between = Span(np.empty(size, np.uint8), 0, size)
+        transfer(source, between)
+        transfer(between, target)
