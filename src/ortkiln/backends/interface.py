@@ -72,6 +72,10 @@ class Backend(Limits, Protocol):
     def obstacle(self) -> str | None:
         """Why its code cannot run on this machine, if it cannot."""
 
+    @property
+    def fuses_rotary(self) -> bool:
+        """Whether it implements the fused operator `rotary`."""
+
     def can_run(self, target: str) -> bool:
         """Whether code that this back end made elsewhere, with this `target` in its identity, may serve here."""
 

@@ -7,6 +7,7 @@ from ortkiln.fusions.epilogues import fuse_epilogues
 from ortkiln.fusions.layout import ViewSinker
 from ortkiln.fusions.names import fusion_names
 from ortkiln.fusions.quantized import fuse_quantized
+from ortkiln.fusions.rotary import RotaryFuser
 from ortkiln.fusions.rows import fuse_rows
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.rewriting import prune, rewrite
@@ -14,8 +15,10 @@ from ortkiln.graph.rewriting import prune, rewrite
 __all__ = ["fuse"]
 
 
-def fuse(g: Graph) -> tuple[str, ...]:
+def fuse(g: Graph, *, rotary: bool = False) -> tuple[str, ...]:
     """Rewrites the graph, and names its fused operators."""
+    if rotary:
+        rewrite(g, RotaryFuser())
     rewrite(g, fuse_quantized)
     rewrite(g, ViewSinker())
     rewrite(g, fuse_rows)

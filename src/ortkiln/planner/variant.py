@@ -49,7 +49,7 @@ def build_variant(source: SourceGraph, traced: Trace, settings: Settings, spec: 
     may_write = settings.options.enable_inplace_outputs and not may_be_wrong
     in_place = tuple(may_write and g.is_early(*shape) for shape in shapes)
     try:
-        fusions = fuse(g)
+        fusions = fuse(g, rotary=settings.backend.fuses_rotary)
         compiled = settings.backend.build(Program(g, shapes, in_place, settings.timeline))
     except CompileError:
         raise

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class CpuBackend:
+    fuses_rotary = False
+
     def __init__(self, driver: str, options: Options, threads: int, warn: Callable[[str], None]) -> None:
         self.driver, self.options, self.threads, self.warn = driver, options, threads, warn
         self.target = find_target(options.target_cpu)

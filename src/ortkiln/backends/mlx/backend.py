@@ -18,6 +18,7 @@ from ortkiln.options import Options
 
 class MlxBackend:
     obstacle = None
+    fuses_rotary = True
 
     def __init__(self, options: Options) -> None:
         self._device, self._precision = default_device(), options.precision
