@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ortkiln.backends.interface import Backend
+from ortkiln.backends.iree.discovery import GPU_DRIVERS
 from ortkiln.backends.iree.toolchain import check_library
 from ortkiln.errors import BackendUnavailable
 from ortkiln.options import Options
@@ -27,6 +28,10 @@ def open_backend(driver: str, options: Options, threads: int, warn: Callable[[st
         from ortkiln.backends.iree.cpu import CpuBackend
 
         return CpuBackend(driver, options, threads, warn)
+    if driver in GPU_DRIVERS:
+        from ortkiln.backends.iree.gpu.backend import GpuBackend
+
+        return GpuBackend(driver, options, warn)
     if driver == "mlx":
         try:
             from ortkiln.backends.mlx.backend import MlxBackend

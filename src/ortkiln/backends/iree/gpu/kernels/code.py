@@ -1,0 +1,110 @@
+"""MLIR for one thread of a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ortkiln.backends.iree.arithmetic import instruction
+from ortkiln.backends.iree.mlir import Code, Scalar, Value
+from ortkiln.backends.iree.sizes import Sizes
+from ortkiln.graph import dims
+from ortkiln.graph.core import BOOL, COMPARISONS, I32
+from ortkiln.graph.dims import Atom
+
+_ROUNDED = frozenset({"add", "sub", "mul", "div"})
+
+
+class ThreadCode(Code):
+    """Its values are scalars, and its indices int32.
+
+    Shader compilers treat floats as real numbers: they cancel `(x + c) - c`, merge products into sums and take
+    `x == x` for true. So the operands of float arithmetic pass through an integer operation that they cannot foresee.
+    """
+
+    def __init__(self, zero: Callable[[], Value]) -> None:
+        """`zero` gives an int32 0 that is known only at run time."""
+        super().__init__()
+        self._zero = zero
+        self._literals: set[str] = set()
+
+    def constant(self, number: Any, dtype: DTypeLike = I32, lanes: int = 0) -> Value:
+        value = super().constant(number, dtype, lanes)
+        if number != 0:  # a zero invites rewrites that lose a NaN or a sign
+            self._literals.add(value.name)
+        return value
+
+    def index(self, value: Value | int) -> Value:
+        if isinstance(value, Value):
+            return self.pure(f"arith.index_castui {value} : {value.type} to index", opaque="index")
+        return super().index(value)
+
+    def hidden(self, x: Value) -> Value:
+        bits = self.bitcast(x, f"i{x.dtype.itemsize}")
+        return self.bitcast(bits ^ self.cast(self._zero(), bits.dtype), x.dtype)
+
+    def _unless_literal(self, x: Value) -> Value:
+        return x if x.name in self._literals else self.hidden(x)
+
+    def apply(self, op: str, *operands: Scalar) -> Value:
+        args = self.unify(operands)
+        if args[0].dtype == BOOL and op in ("min", "max"):
+            return instruction(self, "and" if op == "min" else "or", *args)
+        if args[0].dtype.kind != "f":
+            return super().apply(op, *operands)
+        if op == "div":  # or it may become a product with the reciprocal
+            return instruction(self, op, self._unless_literal(args[0]), self.hidden(args[1]))
+        if op in _ROUNDED:
+            return instruction(self, op, *map(self._unless_literal, args))
+        if op in COMPARISONS:
+            return instruction(self, op, self.hidden(args[0]), args[1])
+        return super().apply(op, *args)
+
+    def multiply_add(self, a: Scalar, b: Scalar, c: Scalar) -> Value:
+        a, b, c = self.unify([a, b, c])
+        return self.add_product(a, b, self._unless_literal(c))
+
+    def add_product(self, a: Value, b: Value, total: Value) -> Value:
+        """A step of a sum, which a compiler may rearrange."""
+        if total.dtype.kind != "f":
+            return a * b + total
+        return self.pure(f"math.fma {a}, {b}, {total} : {total.type}", total.dtype)
+
+    def combine(self, kind: str, total: Value, term: Value) -> Value:
+        """A step of a reduction, which a compiler may rearrange."""
+        return instruction(self, kind, total, term) if kind in _ROUNDED else self.apply(kind, total, term)
+
+    def loop(
+        self,
+        start: Value | int,
+        stop: Value | int,
+        step: Value | int,
+        body: Callable[..., Sequence[Value] | None],
+        carried: Sequence[Value] = (),
+    ) -> list[Value]:
+        def iteration(counter: Value, *values: Value) -> list[Value]:
+            return [counter + step, *(body(counter, *values) or ())]
+
+        return self.repeat(lambda counter, *_: counter < stop, iteration, [self.spread(start, 0, I32), *carried])[1:]
+
+    def barrier(self) -> None:
+        """Waits for the whole workgroup, and for what it has written to shared memory."""
+        self.emit("gpu.barrier memfence [#gpu.address_space<workgroup>]")
+
+
+class Indices(Sizes):
+    """Evaluates `Dim`s as int32. Sums and products may wrap on the way, as long as what they give fits."""
+
+    def function(self, atom: Atom) -> Value:
+        code = self._code
+        if atom.kind != "div":
+            return code.cast(super().function(atom), I32)
+        a, b = self(atom.args[0]), self(dims.maximum(atom.args[1], 1))
+        # The complement of a negative number is not negative, and complementing its quotient rounds down.
+        sign = None if dims.bounds(atom.args[0])[0] >= 0 else a >> 31
+        unsigned = (code.bitcast(x, np.uint32) for x in (a ^ sign if sign else a, b))
+        quotient = code.bitcast(instruction(code, "div", *unsigned), I32)
+        return quotient ^ sign if sign else quotient
