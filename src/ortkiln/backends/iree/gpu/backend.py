@@ -21,6 +21,8 @@ _HELPING_TYPES = {"pow": F64, "rem": F64, "sin": I64, "cos": I64, "tan": I64}
 
 
 class GpuBackend:
+    fuses_rotary = False
+
     def __init__(self, driver: str, options: Options, warn: Callable[[str], None]) -> None:
         self.options, self.warn = options, warn
         self.gpu: GpuInfo | None = None
