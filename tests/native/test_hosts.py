@@ -108,3 +108,17 @@ def test_the_last_resort_runs_in_pythons_onnx_runtime_beside_the_hosts(host, add
 
     assert result.stdout == "ok\n"
     assert "compile_timeout" in result.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has neither signal")
+def test_a_failing_compiler_is_an_error_under_a_c_programs_signals():
+    script = """if True:
+        import signal
+        from ortkiln.backends.iree.toolchain import run_tool
+        from ortkiln.options import Options
+
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Writing to a child that has ended kills the process.
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Every child seems to succeed.
+        run_tool(["--no-such-flag", "-"], b" " * 2**20, Options())
+    """
+    assert "CompileError: the compiler stopped" in run(sys.executable, "-c", script, status=1).stderr

@@ -64,13 +64,15 @@ def run_tool(arguments: Sequence[str], source: bytes, options: Options) -> bytes
             if options.compiler_lib_path:  # these would be searched before the tool's own folder
                 for name in ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"):
                     environment[name] = os.pathsep.join(filter(None, [folder, environment.get(name)]))
-            with _child([*command(options, Path(folder)), *arguments], environment) as child:
-                output, diagnostics = child.communicate(source, timeout)
+            # Not a pipe: in a C host, writing to a compiler that has ended would kill the process with SIGPIPE.
+            (source_file := Path(folder, "source")).write_bytes(source)
+            with _child([*command(options, Path(folder)), *arguments], source_file, environment) as child:
+                output, diagnostics = child.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         raise CompileError(f"the compiler did not finish within compile_timeout ({timeout:g} s)") from None
     except OSError as error:
         raise CompileError(f"the compiler cannot be started: {error}") from error
-    if child.returncode:
+    if child.returncode or (diagnostics and not output):  # A host that ignores SIGCHLD sees every status as 0.
         raise CompileError(_describe_failure(child.returncode, diagnostics.decode(errors="replace")))
     return output
 
@@ -93,14 +95,15 @@ def command(options: Options, folder: Path) -> list[str]:
 
 
 @contextmanager
-def _child(arguments: Sequence[str], environment: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+def _child(arguments: Sequence[str], source: Path, environment: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
     pipe, (watched, held) = subprocess.PIPE, os.pipe()
     with (
         os.fdopen(watched, "rb"),
         os.fdopen(held, "wb"),
+        source.open("rb") as stdin,
         subprocess.Popen(
             arguments,
-            stdin=pipe,
+            stdin=stdin,
             stdout=pipe,
             stderr=pipe,
             env=environment,
