@@ -1,0 +1,29 @@
+"""Runs the provider's tests with the shim built for AddressSanitizer. Run it with `./dev_me.py asan`, on Linux."""
+
+import subprocess
+import sys
+
+from side_environment import SideEnvironment
+
+# The sanitizer must be loaded first, and finds C++'s exceptions only in a library that is loaded with it.
+PRELOADED = ("libasan.so", "libstdc++.so")
+BUILD_SETTINGS = (
+    "-Ccmake.build-type=RelWithDebInfo",
+    "-Ccmake.define.CMAKE_C_COMPILER=gcc",
+    "-Ccmake.define.CMAKE_C_FLAGS=-fsanitize=address -fno-omit-frame-pointer",
+)
+
+
+def main() -> None:
+    if sys.platform != "linux":
+        sys.exit("this check needs Linux and gcc")
+    libraries = [subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip() for name in PRELOADED]
+    environment = SideEnvironment("asan")
+    environment.install(build_settings=BUILD_SETTINGS)
+    # Python keeps memory until exit by design, and a report must not be lost with pytest's captured output.
+    variables = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0:abort_on_error=1"}
+    sys.exit(not environment.test("--capture=tee-sys", *(sys.argv[1:] or ["tests/provider"]), **variables))
+
+
+if __name__ == "__main__":
+    main()
