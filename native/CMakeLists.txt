@@ -4,7 +4,7 @@ project(ortkiln LANGUAGES C)
 file(STRINGS ../pyproject.toml version REGEX "^version = ")
 string(REGEX MATCH "\".*\"" quoted_version "${version}")
 
-add_library(_shim MODULE environment.c interpreter.c memory.c shim.c
+add_library(_shim MODULE environment.c extern_schema.c interpreter.c memory.c shim.c
             $<IF:$<BOOL:${WIN32}>,system_windows.c,system_posix.c>)
 set_target_properties(_shim PROPERTIES PREFIX "" C_STANDARD 11 WINDOWS_EXPORT_ALL_SYMBOLS ON SKIP_BUILD_RPATH ON)
 target_compile_definitions(_shim PRIVATE KILN_VERSION=${quoted_version})

@@ -53,3 +53,8 @@ void* kiln_create_shared_allocator(void* factory, void* memory_info, void* optio
 void* kiln_create_session_allocator(void* provider, void* memory_info, void** allocator);
 void kiln_release_allocator(void* factory, void* allocator);
 void* kiln_create_data_transfer(void* factory, void** transfer);
+
+// From extern_schema.c: makes the domain of ExternDispatch once, and the slots of OrtEpFactory that offer it.
+void* kiln_create_domain(void);
+void* kiln_count_domains(void* factory, size_t* count);
+void* kiln_get_domains(void* factory, void** domains, size_t count);

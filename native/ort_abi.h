@@ -20,6 +20,9 @@
 #define OrtDeviceMemoryType_HOST_ACCESSIBLE 5
 #define OrtMemoryInfoDeviceType_CPU 0
 #define OrtMemoryInfoDeviceType_GPU 1
+#define OrtMemTypeDefault 0
+#define ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED 0
+#define INPUT_OUTPUT_VARIADIC 2
 
 typedef struct {
   void* (*GetApi)(uint32_t);
@@ -30,7 +33,10 @@ typedef struct {
   void* (*CreateStatus)(int, const char*);
   void* unused_1[1];
   const char* (*GetErrorMessage)(void*);
-  void* unused_3[48];
+  void* unused_3[23];
+  void* (*CreateCustomOpDomain)(const char*, void**);
+  void* (*CustomOpDomain_Add)(void*, void*);
+  void* unused_28[23];
   void* (*GetTensorMutableData)(void*, void**);
   void* unused_52[3];
   void* (*CastTypeInfoToTensorInfo)(void*, void**);
@@ -162,7 +168,9 @@ typedef struct {
   void (*ReleaseAllocator)(void*, void*);
   void* (*CreateDataTransfer)(void*, void**);
   bool (*IsStreamAware)(void*);
-  void* unused_13[5];
+  void* unused_13[3];
+  void* (*GetNumCustomOpDomains)(void*, size_t*);
+  void* (*GetCustomOpDomains)(void*, void**, size_t);
 } OrtEpFactory;
 
 typedef struct {
@@ -206,3 +214,24 @@ typedef struct {
   uint32_t ort_version_supported;
   bool drop_constant_initializers;
 } OrtNodeFusionOptions;
+
+typedef struct {
+  uint32_t version;
+  void* unused_1[1];
+  const char* (*GetName)(void*);
+  const char* (*GetExecutionProviderType)(void*);
+  int (*GetInputType)(void*, size_t);
+  size_t (*GetInputTypeCount)(void*);
+  int (*GetOutputType)(void*, size_t);
+  size_t (*GetOutputTypeCount)(void*);
+  void* unused_8[2];
+  int (*GetInputCharacteristic)(void*, size_t);
+  int (*GetOutputCharacteristic)(void*, size_t);
+  int (*GetInputMemoryType)(void*, size_t);
+  int (*GetVariadicInputMinArity)(void*);
+  int (*GetVariadicInputHomogeneity)(void*);
+  int (*GetVariadicOutputMinArity)(void*);
+  int (*GetVariadicOutputHomogeneity)(void*);
+  void* (*CreateKernelV2)(void*, void*, void*, void**);
+  void* unused_18[8];
+} OrtCustomOp;

@@ -215,6 +215,8 @@ void* kiln_create_factory(const char* name) {
       .ReleaseAllocator = kiln_release_allocator,
       .CreateDataTransfer = kiln_create_data_transfer,
       .IsStreamAware = is_stream_aware,
+      .GetNumCustomOpDomains = kiln_count_domains,
+      .GetCustomOpDomains = kiln_get_domains,
   };
   memcpy(factory->name, name, size);
   return factory;
@@ -236,6 +238,7 @@ KILN_EXPORT void* CreateEpFactories(const char* name, const OrtApiBase* base, vo
   const char* problem = kiln_import_provider(&installed_entry);
   if (problem) return kiln_fail(problem);
   if (installed_entry) return ((CreateFactories*)installed_entry)(name, base, logger, factories, capacity, count);
+  TRY(kiln_create_domain());
   *count = capacity;
   RETURN_HOOK(list_factories, name, factories, count);
 }

@@ -18,13 +18,14 @@ from pycparser import CParser, c_ast
 ROOT = Path(__file__).resolve().parent.parent
 TABLES = (
     *("OrtApiBase", "OrtApi", "OrtEpApi", "OrtModelEditorApi", "OrtEpFactory", "OrtEp", "OrtNodeComputeInfo"),
-    *("OrtAllocator", "OrtDataTransferImpl", "OrtNodeFusionOptions"),
+    *("OrtAllocator", "OrtDataTransferImpl", "OrtNodeFusionOptions", "OrtCustomOp"),
 )
 ENUMS = (
     *("OrtErrorCode", "OrtLoggingLevel", "OrtOpAttrType", "OrtHardwareDeviceType", "OrtEpDataLayout", "ONNXType"),
-    *("OrtAllocatorType", "OrtDeviceMemoryType", "OrtMemoryInfoDeviceType"),
+    *("OrtAllocatorType", "OrtDeviceMemoryType", "OrtMemoryInfoDeviceType", "OrtMemType"),
+    *("ONNXTensorElementDataType", "OrtCustomOpInputOutputCharacteristic"),
 )
-CONSTANT_PREFIXES = ("ORT_", "Ort", "ONNX_")
+CONSTANT_PREFIXES = ("ORT_", "Ort", "ONNX_", "INPUT_OUTPUT_")
 SCALARS = ("bool", "size_t", *(f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 C_HEADERS = ("stdbool.h", "stdint.h", "stdlib.h", "string.h")
 
@@ -63,7 +64,7 @@ def erased(node: c_ast.Node) -> str:
     if name in (*SCALARS, "char", "int"):
         base = f"const {name}" if "const" in node.quals else name
     else:
-        base = "int" if name in (*ENUMS, "ONNXTensorElementDataType") else "void"
+        base = "int" if name in ENUMS else "void"
     return base + "*" * depth
 
 

@@ -25,6 +25,7 @@
 | `check` | `check` | Stops the program unless a condition on sizes holds |
 | `verify` | `failure` | Makes the run fail in the end if any element is true |
 | `if`, `loop`, `result` | `flow`; `position` | Control flow, and one of its results |
+| `extern` | `call` | A precompiled kernel, with results as control flow has them: see `extern.py` |
 
 The fused operators are in `fused.py`.
 """
@@ -60,7 +61,7 @@ ELEMENTWISE = FLOAT_ONLY | BITWISE | COMPARISONS | ARITHMETIC | {"select", "cast
 VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "window"})
 # An element of these can be computed by itself, wherever it is needed.
 FUSIBLE = VIEWS | ELEMENTWISE | {"iota", "dims", "pad", "concat", "gather", "fold"}
-EFFECTS = frozenset({"read", "check", "verify", "if", "loop"})
+EFFECTS = frozenset({"read", "check", "verify", "if", "loop", "extern"})
 
 MAX_RANK = 16
 

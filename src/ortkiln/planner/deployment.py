@@ -12,6 +12,7 @@ from ortkiln.dim_specs import format_dim_specs
 from ortkiln.errors import ArtifactError, CompileError
 from ortkiln.graph.encoding import Decoder, Encoder
 from ortkiln.options import Options, parse_options
+from ortkiln.planner.kernel_objects import attach_objects
 from ortkiln.planner.partition import Partition, compile_partition
 from ortkiln.planner.records import decode_partition, encode_partition
 from ortkiln.planner.settings import Settings
@@ -57,7 +58,7 @@ class CompiledModel:
             record = self._records[name]
             if record["variants"] and not self._difference:
                 return decode_partition(record, self._decoder, self.settings.backend)
-            source = self._decoder.graph(record["graph"])
+            source = attach_objects(self._decoder.graph(record["graph"]), self.settings, stored=True)
         try:
             if (obstacle := self.settings.backend.obstacle) and not self.settings.exports:
                 raise CompileError(obstacle)

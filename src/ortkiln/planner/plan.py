@@ -10,6 +10,7 @@ from ortkiln.graph import dims
 from ortkiln.graph.core import VIEWS, Tensor
 from ortkiln.graph.source import SourceGraph, SourceNode
 from ortkiln.operators.tracer import INTERNAL_ERROR, Trace, trace
+from ortkiln.planner.kernel_objects import attach_objects
 from ortkiln.planner.partition import Partition, compile_partition
 from ortkiln.planner.partitioning import Cutter, group_nodes
 from ortkiln.planner.report import Decline, report_progress
@@ -31,6 +32,7 @@ def plan_graph(
     graph: SourceGraph, settings: Settings, taken: Set[int] = frozenset(), nested: bool = False
 ) -> GraphPlan:
     """Plans the nodes that are not `taken`. A `nested` graph is the body of a control-flow node."""
+    graph = attach_objects(graph, settings)
     reasons = dict.fromkeys(taken, "another provider runs it")
     if (obstacle := settings.backend.obstacle) and not settings.exports:
         reasons = {node.id: obstacle for node in graph.nodes}
@@ -87,7 +89,7 @@ def _pays(nodes: Sequence[SourceNode], overall: Trace) -> bool:
     def work(tensors: Iterable[Tensor]) -> int:
         return sum(
             _WORTHWHILE_WORK
-            if tensor.op in ("contract", "block_dense") or tensor.bodies
+            if tensor.op in ("contract", "block_dense", "extern") or tensor.bodies
             else dims.estimate(tensor.size)
             for tensor in tensors
             if tensor.op not in VIEWS and not tensor.is_constant

@@ -6,8 +6,9 @@ import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ortkiln.errors import ArtifactError
+from ortkiln.errors import ArtifactError, Error, ModelError
 from ortkiln.graph.source import SourceNode
+from ortkiln.planner.kernel_objects import calls_extern
 from ortkiln.planner.partition import Partition, size_names
 from ortkiln.planner.plan_cache import find_plan
 from ortkiln.planner.report import Decline
@@ -34,7 +35,7 @@ class Provider:
     def __init__(self, settings: Settings, contexts: Contexts) -> None:
         self.kernels: dict[str, Kernel] = {}  # by the name of the fused node
         self._settings, self._contexts = settings, contexts
-        self._claims: dict[frozenset[int], _Claim | ArtifactError] = {}  # in the latest offer, by node ids
+        self._claims: dict[frozenset[int], _Claim | Error] = {}  # in the latest offer, by node ids
         self._size_names: set[str] = set()
         self._placement = Placement()
         self._may_call_functions = False
@@ -58,6 +59,7 @@ class Provider:
         for partition in partitions:
             claim = _Claim(partition, self._settings, Ports(partition.graph.inputs, partition.graph.outputs))
             self._claims[frozenset(node.id for node in partition.graph.nodes)] = claim
+        self._refuse_stranded(offer, declines)
         for ids in self._claims:
             nodes = [offer.handles[id] for id in ids]
             check(ep_api.EpGraphSupportInfo_AddNodesToFuse(support, nodes, len(nodes), fusion_options(self._settings)))
@@ -67,7 +69,7 @@ class Provider:
     def compile(self, graph: Pointer, fused_node: Pointer) -> Kernel:
         """Loads the partition that ONNX Runtime has just fused."""
         claim = self._claims[frozenset(read_node_ids(graph))]
-        if isinstance(claim, ArtifactError):
+        if isinstance(claim, Error):
             raise claim
         name = get_text(api.Node_GetName, fused_node)
         self.kernels[name] = Kernel(*claim, fused=Ports(*read_signature(fused_node)))
@@ -103,6 +105,15 @@ class Provider:
             return _Claim(*self._contexts.read(graph, node, contexts, self._settings), Ports(node.inputs, node.outputs))
         except ArtifactError as error:
             return error
+
+    def _refuse_stranded(self, offer: Offer, declines: Sequence[Decline]) -> None:
+        """No other provider runs ExternDispatch, so the reason to decline one becomes the session's error."""
+        reasons = {decline.node: decline.reason for decline in declines}
+        claimed = frozenset[int]().union(*self._claims)
+        for node in () if offer.holder else offer.graph.nodes:  # A body may yet be compiled with its holder.
+            if node.id not in claimed and node.label in reasons and calls_extern(node):
+                problem = f"{node.op_type} node {node.label!r} cannot run: {reasons[node.label]}"
+                self._claims[frozenset([node.id])] = ModelError(problem)
 
     @staticmethod
     def _left_over(offer: Offer) -> list[Decline]:

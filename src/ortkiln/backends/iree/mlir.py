@@ -21,6 +21,12 @@ def type_text(dtype: DType, lanes: int = 0) -> str:
     return f"vector<{lanes}x{element}>" if lanes else element
 
 
+def object_attribute(code: bytes, suffix: str) -> str:
+    """An object file by its contents, so that the compiler opens no path of a model's choosing."""
+    data = f'dense<"0x{code.hex()}"> : vector<{len(code)}xi8>'
+    return f'#hal.executable.object<{{path = "kernel{suffix}", data = {data}}}>'
+
+
 def _binary(op: str, *, swap: bool = False) -> Callable[[Value, Scalar], Value]:
     return lambda self, other: self.code.apply(op, *((other, self) if swap else (self, other)))
 

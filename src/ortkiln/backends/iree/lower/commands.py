@@ -84,10 +84,10 @@ class Commands:
         self._written |= written
 
     def dispatch(
-        self, entry: tuple[Value, Value], groups: Value, sizes: Sequence[Value], places: Sequence[Place], written: Place
+        self, entry: tuple[Value, Value], groups: Value, sizes: Sequence[Value], places: Sequence[Place], *written: Place
     ) -> None:
         code, (executable, function) = self._code, entry
-        self._order(places, [written])
+        self._order(places, written)
         halves = ", ".join(map(str, self._halves(sizes)))
         bindings = ", ".join(f"({place.buffer} : {BUFFER})[{code.index(0)}, {code.index(-1)}]" for place in places)
         self._record(

@@ -120,7 +120,7 @@ class Host:
         return Place(code.effect(f"util.call {call}", opaque=BUFFER), slot)
 
     def _reads(self, node: Tensor) -> set[Tensor]:
-        reads = {*self._schedule.reads(node), *map(underlying, node.args if node.op in ("read", "loop") else ())}
+        reads = {*self._schedule.reads(node), *map(underlying, node.args if node.op in EFFECTS - {"verify"} else ())}
         for body in node.bodies:
             reads.update(map(underlying, body.results))
             reads.update(*(self._reads(inner) for inner in body.nodes if inner in self._schedule.stored))
@@ -160,7 +160,14 @@ class Host:
             self._places[node] = self._results[node.args[0]][node.attrs["position"]]
         else:
             with self._stopwatch.timing(node) if self._stopwatch else nullcontext():
-                self._compute(node)
+                (self._call_extern if node.op == "extern" else self._compute)(node)
+
+    def _call_extern(self, node: Tensor) -> None:
+        lengths = [dims.product(shape) * dtype.itemsize for shape, dtype in node.attrs["call"].outputs]
+        written = self._results[node] = [self._reserve(self._take_slot(n), self._size(n)) for n in lengths]
+        places, call = [self._place(underlying(arg)) for arg in node.args] + written, self._library.link(node)
+        entry, sizes = Library.load(self._code, call.name), [self._size(size) for size in call.sizes]
+        self._commands.dispatch(entry, self._size(call.groups), sizes, places, *written)
 
     def _compute(self, node: Tensor) -> None:
         if node.op != "verify" and node not in self._places:

@@ -7,10 +7,11 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from ortkiln.backends.iree.convention import STACK_BYTES
+from ortkiln.backends.iree.kernels.extern import Import, call_function
 from ortkiln.backends.iree.kernels.generators import GENERATORS
 from ortkiln.backends.iree.kernels.kernel import Kernel
 from ortkiln.backends.iree.kernels.subnormals import keeping_subnormals
-from ortkiln.backends.iree.mlir import Code, Value
+from ortkiln.backends.iree.mlir import Code, Value, object_attribute
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.evaluate import constant_value
@@ -41,6 +42,7 @@ class Library:
     def __init__(self, target: Target, stored: Container[Tensor]) -> None:
         self.target, self._stored = target, stored
         self._entries: dict[str, _Entry] = {}  # by the kernel's text
+        self._linked: dict[Import, dict[str, _Entry]] = {}  # the kernels that call a user's function
         self._generated: dict[Hashable, tuple[list[Tensor], list[Dispatch]]] = {}
 
     def dispatches(self, node: Tensor) -> list[Dispatch]:
@@ -63,6 +65,14 @@ class Library:
     def add(self, stem: str, kernel: Kernel) -> str:
         """The name of the kernel, or of an earlier one with the same text."""
         return self._entries.setdefault(kernel.text(), _Entry(f"{stem}_{len(self._entries)}", kernel.layout)).name
+
+    def link(self, node: Tensor) -> Dispatch:
+        """The call for an `extern` node. Objects may define the same symbols, so each gets its own executable."""
+        kernel, call = Kernel(self.target, ()), node.attrs["call"]
+        entries = self._linked.setdefault(call_function(kernel, call, len(node.args) + len(call.outputs)), {})
+        name = f"extern.{sum(map(len, self._linked.values()))}"  # no C function has such a name
+        entry = entries.setdefault(kernel.text(), _Entry(name, kernel.layout))
+        return Dispatch(entry.name, kernel.groups, list(kernel.arguments), ())
 
     def _signature(self, node: Tensor) -> tuple[Hashable, list[Tensor]]:
         """All that a node's kernels depend on, and the stored tensors among its operands."""
@@ -97,10 +107,13 @@ class Library:
         parts: list[list[str]] = [[] for _ in range(count)]
         for text in sorted(self._entries, key=len, reverse=True):
             min(parts, key=lambda part: sum(map(len, part))).append(text)
-        return "\n".join(self._executable(f"part{number}", texts) for number, texts in enumerate(parts))
+        own = [self._executable(f"part{number}", texts) for number, texts in enumerate(parts)]
+        linked = [self._executable(f"linked{n}", list(self._linked[i]), i) for n, i in enumerate(self._linked)]
+        return "\n".join(own + linked)
 
-    def _executable(self, name: str, texts: list[str]) -> str:
-        target, entries = self.target, [self._entries[text] for text in texts]
+    def _executable(self, name: str, texts: list[str], linked: Import | None = None) -> str:
+        target, entries = self.target, [(self._linked[linked] if linked else self._entries)[text] for text in texts]
+        objects = f"objects([{object_attribute(linked.code, '.o')}]) " if linked else ""
         configuration = (
             f'cpu = "{target.cpu}", cpu_features = "{target.features}", native_vector_size = {4 * target.lanes} : i64, '
             f'target_triple = "{target.architecture}-unknown-unknown-eabi-elf", '
@@ -109,9 +122,10 @@ class Library:
         lines = [
             f"hal.executable private @{name} {{",
             f'hal.executable.variant public @cpu target(<"llvm-cpu", "embedded-elf-{_FORMATS[target.architecture]}", '
-            f"{{{configuration}}}>) {{",
+            f"{{{configuration}}}>) {objects}{{",
             *(f"hal.executable.export public @{e.name} ordinal({n}) layout({e.layout})" for n, e in enumerate(entries)),
             "builtin.module {",
+            *([linked.declaration] if linked else []),
             *(f"func.func @{entry.name}{text}" for entry, text in zip(entries, texts, strict=True)),
             "} } }",
             *(f"util.global private @{entry.name}_executable : !hal.executable" for entry in entries),

@@ -146,7 +146,7 @@ def _loaded_constants(nodes: Iterable[Tensor]) -> set[Tensor]:
 
 def _must_be_stored(node: Tensor) -> Iterator[Tensor]:
     """What kernels and the host read by address."""
-    if node.op in ("read", "loop"):
+    if node.op in ("read", "loop", "extern"):
         yield from map(underlying, node.args)
     elif node.op in ("dense", "attention", "argsort"):
         strided = node.args[1:3] if node.op == "attention" else node.args[:1]
