@@ -136,7 +136,9 @@ def test_a_small_kernel_between_cpu_nodes_is_not_handed_back(folder):
     )
     graph.opset_import.add(domain="ai.onnx.ml", version=3)
 
-    assert our_session(graph, fallback=True, extern_kernel_path=folder).run(None, {"x": X})[0].tolist() == [-3] + [3] * 5
+    assert (
+        our_session(graph, fallback=True, extern_kernel_path=folder).run(None, {"x": X})[0].tolist() == [-3] + [3] * 5
+    )
 
 
 def test_a_kernel_runs_in_a_loop(folder):

@@ -84,7 +84,12 @@ class Commands:
         self._written |= written
 
     def dispatch(
-        self, entry: tuple[Value, Value], groups: Value, sizes: Sequence[Value], places: Sequence[Place], *written: Place
+        self,
+        entry: tuple[Value, Value],
+        groups: Value,
+        sizes: Sequence[Value],
+        places: Sequence[Place],
+        *written: Place,
     ) -> None:
         code, (executable, function) = self._code, entry
         self._order(places, written)
