@@ -26,6 +26,7 @@ typedef struct {
 typedef struct {
   OrtNodeComputeInfo base;
   Provider* provider;
+  bool on_gpu;
   size_t input_count;
   size_t inputs[];
 } Kernel;
@@ -54,10 +55,17 @@ void* kiln_describe(void* value, KilnTensor* tensor) {
   return kiln_api->GetTensorMutableData(value, (void**)&tensor->data);
 }
 
+// In a session without a GPU, ONNX Runtime takes every tensor for one in host memory.
+static void* describe_for(const KilnCall* call, void* value, KilnTensor* tensor) {
+  TRY(kiln_describe(value, tensor));
+  if (call->on_gpu || (uint64_t)(uintptr_t)tensor->data >> KILN_GPU_ADDRESS_BIT != 1) return NULL;
+  return kiln_fail("ortkiln: this session runs in host memory, and a tensor is on a different IREE device, a GPU");
+}
+
 void* kiln_allocate_output(KilnCall* call, size_t index, const int64_t* shape, size_t rank) {
   void* value;
   TRY(kiln_api->KernelContext_GetOutput(call->context, index, shape, rank, &value));
-  return kiln_describe(value, &call->result);
+  return describe_for(call, value, &call->result);
 }
 
 // Kernels
@@ -76,11 +84,11 @@ static void* create_state(void* self, void* context, void** state) {
 static void release_state(void* self, void* state) {}
 
 static void* run_kernel(Kernel* kernel, void* context, KilnTensor* inputs) {
-  KilnCall call = {.context = context, .inputs = inputs};
+  KilnCall call = {.context = context, .on_gpu = kernel->on_gpu, .inputs = inputs};
   for (size_t i = 0; i < kernel->input_count; i++) {
     void* value;
     TRY(kiln_api->KernelContext_GetInput(context, kernel->inputs[i], &value));
-    TRY(kiln_describe(value, &inputs[i]));
+    TRY(describe_for(&call, value, &inputs[i]));
   }
   RETURN_HOOK(compute, (uintptr_t)kernel, &call);
 }
@@ -95,7 +103,7 @@ static void* compute(void* self, void* state, void* context) {
   return status;
 }
 
-void* kiln_create_kernel(uintptr_t provider, const size_t* inputs, size_t input_count) {
+void* kiln_create_kernel(uintptr_t provider, const size_t* inputs, size_t input_count, bool on_gpu) {
   Kernel* kernel = malloc(sizeof(Kernel) + input_count * sizeof(size_t));
   if (!kernel) return NULL;
   kernel->base = (OrtNodeComputeInfo){
@@ -105,6 +113,7 @@ void* kiln_create_kernel(uintptr_t provider, const size_t* inputs, size_t input_
       .ReleaseState = release_state,
   };
   kernel->provider = (Provider*)provider;
+  kernel->on_gpu = on_gpu;
   kernel->input_count = input_count;
   for (size_t i = 0; i < input_count; i++) kernel->inputs[i] = inputs[i];
   return kernel;

@@ -6,6 +6,9 @@
 // The result of a hook that Ctrl-C cut short. Any other result is an OrtStatus, or NULL for success.
 #define KILN_INTERRUPTED 1
 
+// Set in the made-up addresses of tensors on a GPU, and in none of the host's.
+#define KILN_GPU_ADDRESS_BIT 62
+
 // A tensor that ONNX Runtime owns.
 typedef struct {
   char* data;
@@ -18,6 +21,7 @@ typedef struct {
 // One run of a fused node.
 typedef struct {
   void* context;
+  bool on_gpu;
   KilnTensor* inputs;
   KilnTensor result;  // of the latest kiln_allocate_output
 } KilnCall;
@@ -45,7 +49,7 @@ KILN_EXPORT extern const char* kiln_ort_version;
 KILN_EXPORT extern KilnHooks kiln_hooks;
 
 // Returns a kernel whose calls gather the given inputs of its node, or NULL without memory. ONNX Runtime releases it.
-KILN_EXPORT void* kiln_create_kernel(uintptr_t provider, const size_t* inputs, size_t input_count);
+KILN_EXPORT void* kiln_create_kernel(uintptr_t provider, const size_t* inputs, size_t input_count, bool on_gpu);
 
 // These return NULL without memory. Nothing frees their results, which sessions use even after unregistering.
 KILN_EXPORT void* kiln_create_factory(const char* name);

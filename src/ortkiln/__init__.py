@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ortkiln.planner.report import Plan
     from ortkiln.session.checking import CheckReport, check
     from ortkiln.session.compiling import CompileReport, compile
+    from ortkiln.session.devices import devices
     from ortkiln.session.explaining import explain
 
 __version__ = "0.1.0"
@@ -29,6 +30,7 @@ __all__ = [
     "Plan",
     "check",
     "compile",
+    "devices",
     "explain",
     "get_ep_name",
     "get_ep_names",
@@ -43,6 +45,7 @@ _LAZY = {
     "Plan": "ortkiln.planner.report",
     "check": "ortkiln.session.checking",
     "compile": "ortkiln.session.compiling",
+    "devices": "ortkiln.session.devices",
     "explain": "ortkiln.session.explaining",
 }
 

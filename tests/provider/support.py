@@ -60,10 +60,10 @@ def run_script(script, tmp_path):
         import sys
         import numpy as np, onnxruntime as ort, ortkiln
 
-        def open_session():
+        def open_session(driver="local-task"):
             options = ort.SessionOptions()
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-            device = next(d for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == "local-task")
+            device = next(d for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == driver)
             options.add_provider_for_devices([device], {{}})
             return ort.InferenceSession({str(path)!r}, options)
 

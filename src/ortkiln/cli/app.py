@@ -11,6 +11,7 @@ from ortkiln.cli.arguments import join_assignments
 from ortkiln.cli.bench import bench
 from ortkiln.cli.check import check
 from ortkiln.cli.compile import compile
+from ortkiln.cli.devices import devices
 from ortkiln.cli.explain import explain
 from ortkiln.cli.output import plain
 from ortkiln.cli.profile import profile
@@ -32,6 +33,7 @@ app.command(epilog="Example: ortkiln explain model.onnx")(explain)
 app.command(epilog="Example: ortkiln bench model.onnx --dim batch=8 --threads 2")(bench)
 app.command(epilog="Example: ortkiln check model.onnx --input inputs.npz --save-reproducer fault")(check)
 app.command(epilog="Example: ortkiln profile model.onnx --trace trace.json")(profile)
+app.command(epilog="Example: ortkiln devices --json")(devices)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -51,7 +51,7 @@ def claim(provider: int, graph: Pointer, support: Pointer, layout_asked: bool) -
 
 def compile(provider: int, graph: Pointer, fused_node: Pointer, result: Pointer) -> None:
     kernel = _providers[provider].compile(graph, fused_node)
-    result[0] = shim.kiln_create_kernel(provider, kernel.input_slots, len(kernel.input_slots))
+    result[0] = shim.kiln_create_kernel(provider, kernel.input_slots, len(kernel.input_slots), bool(kernel.home))
     if not result[0]:
         raise MemoryError
     _kernels[address_of(result[0])] = kernel

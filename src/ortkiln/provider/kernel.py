@@ -46,12 +46,12 @@ class Kernel:
         self._output_slots = [output_slots.get(name) for name in ports.outputs]
         # A session that writes a compiled model is seldom run, and may be unable to.
         self._runner = None if settings.exports else Runner(partition, settings)
-        self._home = find_home(settings.driver, settings.options.device_id)
+        self.home = find_home(settings.driver, settings.options.device_id)
 
     def compute(self, call: Pointer) -> None:
         """Runs the partition on a KilnCall."""
         inputs, runner = call.inputs, self._runner or self._load()
-        access = self._home and GpuAccess(self._home)
+        access = self.home and GpuAccess(self.home)
         read, write = (access.read, access.write) if access else (view, view_array)
 
         def allocate(index: int, shape: tuple[int, ...]) -> Array:

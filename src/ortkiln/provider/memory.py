@@ -1,7 +1,8 @@
 """The memory of ONNX Runtime's tensors on our devices.
 
-ONNX Runtime adds offsets to what an allocator returns, and IREE's buffers have no addresses. So an address here is
-made up, from the number of a block and an offset into it, in a range that no host memory has.
+ONNX Runtime adds offsets to what an allocator returns, and IREE's buffers have no addresses. So an address on a GPU is
+made up, from the number of a block and an offset into it, in a range that no host memory has. The addresses of a CPU
+device are real: a session on the CPU gives its kernels any bound tensor as it is.
 """
 
 from __future__ import annotations
@@ -25,7 +26,9 @@ if TYPE_CHECKING:
 Home: TypeAlias = tuple[str, int] | None
 
 _OFFSET_BITS = 40
-_NUMBERS = range(2**22, 2**23)  # of blocks; they set bit 62 of an address
+_FIRST = 1 << (shim.KILN_GPU_ADDRESS_BIT - _OFFSET_BITS)
+_NUMBERS = range(_FIRST, 2 * _FIRST)  # of blocks
+_ALIGNMENT = 64  # as of ONNX Runtime's own host memory
 _STALE_COPY = (
     "ortkiln runs its CPU devices in host memory, so ONNX Runtime copies a 'gpu' OrtValue of theirs when it is bound "
     "as an input. After changing one, bind it again; or use 'cpu' OrtValues, which are never copied."
@@ -41,24 +44,24 @@ class Span(NamedTuple):
 
 
 class _Block:
-    """An allocation. It takes memory at its first use, when a failure can be reported, and often never does."""
+    """An allocation on a GPU. It takes memory at its first use, when a failure can be reported."""
 
-    def __init__(self, home: Home, size: int) -> None:
+    def __init__(self, home: tuple[str, int], size: int) -> None:
         self.home, self.size = home, size
-        self.was_read = False
-        self._array: Array | DeviceArray | None = None
+        self._array: DeviceArray | None = None
         self._lock = threading.Lock()
 
-    def array(self) -> Array | DeviceArray:
+    def array(self) -> DeviceArray:
         with self._lock:
-            if self._array is None:
-                self._array = (open_home(self.home).allocate if self.home else np.empty)((self.size,), np.uint8)
+            self._array = self._array or open_home(self.home).allocate((self.size,), np.uint8)
             return self._array
 
 
 _allocators: dict[tuple[int, Home], Pointer] = {}  # by the address of an OrtMemoryInfo
 _homes: dict[int, Home] = {}  # by the address of an allocator
-_blocks: dict[int, _Block] = {}
+_blocks: dict[int, _Block] = {}  # by number
+_on_host: dict[int, Array] = {}  # by address, as is the next
+_copied: set[int] = set()
 _counter = itertools.count()
 
 
@@ -84,7 +87,12 @@ def find_allocator(memory_info: Pointer, home: Home) -> Pointer:
 
 def allocate(allocator: int, size: int) -> int:
     """No lock guards the blocks, since the garbage collector can release a tensor at any moment."""
-    block = _Block(_homes[allocator], size)
+    if (home := _homes[allocator]) is None:
+        array = np.empty(size + _ALIGNMENT, np.uint8)
+        address = array.ctypes.data + -array.ctypes.data % _ALIGNMENT
+        _on_host[address] = array
+        return address
+    block = _Block(home, size)
     for count in itertools.islice(_counter, len(_NUMBERS)):
         number = _NUMBERS[count % len(_NUMBERS)]
         if _blocks.setdefault(number, block) is block:
@@ -94,15 +102,16 @@ def allocate(allocator: int, size: int) -> int:
 
 def release(address: int) -> None:
     _blocks.pop(address >> _OFFSET_BITS, None)
+    _copied.discard(address)
+    _on_host.pop(address, None)
 
 
-def is_allocated(address: int) -> bool:
-    """Whether an address is one of ours, and not one of the host's."""
+def is_on_gpu(address: int) -> bool:
     return address >> _OFFSET_BITS in _NUMBERS
 
 
 def locate(address: int, size: int) -> Span:
-    if address and not is_allocated(address):
+    if address and not is_on_gpu(address):
         return Span(np.frombuffer(ffi.buffer(ffi.cast("char*", address), size), np.uint8), 0, size)
     number, offset = divmod(address, 2**_OFFSET_BITS)
     block = _blocks.get(number)
@@ -112,10 +121,9 @@ def locate(address: int, size: int) -> Span:
 
 
 def copy(source: int, target: int, size: int) -> None:
-    # The peer provider's CPU devices have memory of their own, so programs written for it need not bind again.
-    if block := _blocks.get(source >> _OFFSET_BITS):
-        block.was_read = True
-    if (block := _blocks.get(target >> _OFFSET_BITS)) and block.was_read and not block.home:
+    if source in _on_host:
+        _copied.add(source)
+    if target in _copied:  # A program written for onnxruntime-ep-iree would not bind it again.
         warnings.warn(_STALE_COPY, stacklevel=1)
     transfer(locate(source, size), locate(target, size))
 

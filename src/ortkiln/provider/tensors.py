@@ -71,11 +71,11 @@ class GpuAccess:
     def _reach(self, tensor: Pointer, shape: tuple[int, ...]) -> tuple[Any, bool]:
         """The tensor itself, or room for a copy of it."""
         address, (_, storage, packed) = address_of(tensor.data), _TYPES[tensor.type]
-        if not tensor.size or not memory.is_allocated(address):
+        if not tensor.size or not memory.is_on_gpu(address):
             return view_array(tensor, shape, tensor.data), False
         stored = (tensor.size,) if packed else shape
         whole, offset, _ = memory.locate(address, tensor.size)
-        if offset or isinstance(whole, np.ndarray) or whole.gpu is not self._gpu:
+        if isinstance(whole, np.ndarray) or offset or whole.gpu is not self._gpu:
             return self._gpu.allocate(stored, storage), True
         return replace(whole, shape=stored, dtype=np.dtype(storage)), False
 
