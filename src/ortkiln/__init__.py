@@ -10,10 +10,21 @@ from ortkiln.provider.registration import get_ep_name, get_ep_names, get_library
 
 if TYPE_CHECKING:
     from ortkiln.planner.report import Plan
+    from ortkiln.session.backends.vendors import (
+        CoreMlOptions,
+        CudaOptions,
+        DirectMlOptions,
+        MiGraphXOptions,
+        TensorRtOptions,
+    )
     from ortkiln.session.checking import CheckReport, check
     from ortkiln.session.compiling import CompileReport, compile
     from ortkiln.session.devices import devices
     from ortkiln.session.explaining import explain
+    from ortkiln.session.runner import FallbackEvent
+    from ortkiln.session.serving.buffers import Prepared
+    from ortkiln.session.serving.session import Session
+    from ortkiln.session.serving.specs import TensorSpec
 
 __version__ = "0.1.0"
 
@@ -23,11 +34,20 @@ __all__ = [
     "CheckReport",
     "CompileError",
     "CompileReport",
+    "CoreMlOptions",
+    "CudaOptions",
+    "DirectMlOptions",
     "Error",
+    "FallbackEvent",
     "InputError",
+    "MiGraphXOptions",
     "ModelError",
     "OptionError",
     "Plan",
+    "Prepared",
+    "Session",
+    "TensorRtOptions",
+    "TensorSpec",
     "check",
     "compile",
     "devices",
@@ -42,7 +62,16 @@ __all__ = [
 _LAZY = {
     "CheckReport": "ortkiln.session.checking",
     "CompileReport": "ortkiln.session.compiling",
+    "CoreMlOptions": "ortkiln.session.backends.vendors",
+    "CudaOptions": "ortkiln.session.backends.vendors",
+    "DirectMlOptions": "ortkiln.session.backends.vendors",
+    "FallbackEvent": "ortkiln.session.runner",
+    "MiGraphXOptions": "ortkiln.session.backends.vendors",
     "Plan": "ortkiln.planner.report",
+    "Prepared": "ortkiln.session.serving.buffers",
+    "Session": "ortkiln.session.serving.session",
+    "TensorRtOptions": "ortkiln.session.backends.vendors",
+    "TensorSpec": "ortkiln.session.serving.specs",
     "check": "ortkiln.session.checking",
     "compile": "ortkiln.session.compiling",
     "devices": "ortkiln.session.devices",

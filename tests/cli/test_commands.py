@@ -119,10 +119,21 @@ def test_check_exits_with_1_and_saves_a_reproducer_on_a_mismatch(ortkiln, monkey
         ("profile dense.onnx --dim rows=2", "its names are 'batch'"),
         ("check dense.onnx --input x=absent.npy", "cannot read absent.npy"),
         ("check dense.onnx --input x.npy", "NAME=FILE"),
+        ("run dense.onnx", "missing input 'x' (float32 [batch, 2])"),
+        ("run dense.onnx --input x=wide.npy", "has shape [1, 3], but must have [batch, 2]"),
+        ("run dense.onnx --input x=wide.npy -o dense.onnx", "takes an .npz file"),
+        ("run dense.onnx --backend cuda", "CUDAExecutionProvider is not installed"),
+        ("run dense.onnx --option tensorrt.fp16=maybe", "option 'fp16' is 'maybe'"),
+        ("run dense.onnx --option backend=cpu", "cannot be set with --option"),
+        ("compile dense.onnx -o corrupt.onnx", "give --overwrite"),
+        ("compile corrupt.onnx -o out.onnx", "cannot load corrupt.onnx"),
+        ("compile dense.onnx -o dense.onnx/out.onnx", "cannot write"),
+        ("compile dense.onnx -o out.onnx --target-cpu z80", "option 'target_cpu'"),
     ],
 )
 def test_a_mistake_is_one_line(ortkiln, tmp_path, command, message):
     (tmp_path / "corrupt.onnx").write_bytes((tmp_path / "dense.onnx").read_bytes()[:30])
+    np.save("wide.npy", np.ones((1, 3), np.float32))
 
     status, out, err = ortkiln(*command.split())
 
@@ -132,7 +143,7 @@ def test_a_mistake_is_one_line(ortkiln, tmp_path, command, message):
     assert message in line
 
 
-@pytest.mark.parametrize("command", ["explain", "bench", "check", "profile"])
+@pytest.mark.parametrize("command", ["run", "compile", "explain", "bench", "check", "profile"])
 def test_help_has_an_example(ortkiln, command):
     assert f"Example: ortkiln {command} model.onnx" in ortkiln(command, "--help")[1]
 
@@ -163,3 +174,55 @@ def test_profile_accepts_a_model_without_kernels(ortkiln):
 
     assert status == 0
     assert "0.000 ms in kernels" in out
+
+
+def test_profile_times_the_nodes_of_another_provider(ortkiln):
+    result = json.loads(ortkiln("profile", "dense.onnx", "--backend", "cuda,cpu", "--dim", "batch=5", "--json")[1])
+
+    [kernel] = result["kernels"]
+    assert (result["backend"], kernel["kind"], kernel["shape"], kernel["calls"]) == ("cpu", "MatMul", [5, 2], 1)
+
+
+@pytest.mark.parametrize("source", ["x=x.NPY", "x=x.pb", "inputs.npz", "x=inputs.npz", "x=unnamed.npz"])
+def test_run_prints_the_outputs_for_each_kind_of_input_file(ortkiln, tmp_path, source):
+    x = np.array([[5, 6]], np.float32)
+    with (tmp_path / "x.NPY").open("wb") as file:
+        np.save(file, x)
+    np.savez("inputs.npz", x=x)
+    np.savez("unnamed.npz", x)
+    onnx.save_tensor(onnx.numpy_helper.from_array(x), "x.pb")
+
+    result = json.loads(ortkiln("run", "dense.onnx", "--input", source, "--json")[1])
+
+    assert result["backend"] == "iree-cpu"
+    assert result["outputs"] == [{"name": "y", "type": "float32", "shape": [1, 2], "values": [[23, 34]]}]
+
+
+def test_run_saves_outputs_of_any_name_and_tells_of_fallbacks(ortkiln):
+    save("named.onnx", "g (float[2] x) => (float[2] file) { file = Neg(x) }")
+    np.save("x.npy", np.array([1, 2], np.float32))
+
+    status, out, _ = ortkiln("run", "named.onnx", "--input", "x=x.npy", "--backend", "cuda, cpu", "-o", "out/y.npz")
+
+    assert status == 0
+    assert "Passed over cuda" in out
+    assert "-1.0 -2.0" in out
+    with np.load("out/y.npz") as saved:
+        assert saved["file"].tolist() == [-1, -2]
+
+
+def test_compile_writes_a_model_that_run_takes(ortkiln):
+    np.save("x.npy", np.array([[5, 6]], np.float32))
+
+    report = json.loads(ortkiln("compile", "dense.onnx", "-o", "out.onnx", "--json")[1])
+    result = json.loads(ortkiln("run", "out.onnx", "--input", "x=x.npy", "--json")[1])
+
+    assert (report["backend"], report["checked"], report["share"]) == ("iree-cpu", True, 1)
+    assert result["outputs"][0]["values"] == [[23, 34]]
+
+
+def test_compile_says_when_it_could_not_check(ortkiln):
+    status, out, _ = ortkiln("compile", "dense.onnx", "-o", "out.onnx", "--target-cpu", "riscv64")
+
+    assert status == 0
+    assert "Not checked: this processor cannot run code for riscv64." in out

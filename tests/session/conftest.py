@@ -1,9 +1,11 @@
 from collections.abc import Callable
 
+import numpy as np
 import onnx
 import pytest
 
 from ortkiln.session.engines import Engines
+from helpers import normal, parse
 from ortkiln.session.model import load_model
 
 
@@ -20,3 +22,26 @@ def sabotage(monkeypatch):
         monkeypatch.setattr(Engines, "ours", ours)
 
     return install
+
+
+@pytest.fixture
+def dense():
+    """Doubles its input."""
+    return parse("g (float[batch, 4] x) => (float[batch, 4] y) { y = MatMul(x, w) }", w=2 * np.eye(4, dtype="f4"))
+
+
+@pytest.fixture
+def mixed():
+    """`dense`, beside a node that only the CPU provider runs."""
+    return parse(
+        """g (float[batch, 4] x, string[1] s) => (float[batch, 4] y, string[1] t) {
+            y = MatMul(x, w)
+            t = StringConcat(s, s)
+        }""",
+        w=2 * np.eye(4, dtype="f4"),
+    )
+
+
+@pytest.fixture
+def x(rng):
+    return normal(rng, 3, 4)

@@ -67,6 +67,6 @@ def test_a_bad_model_is_a_model_error(model, message):
 
 def test_the_back_end_and_options_are_checked_before_the_model():
     with pytest.raises(ortkiln.BackendUnavailable, match="choose from iree-cpu"):
-        ortkiln.explain("absent.onnx", "cuda")
+        ortkiln.explain("absent.onnx", "tpu")
     with pytest.raises(ortkiln.OptionError, match="threads"):
         ortkiln.explain("absent.onnx", thread=2)

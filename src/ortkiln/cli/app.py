@@ -15,6 +15,7 @@ from ortkiln.cli.devices import devices
 from ortkiln.cli.explain import explain
 from ortkiln.cli.output import plain
 from ortkiln.cli.profile import profile
+from ortkiln.cli.run import run
 from ortkiln.errors import Error
 
 _ERROR_STATUS = 2  # as for a usage error; 1 means a mismatch
@@ -28,6 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
+app.command(epilog="Example: ortkiln run model.onnx --input x=x.npy -o outputs.npz")(run)
 app.command(epilog="Example: ortkiln compile model.onnx -o model.compiled.onnx --target-cpu x86-64-v3")(compile)
 app.command(epilog="Example: ortkiln explain model.onnx")(explain)
 app.command(epilog="Example: ortkiln bench model.onnx --dim batch=8 --threads 2")(bench)
@@ -39,6 +41,6 @@ app.command(epilog="Example: ortkiln devices --json")(devices)
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(join_assignments(sys.argv[1:] if arguments is None else arguments), prog_name="ortkiln")
-    except (Error, OSError) as error:
-        print(f"error: {plain(str(error))}", file=sys.stderr)
+    except (Error, OSError, MemoryError) as error:
+        print(f"error: {plain(str(error) or type(error).__name__)}", file=sys.stderr)
         sys.exit(_ERROR_STATUS)

@@ -12,11 +12,13 @@ from ortkiln.errors import InputError, OptionError
 from ortkiln.session.backends.names import NAMES
 from ortkiln.session.values import Values
 
-_BACKEND_HELP = f"One of {', '.join(NAMES)}, or a provider's name or library. Commas make a list, tried in order."
-_INPUT_HELP = "One input from a .npy or .pb file, or FILE.npz for several. May be repeated. The rest are generated."
+BACKEND_HELP = f"One of {', '.join(NAMES)}, or a provider's name or library. Commas make a list, tried in order."
+_INPUT_HELP = (
+    "One input from a .npy, .npz or .pb file, or FILE.npz for several. May be repeated. The rest are generated."
+)
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/FILE.")]
-Backend = Annotated[str, typer.Option("--backend", metavar="NAME", help=_BACKEND_HELP)]
+Backend = Annotated[str, typer.Option("--backend", metavar="NAME", help=BACKEND_HELP)]
 TargetCpu = Annotated[
     str | None,
     typer.Option("--target-cpu", metavar="NAME", help="The processor to compile for, such as x86-64-v3 or aarch64."),
@@ -79,10 +81,10 @@ def read_inputs(arguments: list[str] | None) -> Values:
     feeds: Values = {}
     for text in map(str.strip, arguments or ()):
         name, equals, file = map(str.strip, text.partition("="))
-        if text.endswith(".npz") and (not equals or Path(text).expanduser().exists()):
+        if text.lower().endswith(".npz") and (not equals or Path(text).expanduser().exists()):
             feeds |= read_archive(Path(text).expanduser())
         elif name and file:
-            feeds[name] = read_tensor(Path(file).expanduser())
+            feeds[name] = read_tensor(Path(file).expanduser(), name)
         else:
             raise InputError(f"--input takes NAME=FILE or FILE.npz, not {text!r}")
     return feeds

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json as json_text
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -28,7 +28,7 @@ from ortkiln.cli.output import counted, describe_placement, print_json, print_ta
 from ortkiln.session.checking import describe_shapes
 from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.session.model import load_model
-from ortkiln.session.profiling import KernelTime, Profile, Span, measure_profile
+from ortkiln.session.profiling import KernelTime, Profile, Span, measure_node_profile, measure_profile
 
 _TRACE_HELP = "Write one run as a trace, for Perfetto or chrome://tracing."
 _TOP_HELP = "List the N slowest kernels; with 0, all in the order in which they run."
@@ -53,8 +53,10 @@ def profile(
         engines = select_engines(backend, parse_provider_options(option, threads), progress)
         given, dims, loaded = read_inputs(inputs), parse_dims(dim), load_model(model)
         feeds = complete_inputs(loaded.proto, given, dims)
-        ours = engines.ours(loaded, timeline=timeline)
+        ours = replace(engines, sample_inputs=feeds).ours(loaded, timeline=timeline)
     result = measure_profile(ours, timeline, feeds)
+    if not timeline and ours.backend != DEFAULT_BACKEND:
+        result = measure_node_profile(engines.only(ours.backend), loaded, feeds)
 
     total = result.kernel_seconds
     if json:

@@ -62,34 +62,47 @@ def check(
     return check_model(load_model(model), inputs or {}, {}, engines)
 
 
-def check_model(
-    model: Model, inputs: Mapping[str, Any], dims: Mapping[str, int], engines: Engines, compiled: Model | None = None
-) -> CheckReport:
-    """If `compiled` is given, it runs on the back end in the model's place."""
-    # These import onnx, which `explain` should not pay for.
-    from ortkiln.session.faults.diagnosis import diagnose
-    from ortkiln.session.inputs import complete_inputs
+def check_model(model: Model, inputs: Mapping[str, Any], dims: Mapping[str, int], engines: Engines) -> CheckReport:
+    examiner = Examiner(model, inputs, dims, engines)
+    return examiner.judge(examiner.engines.ours(model))
 
-    engines = replace(engines, config=_EXACT_ARITHMETIC)
-    reference = engines.reference(model)
-    feeds = complete_inputs(model.proto, inputs, dims)
-    expected = run_reference(reference, feeds)
 
-    ours = replace(engines, sample_inputs=feeds).ours(compiled or model, quiet=bool(compiled))
-    tolerance = model_tolerance(model.proto, engines.rounding(ours.backend))
-    try:
-        actual = ours.run(feeds)
-        results = tuple(compare(name, actual[name], value, tolerance) for name, value in expected.items())
-    except InputError as error:
-        results = tuple(Comparison(name, math.inf, f"it fails: {error}") for name in expected)
-    if not any(result.problem for result in results):
-        return CheckReport(True, results, ours.plan, ours.backend)
+class Examiner:
+    """Holds the CPU provider's outputs for one set of inputs, and judges other sessions by them."""
 
-    repeated = reference.run(feeds)
-    if any(compare(name, repeated[name], value, tolerance).problem for name, value in expected.items()):
-        raise RandomOutputs("the model is random on these inputs: two runs on the CPU provider disagree")
-    diagnosis = diagnose(model, feeds, expected, results, engines.only(ours.backend), tolerance)
-    return CheckReport(diagnosis.only_rounding, results, ours.plan, ours.backend, diagnosis.divergence, diagnosis.note)
+    def __init__(self, model: Model, inputs: Mapping[str, Any], dims: Mapping[str, int], engines: Engines) -> None:
+        from ortkiln.session.inputs import complete_inputs  # imports onnx, which `explain` should not pay for
+
+        engines = replace(engines, config=_EXACT_ARITHMETIC)
+        self.model, self._reference = model, engines.reference(model)
+        self.feeds = complete_inputs(model.proto, inputs, {**engines.dims, **dims})
+        self.engines = replace(engines, sample_inputs=self.feeds)
+        self._expected = run_reference(self._reference, self.feeds)
+
+    def judge(self, ours: Runner, *, locate: bool = True) -> CheckReport:
+        """To `locate` a fault costs a compilation for each halving of the model."""
+        from ortkiln.session.faults.diagnosis import diagnose
+
+        model, feeds, expected = self.model, self.feeds, self._expected
+        tolerance = model_tolerance(model.proto, self.engines.rounding(ours.backend))
+        try:
+            actual = ours.run(feeds)
+            results = tuple(compare(name, actual[name], value, tolerance) for name, value in expected.items())
+        except InputError as error:
+            results = tuple(Comparison(name, math.inf, f"it fails: {error}") for name in expected)
+        if not any(result.problem for result in results):
+            return CheckReport(True, results, ours.plan, ours.backend)
+
+        repeated = self._reference.run(feeds)
+        if any(compare(name, repeated[name], value, tolerance).problem for name, value in expected.items()):
+            raise RandomOutputs("the model is random on these inputs: two runs on the CPU provider disagree")
+        found = diagnose(model, feeds, expected, results, self.engines.only(ours.backend), tolerance, locate=locate)
+        return CheckReport(found.only_rounding, results, ours.plan, ours.backend, found.divergence, found.note)
+
+
+def describe_mismatch(report: CheckReport) -> str:
+    wrong = next(output for output in report.outputs if output.problem)
+    return f"its output {wrong.name!r} differs from the CPU provider's: {wrong.problem}"
 
 
 def run_reference(reference: Runner, feeds: Values) -> Values:

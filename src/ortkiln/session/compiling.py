@@ -23,7 +23,7 @@ from ortkiln.planner.report import Plan, observe
 from ortkiln.session.backends.compiled import read_origin, record_backend
 from ortkiln.session.backends.names import BackendLike
 from ortkiln.session.backends.placement import describe_declined
-from ortkiln.session.checking import CheckReport, RandomOutputs, check_model
+from ortkiln.session.checking import CheckReport, Examiner, RandomOutputs, describe_mismatch
 from ortkiln.session.engines import DEFAULT_BACKEND, Engines, select_engines
 from ortkiln.session.model import Model, ModelLike, load_model
 from ortkiln.session.runner import FATAL, FallbackEvent, one_line
@@ -128,17 +128,21 @@ def _verify(model: Model, compiled: Model, engines: Engines, backend: str) -> tu
     try:
         if backend in DRIVERS:
             engines.require_runnable(backend)
-        report = check_model(model, engines.sample_inputs, {}, engines, compiled)
-    except (BackendUnavailable, ModelError, RandomOutputs) as error:
+        examiner = Examiner(model, engines.sample_inputs, {}, engines)
+    except BackendUnavailable as error:
         return None, str(error)
+    except ModelError as error:
+        return None, f"the CPU provider {error}"
     except InputError as error:
         if engines.sample_inputs:
             raise
         return None, f"{error}; give sample inputs"
+    try:
+        report = examiner.judge(examiner.engines.ours(compiled, quiet=True), locate=False)
+    except RandomOutputs as error:
+        return None, str(error)
     if not report.ok:
-        wrong = next(output for output in report.outputs if output.problem)
-        found = f"; the first node to diverge is {report.divergence.node}" if report.divergence else ""
-        raise CompileError(f"its output {wrong.name!r} differs from the CPU provider's: {wrong.problem}{found}")
+        raise CompileError(f"{describe_mismatch(report)}; `ortkiln check` finds the node")
     return report, None
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import onnxruntime as ort
@@ -11,15 +13,16 @@ import onnxruntime as ort
 from ortkiln.backends.selection import DRIVERS, open_backend
 from ortkiln.backends.timeline import Timeline
 from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, Error, ModelError, OptionError
-from ortkiln.options import parse_options
+from ortkiln.options import MAX_THREADS, parse_options, parse_switch
 from ortkiln.planner.report import Plan, observe
 from ortkiln.provider.cores import usable_cores
+from ortkiln.session.backends.capture import device_work
 from ortkiln.session.backends.compiled import read_origin
 from ortkiln.session.backends.defaults import default_backends
-from ortkiln.session.backends.names import CPU, FASTEST, BackendLike, Selection, is_library, parse_backend
+from ortkiln.session.backends.names import CPU, FASTEST, NAMES, BackendLike, Selection, is_library, parse_backend
 from ortkiln.session.backends.placement import RECORD_PLACEMENT, describe_declined, read_placement
 from ortkiln.session.backends.providers import identify, other_provider, own_provider
-from ortkiln.session.backends.vendors import ROUNDING, VENDORS, VendorOptions
+from ortkiln.session.backends.vendors import PLUGIN_KEYS, ROUNDING, VENDORS, Validated, VendorOptions, between, option
 from ortkiln.session.model import Model
 from ortkiln.session.runner import FATAL, WARNING, FallbackEvent, Runner, one_line
 
@@ -30,6 +33,14 @@ DEFAULT_BACKEND = "iree-cpu"
 _NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Execution(Validated):
+    """Whether ONNX Runtime runs independent nodes side by side."""
+
+    parallel_execution: bool = option(False, parse_switch)
+    inter_threads: int = option(0, between(0, MAX_THREADS))  # 0 leaves it to ONNX Runtime
+
+
 @dataclass(frozen=True)
 class Engines:
     """Opens sessions on the selected back ends and on the CPU provider, with the same threads and settings."""
@@ -37,12 +48,14 @@ class Engines:
     selection: Selection
     options: Mapping[str, str]  # of our provider
     threads: int
+    execution: Execution = field(default_factory=Execution)
     vendors: Mapping[str, VendorOptions] = field(default_factory=dict)
     provider_options: Mapping[str, str] = field(default_factory=dict)  # of providers given by name or path
     dims: Mapping[str, int] = field(default_factory=dict)
     sample_inputs: Mapping[str, Any] = field(default_factory=dict)  # on which `fastest` compares
     config: Mapping[str, str] = field(default_factory=dict)
-    adjust: Callable[[ort.SessionOptions, str], None] = lambda settings, backend: None
+    own_config: Mapping[str, str] = field(default_factory=dict)  # entries for our own back ends only
+    profile_prefix: Path | None = None  # if given, ONNX Runtime's profiler writes there
     progress: Progress = lambda message: None
 
     def only(self, backend: str) -> Engines:
@@ -103,20 +116,18 @@ class Engines:
         if any(isinstance(error, CompileError) for error in errors):
             self.reference(model)  # Blames the model, if the CPU provider cannot load it either.
         if len(errors) == 1:
-            raise type(errors[0])(f"cannot use the back end {names[0]}: {errors[0]}") from errors[0]
+            raise type(errors[0])(f"back end {names[0]}: {errors[0]}") from errors[0]
         reasons = " ".join(f"[{event.backend}] {event.error.rstrip('.')}." for event in events)
         raise BackendUnavailable(f"no back end can run {model}. {reasons}") from errors[-1]
 
     def settings_for(self, backend: str, later: Sequence[str], log_level: int) -> tuple[ort.SessionOptions, str]:
         """Session options that hold the back end's provider, and the name under which to report it."""
         settings = self._settings(log_level)
-        self.adjust(settings, backend)
-        try:
-            return settings, self._add_provider(settings, backend, later)
-        except Error:
-            raise
-        except Exception as error:  # A built-in provider loads its vendor's libraries here.
-            raise BackendUnavailable(one_line(error)) from error
+        for key, value in self.own_config.items() if backend in DRIVERS else ():
+            settings.add_session_config_entry(key, value)
+        if self.profile_prefix:
+            settings.enable_profiling, settings.profile_file_prefix = True, str(self.profile_prefix)
+        return settings, self._add_provider(settings, backend, later)
 
     def require_runnable(self, backend: str) -> None:
         """Raises unless this machine has a device for one of our back ends, which runs code for its target."""
@@ -125,6 +136,10 @@ class Engines:
             raise BackendUnavailable(obstacle)
 
     def _candidates(self, model: Model) -> tuple[Sequence[str], list[FallbackEvent]]:
+        if self.selection.names == (FASTEST,):
+            from ortkiln.session.fastest import rank_backends  # which opens sessions through this class
+
+            return rank_backends(self, model)
         return self.selection.names or default_backends(), []
 
     def _for_compiled(self, model: Model, made_for: str) -> Engines:
@@ -148,7 +163,7 @@ class Engines:
         if strict:
             settings.add_session_config_entry(_NO_CPU_FALLBACK, "1")
         try:
-            with observe(self.progress, timeline) as plan:
+            with device_work(backend), observe(self.progress, timeline) as plan:
                 session = ort.InferenceSession(model.source, settings, enable_fallback=0)
         except Exception as error:  # ONNX Runtime's exceptions share no base.
             if strict and "fallback to CPU EP has been explicitly disabled" in str(error):
@@ -168,12 +183,14 @@ class Engines:
         elif backend in VENDORS:
             options = self.vendor(backend)
             keys, device = options._provider_options(), getattr(options, "device_id", 0)
-            other_provider(backend).add_to(settings, keys, device)
+            provider = other_provider(backend)
+            provider.add_to(settings, {PLUGIN_KEYS.get(k, k) if provider.devices else k: keys[k] for k in keys}, device)
             if backend == "directml":  # It supports neither.
                 settings.enable_mem_pattern = False
                 settings.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
             if backend == "tensorrt" and "cuda" in later and self.vendor("cuda").device_id == device:
-                self._add_provider(settings, "cuda", ())
+                with suppress(BackendUnavailable):  # The CPU provider then takes those nodes.
+                    self._add_provider(settings, "cuda", ())
         elif backend != CPU:
             provider = other_provider(backend)
             provider.add_to(settings, dict(self.provider_options))
@@ -191,6 +208,9 @@ class Engines:
         settings = ort.SessionOptions()
         settings.intra_op_num_threads = self.threads
         settings.log_severity_level = log_level
+        if self.execution.parallel_execution:
+            settings.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+            settings.inter_op_num_threads = self.execution.inter_threads
         for name, size in self.dims.items():
             settings.add_free_dimension_override_by_name(name, size)
         for key, value in self.config.items():
@@ -208,9 +228,13 @@ def select_engines(
     custom = given.pop("provider_options", {})
     if not isinstance(custom, Mapping):
         raise OptionError(f"option 'provider_options' must be a mapping, not {type(custom).__name__}")
+    execution = Execution(**{entry.name: given.pop(entry.name, None) for entry in fields(Execution)})  # type: ignore[arg-type]
     texts = {name: str(value) for name, value in given.items()}
     threads = parse_options(texts).threads or usable_cores()
-    return Engines(selection, texts, threads, vendors, {str(k): str(v) for k, v in custom.items()}, progress=progress)
+    if selection.required and selection.names[0] not in NAMES:
+        other_provider(selection.names[0])
+    custom_texts = {str(key): str(value) for key, value in custom.items()}
+    return Engines(selection, texts, threads, execution, vendors, custom_texts, progress=progress)
 
 
 def _ignore(warning: str) -> None:

@@ -1,25 +1,34 @@
-"""Reads and writes a model's inputs as files."""
+"""Reads and writes a model's inputs and outputs as files."""
 
 from __future__ import annotations
 
+import io
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import onnx
 
+from ortkiln.artifacts.files import write_atomically
 from ortkiln.errors import InputError
 from ortkiln.graph.source import Array
 from ortkiln.session.values import Values, is_extension_array
 
 
-def read_tensor(path: Path) -> Array:
-    """A .npy file, or a `TensorProto` in a .pb file."""
-    if path.suffix not in (".npy", ".pb"):
-        raise InputError(f"cannot read {path}: one input is a .npy or a .pb file")
+def read_tensor(path: Path, name: str) -> Array:
+    """A .npy file, a `TensorProto` in a .pb file, or an .npz file's array of this name, or its only one."""
+    suffix = path.suffix.lower()
+    if suffix == ".npz":
+        arrays = read_archive(path)
+        if name not in arrays and len(arrays) != 1:
+            raise InputError(f"{path} has no array {name!r}; it has {', '.join(map(repr, arrays)) or 'none'}")
+        return np.asarray(arrays.get(name, *list(arrays.values())[:1]))
+    if suffix not in (".npy", ".pb"):
+        raise InputError(f"cannot read {path}: an input is a .npy, .npz or .pb file")
     try:
-        return (
-            np.asarray(np.load(path)) if path.suffix == ".npy" else onnx.numpy_helper.to_array(onnx.load_tensor(path))
-        )
+        if suffix == ".npy":
+            return np.asarray(np.load(path))
+        return onnx.numpy_helper.to_array(onnx.load_tensor(path, "protobuf"), str(path.parent))
     except Exception as error:  # A damaged file fails in many ways.
         raise InputError(f"cannot read {path}: {error}") from error
 
@@ -34,7 +43,16 @@ def read_archive(path: Path) -> Values:
 
 
 def write_archive(path: Path, feeds: Values) -> None:
-    np.savez(path, allow_pickle=False, **{name: _storable(value) for name, value in feeds.items()})
+    """As `np.savez` does, which cannot take every name as a keyword."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, value in feeds.items():
+            if not isinstance(value, np.ndarray):
+                raise InputError(f"cannot write {path}: {name!r} is not a tensor")
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.save(entry, _storable(value), allow_pickle=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, [content.getbuffer()])
 
 
 def _storable(value: Array) -> Array:

@@ -10,7 +10,7 @@ import onnx
 
 from ortkiln.errors import InputError
 from ortkiln.graph.source import Array
-from ortkiln.session.values import Values
+from ortkiln.session.values import Values, as_tensor
 
 _SEQUENCE = 128
 _IMAGE = (1, 3, 224, 224)
@@ -34,7 +34,7 @@ def complete_inputs(model: onnx.ModelProto, given: Mapping[str, Any], dims: Mapp
     declared = {value.name: value.type for value in model.graph.input}
     for name in given.keys() - declared.keys():
         raise InputError(f"the model has no input {name!r}; its inputs are {_listed(declared)}")
-    feeds = {name: _as_declared(value, declared[name]) for name, value in given.items()}
+    feeds = {name: _as_declared(name, value, declared[name]) for name, value in given.items()}
     generator = _Generator(model.graph, _known_sizes(declared, feeds, dims))
     optional = {tensor.name for tensor in model.graph.initializer}
     for name, kind in declared.items():
@@ -51,17 +51,8 @@ def _dtype(kind: onnx.TypeProto) -> np.dtype[Any]:
     return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type))
 
 
-def _as_declared(value: Any, kind: onnx.TypeProto) -> Any:
-    if not kind.HasField("tensor_type"):
-        return value
-    if not isinstance(value, np.ndarray | np.generic):
-        try:
-            return np.asarray(value, _dtype(kind))
-        except (TypeError, ValueError, OverflowError) as error:
-            raise InputError(f"an input is not a tensor of {_dtype(kind)}: {error}") from error
-    # NumPy's files hold bfloat16 and its like as raw bytes.
-    is_raw = value.dtype == np.dtype(f"V{_dtype(kind).itemsize}")
-    return np.asarray(value.view(_dtype(kind)) if is_raw else value)
+def _as_declared(name: str, value: Any, kind: onnx.TypeProto) -> Any:
+    return as_tensor(name, value, _dtype(kind)) if kind.HasField("tensor_type") else value
 
 
 def _dimensions(kind: onnx.TypeProto) -> list[onnx.TensorShapeProto.Dimension]:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import onnxruntime as ort
 
 from ortkiln.errors import InputError
 from ortkiln.planner.report import Plan
+from ortkiln.session.backends.capture import device_work
 from ortkiln.session.values import Values, from_ort_value, is_extension_array, is_extension_type, to_ort_value
 
 WARNING, FATAL = 2, 4  # ONNX Runtime's log levels
+_QUIET = ort.RunOptions()  # A failed run is raised, and need not be logged too.
+_QUIET.log_severity_level = FATAL
 
 
 @dataclass(frozen=True)
@@ -32,30 +36,46 @@ class Runner:
     backend: str = "cpu"
     fallback_events: tuple[FallbackEvent, ...] = ()
 
-    def run(self, feeds: Values) -> Values:
-        outputs = self.session.get_outputs()
-        names = [output.name for output in outputs]
-        opaque = [output.name for output in outputs if is_extension_type(output.type)]
-        plain = [name for name in names if name not in opaque]
-        results: Values = {}
+    def run(self, feeds: Values, names: Sequence[str] | None = None) -> Values:
+        """The named outputs, or all."""
+        names = names or self._output_names
         try:
-            if plain:
-                wrapped = {name: to_ort_value(value) for name, value in feeds.items() if is_extension_array(value)}
-                results.update(zip(plain, self.session.run(plain, feeds | wrapped), strict=True))
-            if opaque:
-                values = self.session.run_with_ort_values(opaque, {k: to_ort_value(v) for k, v in feeds.items()})
-                results.update(zip(opaque, map(from_ort_value, values), strict=True))
+            with device_work(self.backend):
+                if self._has_extension_types:
+                    return self._run_with_extension_types(feeds, names)
+                return dict(zip(names, self.session.run(names, feeds, _QUIET), strict=True))
         except Exception as error:  # ONNX Runtime's exceptions share no base.
             raise InputError(one_line(error)) from error
-        return {name: results[name] for name in names}
 
     def bind(self, feeds: Values) -> Callable[[], object]:
         """One run with nothing of ours around it, for timing."""
-        types = (value.type for value in (*self.session.get_inputs(), *self.session.get_outputs()))
-        if not any(map(is_extension_type, types)):
+        if not self._has_extension_types:
             return lambda: self.session.run(None, feeds)
         values = {name: to_ort_value(value) for name, value in feeds.items()}
         return lambda: self.session.run_with_ort_values(None, values)
+
+    @cached_property
+    def _output_names(self) -> list[str]:
+        return [output.name for output in self.session.get_outputs()]
+
+    @cached_property
+    def _has_extension_types(self) -> bool:
+        values = (*self.session.get_inputs(), *self.session.get_overridable_initializers(), *self.session.get_outputs())
+        return any(is_extension_type(value.type) for value in values)
+
+    def _run_with_extension_types(self, feeds: Values, names: Sequence[str]) -> Values:
+        """Only `run_with_ort_values` returns those types, and only `run` returns sequences and maps."""
+        types = {output.name: output.type for output in self.session.get_outputs()}
+        results: Values = {}
+        if any(is_extension_type(types[name]) for name in names):
+            tensors = [name for name in names if types[name].startswith("tensor")]
+            values = self.session.run_with_ort_values(tensors, {k: to_ort_value(v) for k, v in feeds.items()}, _QUIET)
+            for name, value in zip(tensors, values, strict=True):
+                results[name] = from_ort_value(value) if is_extension_type(types[name]) else value.numpy().copy()
+        if rest := [name for name in names if name not in results]:
+            wrapped = {name: to_ort_value(value) for name, value in feeds.items() if is_extension_array(value)}
+            results.update(zip(rest, self.session.run(rest, feeds | wrapped, _QUIET), strict=True))
+        return {name: results[name] for name in names}
 
 
 def one_line(error: Exception) -> str:

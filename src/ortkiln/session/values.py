@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnxruntime as ort
 
+from ortkiln.errors import InputError
 from ortkiln.graph.source import Array
 
 # Arrays by name; a sequence is a list, a map is a dict, and an empty optional is None.
@@ -26,6 +27,27 @@ def is_extension_type(ort_type: str) -> bool:
 def is_extension_array(value: Any) -> bool:
     """Whether a value is an array of one of the `ml_dtypes` types."""
     return isinstance(value, np.ndarray) and value.dtype.isbuiltin == 2
+
+
+def as_tensor(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
+    """Converts Python's own values to `dtype`. An array keeps its type, and only changes how that is stored."""
+    try:
+        array = np.asarray(value)
+        if not hasattr(value, "dtype"):
+            converted = np.asarray(value, dtype)
+            is_exact = "int" in dtype.name or dtype.kind == "b"
+            if array.size and (
+                (array.dtype.kind == "U") != dtype.hasobject or (is_exact and (converted != array).any())
+            ):
+                raise ValueError("its values would change")
+            return converted
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"input {name!r} is not a tensor of {dtype}: {error}") from error
+    if array.dtype == np.dtype(f"V{dtype.itemsize}") and dtype.isbuiltin == 2:
+        return array.view(dtype)  # NumPy's files hold bfloat16 and its like as raw bytes.
+    if dtype.hasobject and array.dtype.kind in "UST":
+        return (np.char.decode(array, errors="replace") if array.dtype.kind == "S" else array).astype(dtype)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
 def to_ort_value(array: Array) -> ort.OrtValue:

@@ -68,7 +68,7 @@ def _fields(message: memoryview, number: int) -> Iterator[memoryview]:
     position = 0
     while position < len(message):
         tag, position = _varint(message, position)
-        if (kind := tag & 7) in (0, 2):
+        if (kind := tag & 7) in (0, 2) and tag >> 3:
             size, position = _varint(message, position)
             if kind == 2:
                 if tag >> 3 == number:
@@ -77,8 +77,6 @@ def _fields(message: memoryview, number: int) -> Iterator[memoryview]:
         elif kind in (1, 5):
             position += 8 if kind == 1 else 4
         else:
-            raise ValueError("not a protobuf message")
-        if tag < 8:
             raise ValueError("not a protobuf message")
 
 

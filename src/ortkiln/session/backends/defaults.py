@@ -1,7 +1,28 @@
-"""The back ends that are tried when the caller names none."""
+"""The back ends that suit this machine, for a caller who names none."""
 
 from __future__ import annotations
 
+import platform
+import sys
+from importlib.util import find_spec
 
-def default_backends() -> tuple[str, ...]:
-    return ("iree-cpu", "cpu")
+from ortkiln.backends.iree.discovery import all_gpus
+from ortkiln.session.backends.names import CPU
+from ortkiln.session.backends.providers import is_installed
+from ortkiln.session.backends.vendors import VENDORS
+
+
+def default_backends(*, integrated_gpus: bool = False) -> tuple[str, ...]:
+    """The likely fastest first. A GPU that is emulated on the processor is never among them, nor is MLX's CPU device.
+
+    An integrated GPU often loses to the processor beside it, so only a caller that measures should ask for those.
+    """
+    on_apple_gpu = (sys.platform, platform.machine()) == ("darwin", "arm64")
+    gpus = (gpu for gpu in all_gpus() if gpu.index == 0 and not gpu.is_software)
+    return (
+        *(["mlx"] if on_apple_gpu and find_spec("mlx") else []),
+        *filter(is_installed, VENDORS),
+        *(f"iree-{gpu.driver}" for gpu in gpus if integrated_gpus or gpu.details.get("type") != "integrated-gpu"),
+        "iree-cpu",
+        CPU,
+    )

@@ -78,5 +78,5 @@ def _normalize(item: object) -> str:
 def _expand(name: str) -> tuple[str, ...]:
     if name != AMDGPU:
         return (name,)
-    # DirectML exists only on Windows, where it serves every AMD GPU and MIGraphX only the recent ones.
-    return ("migraphx", "directml", "iree-hip") if sys.platform == "win32" else ("migraphx", "iree-hip")
+    # On Windows DirectML serves every AMD GPU, and MIGraphX the recent ones. Elsewhere it exists only under WSL.
+    return ("migraphx", "directml", "iree-hip") if sys.platform == "win32" else ("migraphx", "iree-hip", "directml")

@@ -28,12 +28,15 @@ class Provider:
     devices: tuple[ort.OrtEpDevice, ...] = ()  # none if it is built in
 
     def add_to(self, settings: ort.SessionOptions, options: dict[str, str], device: int = 0) -> None:
-        if not self.devices:
-            settings.add_provider(self.name, options)
-        elif device < len(self.devices):
-            settings.add_provider_for_devices([self.devices[device]], options)
-        else:
+        if self.devices and device >= len(self.devices):
             raise BackendUnavailable(f"{self.name} has no device {device}; it has {len(self.devices)}")
+        try:
+            if self.devices:
+                settings.add_provider_for_devices([self.devices[device]], options)
+            else:
+                settings.add_provider(self.name, options)  # which loads the vendor's libraries
+        except Exception as error:  # ONNX Runtime's exceptions share no base.
+            raise BackendUnavailable(f"{self.name} does not start: {one_line(error)}") from error
 
 
 def own_provider(backend: str) -> Provider:
@@ -53,9 +56,7 @@ def other_provider(backend: str) -> Provider:
     wanted = short_name(VENDORS[backend][0] if backend in VENDORS else backend)
     if found := _find_loaded(wanted):
         return found
-    package = wanted.partition(".")[0]  # OpenVINOExecutionProvider.AUTO comes with OpenVINOExecutionProvider
-    module = f"onnxruntime_ep_{_PACKAGES.get(package, package)}"
-    if find_spec(module):
+    if find_spec(module := _plugin_module(wanted)):
         try:
             library = import_module(module).get_library_path()
         except Exception as error:  # It is another project's code.
@@ -72,9 +73,19 @@ def other_provider(backend: str) -> Provider:
     )
 
 
+def is_installed(vendor: str) -> bool:
+    wanted = short_name(VENDORS[vendor][0])
+    return bool(_find_loaded(wanted) or find_spec(_plugin_module(wanted)))
+
+
 def identify(backend: str) -> str:
     """Equal for all the ways to name one back end."""
     return short_name(name_of_provider(other_provider(backend).name if is_library(backend) else backend))
+
+
+def _plugin_module(wanted: str) -> str:
+    package = wanted.partition(".")[0]  # OpenVINOExecutionProvider.AUTO comes with OpenVINOExecutionProvider
+    return f"onnxruntime_ep_{_PACKAGES.get(package, package)}"
 
 
 def _plugin_devices() -> list[ort.OrtEpDevice]:

@@ -220,6 +220,7 @@ class DirectMlOptions(VendorOptions):
         return {"device_id": str(self.device_id)}
 
 
+PLUGIN_KEYS = {"migraphx_model_cache_dir": "cache_dir"}  # where a vendor's plugin differs from its built-in provider
 ROUNDING = {"fp16": "float16", "bf16": "bfloat16"}  # by a value of `precision`
 # By the name of the back end, which is also the keyword for its options.
 VENDORS: dict[str, tuple[str, type[VendorOptions]]] = {

@@ -28,7 +28,14 @@ class Diagnosis:
 
 
 def diagnose(
-    model: Model, feeds: Values, expected: Values, results: Sequence[Comparison], engines: Engines, tolerance: Tolerance
+    model: Model,
+    feeds: Values,
+    expected: Values,
+    results: Sequence[Comparison],
+    engines: Engines,
+    tolerance: Tolerance,
+    *,
+    locate: bool,
 ) -> Diagnosis:
     with tempfile.TemporaryDirectory(prefix="ortkiln-") as folder:
         workspace = Workspace(Path(folder))
@@ -36,17 +43,21 @@ def diagnose(
         # Excerpts are compiled once and never again, so keep them out of the user's cache.
         trials = Trials(replace(engines, options={**engines.options, "cache_dir": folder}), workspace, tolerance)
         if find_quantizers(whole):
-            return _diagnose_quantized(whole, expected, results, trials)
+            return _diagnose_quantized(whole, expected, results, trials, locate)
+        if not locate:
+            return Diagnosis()
         if divergence := find_divergence(whole, trials):
             return Diagnosis(divergence=divergence)
         return Diagnosis(note="The search for the first wrong node did not meet the fault again.")
 
 
-def _diagnose_quantized(whole: Excerpt, expected: Values, results: Sequence[Comparison], trials: Trials) -> Diagnosis:
+def _diagnose_quantized(
+    whole: Excerpt, expected: Values, results: Sequence[Comparison], trials: Trials, locate: bool
+) -> Diagnosis:
     trials.engines.progress("Comparing the stages between quantizers")
     stages, stage_trials = split_into_stages(whole, trials)
     if stage_trials.mismatch(stages):
-        return Diagnosis(divergence=find_divergence(stages, stage_trials))
+        return Diagnosis(divergence=find_divergence(stages, stage_trials) if locate else None)
 
     nudged = nudged_outputs(whole, trials)
     noise = {name: compare(name, nudged[name], value, trials.tolerance).error for name, value in expected.items()}

@@ -1,0 +1,1 @@
+"""`Session`, and the buffers that it prepares."""

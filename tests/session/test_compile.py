@@ -1,0 +1,172 @@
+import shutil
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+import ortkiln
+from helpers import normal, parse
+from ortkiln import Session
+from ortkiln.session.backends.compiled import record_backend
+from ortkiln.session.engines import Engines
+from ortkiln.session.model import load_model
+
+
+def files(folder):
+    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("side_file", [False, True])
+def test_a_compiled_model_is_checked_and_can_be_moved(dense, x, tmp_path, side_file):
+    report = ortkiln.compile(dense, tmp_path / "new földer" / "model", side_file=side_file)
+
+    assert (report.backend, report.checked, report.note, report.plan.share) == ("iree-cpu", True, None, 1)
+    assert set(report.output.parent.iterdir()) == {report.output, *report.side_files}
+    assert len(report.side_files) == side_file
+    shutil.move(report.output.parent, tmp_path / "moved")
+    session = Session(tmp_path / "moved" / "model", cache=False)
+    assert session.plan.partitions[0].cached
+    np.testing.assert_array_equal(session.run({"x": x})["y"], 2 * x)
+
+
+@pytest.mark.parametrize("backend", [None, "iree-cpu", "fastest", ["cuda", "cpu", "iree-cpu"]])
+def test_a_compiled_model_selects_its_back_end_and_keeps_its_cpu_nodes(mixed, x, tmp_path, backend):
+    report = ortkiln.compile(mixed, tmp_path / "out.onnx")
+
+    session = Session(report.output, backend)
+
+    assert [decline.op_type for decline in report.plan.declined] == ["StringConcat"]
+    assert (session.backend, session.fallback_events) == ("iree-cpu", [])
+    assert session.run({"x": x, "s": ["a"]})["t"] == ["aa"]
+
+
+def test_a_compiled_model_never_falls_back(dense, tmp_path):
+    content = ortkiln.compile(dense, tmp_path / "out.onnx").output.read_bytes()
+    damaged = bytearray(content)
+    damaged[len(damaged) // 2] ^= 1
+
+    with pytest.raises(ortkiln.BackendUnavailable, match="compiled for the back end iree-cpu, not for cpu"):
+        Session(content, "cpu")
+    with pytest.raises(ortkiln.ArtifactError):
+        Session(bytes(damaged), ["iree-cpu", "cpu"])
+    with pytest.raises(ortkiln.ModelError, match="compiled already"):
+        ortkiln.compile(content, tmp_path / "again.onnx")
+
+
+def test_a_model_compiled_by_onnx_runtime_selects_its_back_end_too(dense, x):
+    ortkiln.register()
+    settings = ort.SessionOptions()
+    settings.add_provider_for_devices([next(d for d in ort.get_ep_devices() if d.ep_name == "IREE")], {})
+    content = ort.ModelCompiler(settings, dense.SerializeToString(), True).compile_to_bytes()
+
+    session = Session(content, ["cpu", "iree-cpu"], dims={"batch": 3})
+
+    assert session.backend == "iree-cpu"
+    np.testing.assert_array_equal(session.prepare({"x": x}).run()["y"], 2 * x)
+
+
+def test_a_vendor_s_context_model_asks_for_that_vendor():
+    model = parse(
+        'g (float[1] x) => (float[1] y) { y = com.microsoft.EPContext<source="TensorrtExecutionProvider">(x) }'
+    )
+
+    with pytest.raises(ortkiln.BackendUnavailable, match="back end tensorrt: TensorrtExecutionProvider is not"):
+        Session(model)
+
+
+def test_a_model_cannot_choose_a_library(dense, tmp_path):
+    onnx.save(dense, tmp_path / "model.onnx")
+    record_backend(tmp_path / "model.onnx", ortkiln.get_library_path())
+
+    assert Session(tmp_path / "model.onnx").backend == "iree-cpu"
+
+
+def test_other_providers_compile_through_the_same_call(dense, x, tmp_path):
+    report = ortkiln.compile(dense, tmp_path / "out.onnx", ["cuda", "cpu"])
+
+    session = Session(report.output)
+
+    assert (report.backend, report.checked, report.fallback_events[0].backend) == ("cpu", True, "cuda")
+    assert session.backend == "cpu"
+    np.testing.assert_array_equal(session.run({"x": x})["y"], 2 * x)
+
+
+def test_an_output_is_replaced_only_on_request(dense, tmp_path):
+    output = tmp_path / "out.onnx"
+    output.write_text("precious")
+
+    with pytest.raises(ortkiln.ArtifactError, match="it exists"):
+        ortkiln.compile(dense, output)
+    assert files(tmp_path) == {"out.onnx": b"precious"}
+    assert ortkiln.compile(dense, output, overwrite=True).checked
+
+
+@pytest.mark.parametrize(
+    ("output", "side_file"), [("model.onnx", False), ("link.onnx", False), ("out.onnx.data", False), ("out.onnx", True)]
+)
+def test_the_source_is_never_destroyed(rng, tmp_path, output, side_file):
+    model = parse("g (float[1, 32] x) => (float[1, 32] y) { y = MatMul(x, w) }", w=normal(rng, 32, 32))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="out.onnx.data")
+    (tmp_path / "link.onnx").symlink_to("model.onnx")
+    before = files(tmp_path)
+
+    with pytest.raises(ortkiln.ArtifactError, match="a file of the source model"):
+        ortkiln.compile(tmp_path / "model.onnx", tmp_path / output, "cpu", overwrite=True, side_file=side_file)
+    assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("too_large", [False, True])
+def test_the_output_needs_none_of_the_source_s_external_data(rng, monkeypatch, tmp_path, too_large):
+    w, bias, x = normal(rng, 32, 32), normal(rng, 32, 32), normal(rng, 32, 32)
+    text = "g (float[32, 32] x) => (float[32, 32] y) { p = MatMul(x, w) s = SequenceConstruct(p, bias)"
+    model = parse(text + " y = SequenceAt(s, at) }", w=w, bias=bias, at=np.int64(1))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("p", 1, [32, 32]))
+    (tmp_path / "source").mkdir()
+    onnx.save(model, tmp_path / "source" / "model.onnx", save_as_external_data=True)
+    if too_large:
+        monkeypatch.setattr("ortkiln.provider.contexts._MOST_EMBEDDED", 1000)
+
+    report = ortkiln.compile(tmp_path / "source" / "model.onnx", tmp_path / "out.onnx")
+    shutil.rmtree(tmp_path / "source")
+    outputs = Session(report.output).run({"x": x})
+
+    assert len(report.side_files) == 2 * too_large
+    np.testing.assert_array_equal(outputs["y"], bias)
+    np.testing.assert_allclose(outputs["p"], x @ w, atol=1e-4)
+
+
+def test_a_wrong_answer_leaves_the_folder_as_it_was(dense, monkeypatch, tmp_path):
+    wrong = parse("g (float[batch, 4] x) => (float[batch, 4] y) { y = Neg(x) }")
+    monkeypatch.setattr(Engines, "ours", lambda engines, model, **_: engines.reference(load_model(wrong)))
+    (tmp_path / "out.onnx").write_text("precious")
+
+    with pytest.raises(ortkiln.CompileError, match="'y' differs from the CPU provider's"):
+        ortkiln.compile(dense, tmp_path / "out.onnx", overwrite=True, side_file=True)
+    assert files(tmp_path) == {"out.onnx": b"precious"}
+
+
+def test_other_failures_leave_nothing(dense, tmp_path):
+    output = tmp_path / "new" / "out.onnx"
+
+    with pytest.raises(ortkiln.InputError, match="rejects the inputs"):
+        ortkiln.compile(dense, output, sample_inputs={"x": np.ones((1, 5), "f4")})
+    with pytest.raises(ortkiln.CompileError, match="takes no node: StringConcat"):
+        ortkiln.compile(parse("g (string[1] s) => (string[1] t) { t = StringConcat(s, s) }"), output)
+    assert files(tmp_path) == {}
+
+
+@pytest.mark.parametrize(
+    ("graph", "note"),
+    [
+        ("g (int64[1] k) => (float[1] y) <float[1] w = {1}> { j = Mul(k, k) y = Gather(w, j) }", "give sample inputs"),
+        ("g (float[4, 4] x) => (float[4, 4] y) { r = RandomNormalLike(x) y = MatMul(x, r) }", "random"),
+        ("g (bfloat16[2, 2] x) => (bfloat16[2, 2] y) { y = Sub(x, x) }", "CPU provider"),
+    ],
+)
+def test_the_report_says_why_it_could_not_check(tmp_path, graph, note):
+    report = ortkiln.compile(parse(graph), tmp_path / "out.onnx")
+
+    assert not report.checked
+    assert note in report.note
+    assert Session(report.output).backend == "iree-cpu"
