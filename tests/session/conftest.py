@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from ortkiln.session.engines import Engines
 from helpers import normal, parse
+from ortkiln.session.engines import Engines
 from ortkiln.session.model import load_model
 
 

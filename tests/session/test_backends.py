@@ -1,11 +1,8 @@
-import shutil
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 
 import ortkiln
@@ -35,7 +32,9 @@ def test_a_list_is_tried_in_order(dense, x):
 
 
 def test_one_name_must_run_every_node(mixed):
-    with pytest.raises(ortkiln.BackendUnavailable, match=r"iree-cpu: it declines StringConcat 't' \(.*'iree-cpu', 'cpu'"):
+    with pytest.raises(
+        ortkiln.BackendUnavailable, match=r"iree-cpu: it declines StringConcat 't' \(.*'iree-cpu', 'cpu'"
+    ):
         Session(mixed, "iree-cpu")
 
 
@@ -87,7 +86,8 @@ def test_a_bad_selection_is_refused(dense, backend, message):
 
 
 @pytest.mark.parametrize(
-    ("platform", "order"), [("linux", ["migraphx", "iree-hip", "directml"]), ("win32", ["migraphx", "directml", "iree-hip"])]
+    ("platform", "order"),
+    [("linux", ["migraphx", "iree-hip", "directml"]), ("win32", ["migraphx", "directml", "iree-hip"])],
 )
 def test_amdgpu_follows_the_platform(monkeypatch, platform, order):
     with monkeypatch.context() as patch:
@@ -107,7 +107,9 @@ def test_amdgpu_alone_never_falls_back_to_the_cpu(dense):
     [("cpu", False, False), ("integrated-gpu", False, True), ("discrete-gpu", True, True)],
 )
 def test_the_default_list_holds_only_gpus_that_are_worth_it(monkeypatch, kind, by_default, when_measuring):
-    monkeypatch.setattr(defaults, "all_gpus", lambda: [GpuInfo("vulkan", 0, "", "", kind == "cpu", None, {"type": kind})])
+    monkeypatch.setattr(
+        defaults, "all_gpus", lambda: [GpuInfo("vulkan", 0, "", "", kind == "cpu", None, {"type": kind})]
+    )
 
     assert defaults.default_backends() == ("iree-vulkan",) * by_default + ("iree-cpu", "cpu")
     assert ("iree-vulkan" in defaults.default_backends(integrated_gpus=True)) == when_measuring

@@ -160,7 +160,7 @@ def test_other_failures_leave_nothing(dense, tmp_path):
     ("graph", "note"),
     [
         ("g (int64[1] k) => (float[1] y) <float[1] w = {1}> { j = Mul(k, k) y = Gather(w, j) }", "give sample inputs"),
-        ("g (float[4, 4] x) => (float[4, 4] y) { r = RandomNormalLike(x) y = MatMul(x, r) }", "random"),
+        ("g (float[n,n] x) => (float[n,n] y) { p = MatMul(x, x) q = Relu(p) y = RandomNormalLike(q) }", "random"),
         ("g (bfloat16[2, 2] x) => (bfloat16[2, 2] y) { y = Sub(x, x) }", "CPU provider"),
     ],
 )

@@ -13,10 +13,11 @@ import ortkiln
 from helpers import parse
 from ortkiln import Session
 
-TYPES = (
-    "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float double bfloat16 "
-    "float8e4m3fn float8e4m3fnuz float8e5m2 float8e5m2fnuz int4 uint4"
-).split()
+TYPES = [
+    *("bool", "float16", "float", "double", "bfloat16"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (4, 8, 16, 32, 64)),
+    *(f"float8{layout}" for layout in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")),
+]
 
 
 def test_inputs_and_outputs_are_described():

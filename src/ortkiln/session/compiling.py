@@ -163,8 +163,8 @@ def _publish(staged: Path, output: Path, model: Model, overwrite: bool) -> tuple
     side_files = {file: output.with_name(file.name) for file in files}
     moves = {file: to for file, to in side_files.items() if not (to.is_file() and filecmp.cmp(file, to, shallow=False))}
     moves[staged] = output
-    for path in moves.values():
-        _require_free(path, model, overwrite)
+    for file, path in (side_files | moves).items():
+        _require_free(path, model, overwrite or file not in moves)
     output.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as undo:
         for file, path in moves.items():
