@@ -22,7 +22,7 @@ def main() -> None:
     environment.install(build_settings=BUILD_SETTINGS)
     # Python keeps memory until exit by design, and a report must not be lost with pytest's captured output.
     variables = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0:abort_on_error=1"}
-    sys.exit(not environment.test("--capture=tee-sys", *(sys.argv[1:] or ["tests/provider"]), **variables))
+    sys.exit(not environment.test(["tests/provider"], ["--capture=sys", *sys.argv[1:]], **variables))
 
 
 if __name__ == "__main__":

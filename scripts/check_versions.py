@@ -22,7 +22,7 @@ def passes(python: str, ort: str, pytest_arguments: list[str]) -> bool:
     print(f"Python {python}, ONNX Runtime {ort}", flush=True)
     environment = SideEnvironment(f"python-{python}-ort-{ort}", python)
     environment.install("onnxruntime" if ort == "newest" else f"onnxruntime=={ort}.*")
-    return environment.test(*CORE_TESTS, *pytest_arguments)
+    return environment.test(CORE_TESTS, pytest_arguments)
 
 
 def main() -> None:

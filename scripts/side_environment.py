@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -36,7 +37,7 @@ class SideEnvironment:
         packages = Path(_print_in([str(self.python)], "sysconfig.get_path('platlib')"))
         (packages / "borrowed.pth").write_text(str(borrowed), encoding="locale")
 
-    def install(self, *requirements: str, build_settings: tuple[str, ...] = ()) -> None:
+    def install(self, *requirements: str, build_settings: Sequence[str] = ()) -> None:
         """Installs a fresh wheel of the working tree, the test runner, and these."""
         wheels = self.folder / "wheels"
         shutil.rmtree(wheels, ignore_errors=True)
@@ -48,10 +49,12 @@ class SideEnvironment:
             _pip(*install, "--upgrade", *requirements)
         _pip(*install, "--group", f"{ROOT / 'pyproject.toml'}:test", *_PROJECT["project"]["dependencies"])
 
-    def test(self, *arguments: str, **variables: str) -> bool:
+    def test(self, paths: Sequence[str], arguments: Sequence[str], **variables: str) -> bool:
+        """Whether pytest passes on the paths, or on those among the arguments if there are any."""
+        command = [self.python, "-m", "pytest", f"--override-ini=testpaths={' '.join(paths)}", *arguments]
         # Bytecode is written at first use, which costs less than compiling all that was installed.
         environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", **variables}
-        return not subprocess.run([self.python, "-m", "pytest", *arguments], cwd=ROOT, env=environment).returncode
+        return not subprocess.run(command, cwd=ROOT, env=environment).returncode
 
     def _link_compiler(self) -> Path:
         """ortkiln runs the compiler as a program, so that of another Python serves."""
