@@ -15,6 +15,9 @@
 #define OrtEpDataLayout_NCHW 0
 #define ONNX_TYPE_TENSOR 1
 #define ONNX_TYPE_SEQUENCE 2
+#define OrtCompiledModelCompatibility_EP_NOT_APPLICABLE 0
+#define OrtCompiledModelCompatibility_EP_SUPPORTED_OPTIMAL 1
+#define OrtCompiledModelCompatibility_EP_SUPPORTED_PREFER_RECOMPILATION 2
 #define OrtDeviceAllocator 0
 #define OrtDeviceMemoryType_DEFAULT 0
 #define OrtDeviceMemoryType_HOST_ACCESSIBLE 5
@@ -46,7 +49,11 @@ typedef struct {
   void* (*GetDimensionsCount)(void*, size_t*);
   void* (*GetDimensions)(void*, int64_t*, size_t);
   void* (*GetSymbolicDimensions)(void*, const char**, size_t);
-  void* unused_64[18];
+  void* unused_64[12];
+  void* (*AllocatorFree)(void*, void*);
+  void* unused_77[1];
+  void* (*GetAllocatorWithDefaultOptions)(void**);
+  void* unused_79[3];
   void* (*CreateValue)(void**, size_t, int, void**);
   void* unused_83[7];
   void* (*KernelContext_GetInput)(void*, size_t, void**);
@@ -55,7 +62,11 @@ typedef struct {
   void (*ReleaseStatus)(void*);
   void* unused_94[2];
   void (*ReleaseValue)(void*);
-  void* unused_97[34];
+  void* unused_97[19];
+  void* (*ModelMetadataLookupCustomMetadataMap)(void*, void*, const char*, char**);
+  void* unused_117[1];
+  void (*ReleaseModelMetadata)(void*);
+  void* unused_119[12];
   void* (*CreateAllocator)(void*, void*, void**);
   void (*ReleaseAllocator)(void*);
   void* unused_133[78];
@@ -127,7 +138,8 @@ typedef struct {
   void* (*GetSessionOptionsConfigEntries)(void*, void**);
   void* unused_380[6];
   void* (*CopyTensors)(void*, void**, void**, void*, size_t);
-  void* unused_387[3];
+  void* (*Graph_GetModelMetadata)(void*, void**);
+  void* unused_388[2];
   bool (*TensorTypeAndShape_HasShape)(void*);
   void* unused_391[23];
   void* (*GetTensorElementTypeAndShapeDataReference)(void*, int*, const int64_t**, size_t*);
@@ -163,7 +175,7 @@ typedef struct {
   void (*ReleaseEp)(void*, void*);
   uint32_t (*GetVendorId)(void*);
   const char* (*GetVersion)(void*);
-  void* unused_8[1];
+  void* (*ValidateCompiledModelCompatibilityInfo)(void*, void**, size_t, const char*, int*);
   void* (*CreateAllocator)(void*, void*, void*, void**);
   void (*ReleaseAllocator)(void*, void*);
   void* (*CreateDataTransfer)(void*, void**);
@@ -184,7 +196,9 @@ typedef struct {
   void* (*OnRunStart)(void*, void*);
   void* unused_9[1];
   void* (*CreateAllocator)(void*, void*, void**);
-  void* unused_11[4];
+  void* unused_11[1];
+  const char* (*GetCompiledModelCompatibilityInfo)(void*, void*);
+  void* unused_13[2];
 } OrtEp;
 
 typedef struct {

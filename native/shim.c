@@ -157,6 +157,12 @@ static void* compile(void* self, void** graphs, void** fused_nodes, size_t count
   return status;
 }
 
+static const char* describe_code(void* self, void* graph) {
+  const char* text = "";
+  NOTIFY_HOOK(describe_code, (uintptr_t)self, &text);
+  return text;
+}
+
 static void* start_run(void* self, void* run_options) { return finish(self); }
 
 static void release_provider(void* factory, void* provider) {
@@ -175,6 +181,7 @@ static void* create_provider(void* factory, void** devices, void** metadata, siz
       .GetCapability = get_capability,
       .Compile = compile,
       .ReleaseNodeComputeInfos = release_kernels,
+      .GetCompiledModelCompatibilityInfo = describe_code,
       .OnRunStart = start_run,
       .CreateAllocator = kiln_create_session_allocator,
   };
@@ -207,6 +214,10 @@ static void* list_devices(void* self, void** hardware, size_t hardware_count, vo
   RETURN_HOOK(list_devices, self, get_factory_name(self), devices, count);
 }
 
+static void* judge_code(void* self, void** devices, size_t device_count, const char* text, int* verdict) {
+  RETURN_HOOK(judge_code, devices[0], text, verdict);
+}
+
 void* kiln_create_factory(const char* name) {
   size_t size = strlen(name) + 1;
   Factory* factory = malloc(sizeof(Factory) + size);
@@ -218,6 +229,7 @@ void* kiln_create_factory(const char* name) {
       .GetVendorId = get_vendor_id,
       .GetVersion = get_version,
       .GetSupportedDevices = list_devices,
+      .ValidateCompiledModelCompatibilityInfo = judge_code,
       .CreateEp = create_provider,
       .ReleaseEp = release_provider,
       .CreateAllocator = kiln_create_shared_allocator,

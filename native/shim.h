@@ -35,6 +35,8 @@ typedef struct {
   void* (*claim)(uintptr_t provider, void* graph, void* support, bool layout_asked);
   void* (*compile)(uintptr_t provider, void* graph, void* fused_node, void** kernel);
   void* (*export_contexts)(uintptr_t provider, void* graph, void** fused_nodes, size_t count, void** contexts);
+  void* (*describe_code)(uintptr_t provider, const char** text);
+  void* (*judge_code)(void* device, const char* text, int* verdict);
   void* (*finish)(uintptr_t provider);
   void* (*compute)(uintptr_t kernel, KilnCall* call);
   void* (*release_provider)(uintptr_t provider);

@@ -21,7 +21,7 @@ TABLES = (
     *("OrtAllocator", "OrtDataTransferImpl", "OrtNodeFusionOptions", "OrtCustomOp"),
 )
 ENUMS = (
-    *("OrtErrorCode", "OrtLoggingLevel", "OrtOpAttrType", "OrtHardwareDeviceType", "OrtEpDataLayout", "ONNXType"),
+    *("OrtErrorCode", "OrtLoggingLevel", "OrtOpAttrType", "OrtHardwareDeviceType", "OrtEpDataLayout", "ONNXType", "OrtCompiledModelCompatibility"),
     *("OrtAllocatorType", "OrtDeviceMemoryType", "OrtMemoryInfoDeviceType", "OrtMemType"),
     *("ONNXTensorElementDataType", "OrtCustomOpInputOutputCharacteristic"),
 )

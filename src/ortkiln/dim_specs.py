@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple, NoReturn, TypeAlias
 
 from ortkiln.errors import OptionError
@@ -26,17 +26,33 @@ class SizeRange(NamedTuple):
     def admits(self, size: int) -> bool:
         return self.low <= size <= self.high and size % self.step == 0
 
+    @property
+    def is_empty(self) -> bool:
+        return self.high // self.step * self.step < self.low
+
 
 DimSpec: TypeAlias = Mapping[str, SizeRange]
 
 
 def parse_dim_specs(text: str) -> tuple[DimSpec, ...]:
     """Parses `name(min,max)` and `name(min,max,div)`. Commas join the ranges of a variant, and semicolons part them."""
-    return _Parser(text).variants()
+    return _Parser(text.removeprefix("\ufeff")).variants()
 
 
 def format_dim_specs(specs: tuple[DimSpec, ...]) -> str:
     return "; ".join(", ".join(f"{name}({r.low},{r.high},{r.step})" for name, r in spec.items()) for spec in specs)
+
+
+def review_dim_specs(specs: tuple[DimSpec, ...], names: Set[str]) -> Iterator[str]:
+    """Warnings of what can have no effect on a model whose dynamic axes have these names."""
+    if unknown := {name for spec in specs for name in spec} - names:
+        yield (
+            f"ortkiln ignores {', '.join(map(repr, sorted(unknown)))} in dim_specs: the model's inputs have no such "
+            f"dimension. Their named dimensions are: {', '.join(map(repr, sorted(names))) or 'none'}"
+        )
+    for spec in specs:
+        if any(sizes.is_empty for sizes in spec.values()):
+            yield f"ortkiln ignores the variant {format_dim_specs((spec,))!r} in dim_specs: no size fits it"
 
 
 class _Parser:

@@ -37,10 +37,16 @@ def digest(chunks: Iterable[Buffer]) -> bytes:
     return state.digest()
 
 
+def identify(data: Buffer) -> str:
+    """A short name for an archive's contents, from its first bytes or first piece."""
+    checksum: bytes = _PREAMBLE.unpack_from(data)[3]
+    return checksum[:8].hex()
+
+
 def pack(archive: Archive) -> list[Buffer]:
     """The archive's bytes, in pieces that share the memory of its buffers."""
     index = {"content": archive.content, "buffers": [len(buffer) for buffer in archive.buffers]}
-    text = json.dumps(index, separators=(",", ":")).encode()
+    text = json.dumps(index, separators=(",", ":"), default=lambda numpy_scalar: numpy_scalar.item()).encode()
     chunks: list[Buffer] = [_LENGTH.pack(len(text)), text]
     length = _PREAMBLE.size + _LENGTH.size + len(text)
     for buffer in archive.buffers:

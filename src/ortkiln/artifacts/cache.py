@@ -21,7 +21,7 @@ from ortkiln.options import Options
 # The folder may be one of the user's, so nothing else in it is ever removed.
 _ENTRY = re.compile(r"[0-9a-f]{64}\.kiln")
 _LEFTOVER = re.compile(rf"[0-9a-f]{{64}}\.lock|{re.escape(PARTIAL_PREFIX)}[0-9a-f]+")
-_ABANDONED_AFTER = 24 * 3600  # seconds
+_ABANDONED_AFTER = 3600  # seconds
 
 
 def make_key(parts: Mapping[str, str]) -> str:
@@ -58,8 +58,10 @@ class Cache:
             return None
         with suppress(OSError):
             os.utime(self._path(key))
-        stored_key, content = entry.content
-        return Archive(content, entry.buffers) if stored_key == key else None
+        match entry.content:
+            case [stored_key, content] if stored_key == key:
+                return Archive(content, entry.buffers)
+        return None
 
     def write(self, key: str, entry: Archive) -> None:
         if not self.options.cache:
@@ -69,7 +71,8 @@ class Cache:
             write_atomically(self._path(key), pack(Archive([key, entry.content], entry.buffers)), mode=0o600)
             self._evict()
         except OSError as error:
-            self.warn(f"ortkiln cannot write to its cache, so the next session will compile again: {error}")
+            problem = f"ortkiln cannot write to its cache in {self.options.cache_dir} ({error.strerror})"
+            self.warn(f"{problem}, so the next session will compile again")
 
     def read_or_make(self, key: str, make: Callable[[], Archive]) -> tuple[Archive, bool]:
         """The entry, and whether it was found. Of several processes that miss it, one makes it and the others wait."""

@@ -9,6 +9,7 @@ import typer
 
 from ortkiln.cli.arguments import join_assignments
 from ortkiln.cli.bench import bench
+from ortkiln.cli.cache import cache
 from ortkiln.cli.check import check
 from ortkiln.cli.compile import compile
 from ortkiln.cli.devices import devices
@@ -36,6 +37,7 @@ app.command(epilog="Example: ortkiln bench model.onnx --dim batch=8 --threads 2"
 app.command(epilog="Example: ortkiln check model.onnx --input inputs.npz --save-reproducer fault")(check)
 app.command(epilog="Example: ortkiln profile model.onnx --trace trace.json")(profile)
 app.command(epilog="Example: ortkiln devices --json")(devices)
+app.add_typer(cache, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

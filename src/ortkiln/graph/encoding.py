@@ -1,4 +1,8 @@
-"""Source graphs, sizes and constant expressions in JSON's types, with their arrays in a list of buffers beside it."""
+"""Source graphs, sizes and constant expressions in JSON's types, with their arrays in a list of buffers beside it.
+
+Compiled models hold source graphs for good: docs/deployment.md specifies their encoding, which may only be added to.
+Sizes and constant expressions are part of the stored code, and may change with its version.
+"""
 
 from __future__ import annotations
 

@@ -18,7 +18,7 @@ from ortkiln.planner.variant import Variant, build_variant, trace_whole
 @dataclass(frozen=True)
 class Partition:
     graph: SourceGraph
-    variants: tuple[Variant, ...]  # the first that fits a run serves it; the last is the generic one
+    variants: tuple[Variant, ...]  # the first that fits a run serves it; the last, if any, is the generic one
     compile_seconds: float = 0
 
     @property
@@ -26,7 +26,7 @@ class Partition:
         return PartitionReport(
             nodes=tuple(node.label for node in self.graph.nodes),
             op_types=tuple(node.op_type for node in self.graph.nodes),
-            fusions=self.variants[-1].fusions,
+            fusions=self.variants[-1].fusions if self.variants else (),
             compile_seconds=self.compile_seconds,
             cached=all(variant.compiled.cached for variant in self.variants),
             variants=len(self.variants),
@@ -48,7 +48,7 @@ def _specialize(source: SourceGraph, settings: Settings) -> Iterator[Variant]:
     names, done = size_names(source), list[DimSpec]([{}])
     for whole in settings.options.dim_specs:
         spec = {name: sizes for name, sizes in whole.items() if name in names}
-        if spec in done or any(sizes.high // sizes.step * sizes.step < sizes.low for sizes in spec.values()):
+        if spec in done or any(sizes.is_empty for sizes in spec.values()):
             continue
         done.append(spec)
         try:

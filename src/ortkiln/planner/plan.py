@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ortkiln.errors import CompileError
 from ortkiln.graph import dims
 from ortkiln.graph.core import VIEWS, Tensor
-from ortkiln.graph.source import SourceGraph, SourceNode
+from ortkiln.graph.source import ElementType, SourceGraph, SourceNode
 from ortkiln.operators.tracer import INTERNAL_ERROR, Trace, trace
 from ortkiln.planner.kernel_objects import attach_objects
 from ortkiln.planner.partition import Partition, compile_partition
@@ -67,6 +67,8 @@ def _find_groups(
     while True:
         overall = trace(whole, refused=reasons, limits=settings.backend)
         reasons.update(overall.declined)
+        if settings.exports and not reasons:
+            reasons.update(_find_unwritable(whole))
         if not reasons and not nested:
             return [(whole, overall)] if whole.nodes else []
         claimed = {node.id for node in graph.nodes} - reasons.keys()
@@ -80,9 +82,29 @@ def _find_groups(
             groups.append((source, traced := trace(source, limits=settings.backend)))
             # What was known in the whole graph, such as an axis, may be mere data for a partition.
             reasons.update(traced.declined)
+            if settings.exports:
+                reasons.update(_find_unwritable(source))
         if len(reasons) == known:
             reasons.update({node.id: TOO_SMALL for node in small})
             return groups
+
+
+def fits_context_node(type: ElementType) -> bool:
+    """ONNX Runtime's definition of EPContext lacks the types that ONNX gained after bfloat16."""
+    return type <= ElementType.BFLOAT16
+
+
+def _find_unwritable(source: SourceGraph) -> dict[int, str]:
+    """The nodes that keep a partition from being an EPContext node."""
+    if not source.outputs:
+        return {node.id: "nothing reads its results" for node in source.nodes}
+    types = {name: source.values[name].type for name in (*source.inputs, *source.outputs)}
+    return {
+        node.id: f"{name!r} is {type_.name.lower()}, which cannot enter or leave an EPContext node"
+        for node in source.nodes
+        for name in (*node.reads(), *node.outputs)
+        if (type_ := types.get(name)) and not fits_context_node(type_)
+    }
 
 
 def _pays(nodes: Sequence[SourceNode], overall: Trace) -> bool:

@@ -10,13 +10,15 @@ from ortkiln.artifacts.archive import Archive, digest
 from ortkiln.artifacts.cache import Cache, make_key
 from ortkiln.graph.encoding import Decoder, Encoder
 from ortkiln.graph.source import SourceGraph
-from ortkiln.planner.deployment import lasting_options
+from ortkiln.planner.partition import Partition
 from ortkiln.planner.plan import GraphPlan, plan_graph
-from ortkiln.planner.records import decode_partition, encode_partition
+from ortkiln.planner.records import decode_variants, encode_variants
 from ortkiln.planner.report import Decline
 from ortkiln.planner.settings import Settings
 
 _FEWEST_NODES = 100
+# Every other option is part of the key, so that a new one cannot be forgotten.
+_WITHOUT_EFFECT = frozenset({"threads", "compile_timeout", "load_compiled", "cache", "cache_dir", "cache_limit"})
 
 
 def find_plan(graph: SourceGraph, settings: Settings, taken: Set[int], nested: bool) -> GraphPlan:
@@ -28,19 +30,22 @@ def find_plan(graph: SourceGraph, settings: Settings, taken: Set[int], nested: b
         {
             "graph": json.dumps(encoder.graph(graph)),
             "weights": digest(encoder.buffers).hex(),
-            "offer": repr((sorted(taken), nested, settings.allow_fallback)),
+            "offer": repr((sorted(taken), nested, settings.allow_fallback, settings.exports)),
+            "options": repr([item for item in vars(settings.options).items() if item[0] not in _WITHOUT_EFFECT]),
             **settings.backend.identity,
-            **lasting_options(settings.options),
         }
     )
     if entry := cache.read(key):
         decoder = Decoder([*encoder.buffers, *entry.buffers], entry.content["atoms"])
-        partitions = [decode_partition(record, decoder, settings.backend) for record in entry.content["partitions"]]
+        partitions = [
+            Partition(decoder.graph(source), decode_variants(variants, decoder, settings.backend))
+            for source, variants in entry.content["partitions"]
+        ]
         return GraphPlan(partitions, [Decline(*decline) for decline in entry.content["declined"]])
 
     plan, borrowed = plan_graph(graph, settings, taken, nested), len(encoder.buffers)
-    records = [encode_partition(partition, encoder) for partition in plan.partitions]
-    if plan.is_final and all(record["variants"] for record in records):
+    records = [(encoder.graph(each.graph), encode_variants(each.variants, encoder)) for each in plan.partitions]
+    if plan.is_final and all(variants for _, variants in records):
         content = {"partitions": records, "declined": list(map(astuple, plan.declined)), "atoms": encoder.atoms}
         cache.write(key, Archive(content, encoder.buffers[borrowed:]))
     return plan

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ortkiln.backends.interface import Backend, Code
 from ortkiln.dim_specs import SizeRange
 from ortkiln.graph import dims
 from ortkiln.graph.core import Check, Failure
 from ortkiln.graph.encoding import Decoder, Encoder, Json
 from ortkiln.planner.contract import Contract
-from ortkiln.planner.partition import Partition
 from ortkiln.planner.variant import Variant
 
+# Raise this when code that a release has stored would be misread, or is found to be wrong. Its meaning rests on these
+# records, on a back end's calling convention, layout and targets, and on the evaluation of sizes and of constants.
+CODE_VERSION = 1
 
-def encode_partition(partition: Partition, encoder: Encoder) -> Json:
-    """Its variants are null if their back end stores no code."""
-    graph, variants = encoder.graph(partition.graph), []
-    for variant in partition.variants:
+
+def encode_variants(variants: Sequence[Variant], encoder: Encoder) -> list[Json]:
+    """Empty if their back end stores no code."""
+    records = []
+    for variant in variants:
         if (code := variant.compiled.code) is None:
-            return {"graph": graph, "variants": None}
-        variants.append(
+            return []
+        records.append(
             {
                 "contract": _encode_contract(variant.contract, encoder),
                 "module": encoder.buffer(code.module),
@@ -27,16 +32,16 @@ def encode_partition(partition: Partition, encoder: Encoder) -> Json:
                 "fusions": variant.fusions,
             }
         )
-    return {"graph": graph, "variants": variants}
+    return records
 
 
-def decode_partition(record: Json, decoder: Decoder, backend: Backend) -> Partition:
-    def decode(variant: Json) -> Variant:
-        module, weights = bytes(decoder.buffers[variant["module"]]), decoder.constants(variant["weights"])
-        compiled = backend.restore(Code(module, weights, variant["layout"]))
-        return Variant(_decode_contract(variant["contract"], decoder), compiled, tuple(variant["fusions"]))
+def decode_variants(records: Sequence[Json], decoder: Decoder, backend: Backend) -> tuple[Variant, ...]:
+    def decode(record: Json) -> Variant:
+        module, weights = bytes(decoder.buffers[record["module"]]), decoder.constants(record["weights"])
+        compiled = backend.restore(Code(module, weights, record["layout"]))
+        return Variant(_decode_contract(record["contract"], decoder), compiled, tuple(record["fusions"]))
 
-    return Partition(decoder.graph(record["graph"]), tuple(map(decode, record["variants"])))
+    return tuple(map(decode, records))
 
 
 def _encode_contract(contract: Contract, encoder: Encoder) -> Json:

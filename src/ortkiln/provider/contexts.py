@@ -5,23 +5,25 @@ The partitions of a model share one archive. It lies in a side file that each no
 
 from __future__ import annotations
 
-import mmap
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
+from typing import NamedTuple
 
-from ortkiln.artifacts.archive import Buffer, digest, pack, unpack
-from ortkiln.artifacts.files import write_atomically
+from ortkiln.artifacts.archive import Buffer, identify, pack, unpack
 from ortkiln.errors import ArtifactError, Error
-from ortkiln.graph.source import SourceNode
-from ortkiln.planner.deployment import CompiledModel, write_archive
+from ortkiln.graph.source import SourceGraph, SourceNode
+from ortkiln.planner.plan import fits_context_node
+from ortkiln.planner.deployment import CompiledModel, lasting_options, write_archive
 from ortkiln.planner.partition import Partition
 from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, api, ffi, get, shim
 from ortkiln.provider.attributes import read_context
-from ortkiln.provider.kernel import Kernel
+from ortkiln.provider.kernel import Kernel, Ports
+from ortkiln.provider.reader import Offer
+from ortkiln.provider.settings import OPTION_PREFIX
+from ortkiln.provider.side_files import map_side_file, write_side_file
 
 SOURCE = "ortkiln"  # the attribute `source`, by which providers know their own nodes
 _MOST_EMBEDDED = 2**31 - 2**20  # protobuf's limit, less room for the graph
@@ -33,83 +35,106 @@ def is_context(node: SourceNode) -> bool:
     return (node.domain, node.op_type, node.attributes.get("source")) == ("com.microsoft", "EPContext", SOURCE)
 
 
+def captured_constants(graph: SourceGraph, claimed: Set[int]) -> list[str]:
+    """Those that the bodies of other providers' nodes read. ONNX Runtime writes only constants that a node lists."""
+    read = dict.fromkeys(name for node in graph.nodes if node.id not in claimed for name in node.implicit_inputs)
+    return [name for name in read if name in graph.constants and fits_context_node(graph.constants[name].type)]
+
+
+class Claim(NamedTuple):
+    """A partition that is about to become a kernel."""
+
+    partition: Partition
+    settings: Settings  # a compiled model brings some options of its own
+    ports: Ports
+    replace_code: Callable[[str], Partition] | None = None  # compiles a stored partition again, for this reason
+
+
 class Contexts:
     """Writes and reads the EPContext nodes of one session."""
 
     def __init__(self, entries: Mapping[str, str]) -> None:
         self._embeds = entries.get("ep.context_embed_mode") == "1"
         self._named_path = entries.get("ep.context_file_path", "")
+        self._chosen = {key.lower().removeprefix(OPTION_PREFIX).strip() for key in entries}
         self._opened: dict[str, CompiledModel] = {}  # by the attribute `notes`, which identifies an archive
 
-    def write(self, graph: Pointer, kernels: Mapping[str, Kernel]) -> list[Pointer]:
-        """A new OrtNode for each kernel, by the name of its fused node."""
-        settings = next(iter(kernels.values())).settings
-        chunks = pack(write_archive({name: kernel.partition for name, kernel in kernels.items()}, settings))
-        identifier = digest(chunks[:1]).hex()[:16]
-        content = self._embed(chunks) if self._embeds else self._write_side_file(graph, identifier, chunks)
+    def write(self, graph: Pointer, kernels: Mapping[str, Kernel], captured: Sequence[str]) -> list[Pointer]:
+        """A new OrtNode for each kernel, by the name of its fused node. The first also lists the `captured_constants`."""
+        settings, model = next(iter(kernels.values())).settings, self._named_path or _model_path(graph)
+        embeds = self._embeds or not model  # From bytes to bytes there is no place for a side file.
+        with _blaming("cannot write the compiled model"):
+            if any(
+                lasting_options(each.settings.options) != lasting_options(settings.options) for each in kernels.values()
+            ):
+                raise ArtifactError("its parts were compiled with different options; set them in this session")
+            chunks = pack(write_archive({name: kernel.partition for name, kernel in kernels.items()}, settings))
+            content = _embed(chunks) if embeds else write_side_file(Path(model), chunks)
         identity, nodes = settings.backend.identity, list[Pointer]()
         for name, kernel in kernels.items():
-            is_main = not (self._embeds and nodes)
+            is_main = not (embeds and nodes)
             attributes: dict[str, int | str | bytes] = {
                 "source": SOURCE,
-                "embed_mode": int(self._embeds),
+                "embed_mode": int(embeds),
                 "main_context": int(is_main),
                 "ep_cache_context": content if is_main else b"",
                 "partition_name": name,
-                "notes": identifier,
+                "notes": identify(chunks[0]),
                 "hardware_architecture": f"{identity['backend']} {identity['target']}",
                 "ep_sdk_version": identity["runtime"],
             }
-            nodes.append(_create_node(name, *kernel.ports, attributes))
+            inputs = [*kernel.ports.inputs, *(() if nodes else captured)]
+            nodes.append(_create_node(name, inputs, kernel.ports.outputs, attributes))
         return nodes
 
-    def read(
-        self, graph: Pointer, node: SourceNode, offered: Sequence[tuple[SourceNode, Pointer]], settings: Settings
-    ) -> tuple[Partition, Settings]:
-        """The partition that a node stands for, and its settings. `offered` are all such nodes of its graph."""
-        identifier = node.attributes.get("notes", "")
-        with _blaming(f"cannot load the compiled model of node {node.label!r}"):
+    def read(self, graph: Pointer, offer: Offer, node: SourceNode, settings: Settings) -> Claim:
+        subject = f"cannot load the compiled model of node {node.label!r}"
+        identifier, name = node.attributes.get("notes", ""), node.attributes.get("partition_name", "")
+        with _blaming(subject), _distrusting():
             if identifier not in self._opened:
-                self._opened[identifier] = CompiledModel(unpack(self._find(graph, identifier, offered)), settings)
+                archive = unpack(data := self._find(graph, offer, identifier))
+                if identify(data) != identifier:
+                    raise ArtifactError("it was altered: its archive or side file is that of another model")
+                self._opened[identifier] = CompiledModel(archive, settings, self._chosen)
             model = self._opened[identifier]
-            partition = model.partition(node.attributes.get("partition_name", ""))
-            if (len(node.inputs), len(node.outputs)) != (len(partition.graph.inputs), len(partition.graph.outputs)):
-                raise ArtifactError("the node's inputs and outputs are not those of its partition")
-            return partition, model.settings
+            source = model.graph(name)
+            ports = Ports(node.inputs[: len(source.inputs)], node.outputs)
+            if _types(offer.graph, *ports) != _types(source, source.inputs, source.outputs):
+                raise ArtifactError("it was altered: the node's inputs and outputs are not those of its partition")
+
+            @_blaming(subject)
+            @_distrusting()
+            def replace_code(reason: str) -> Partition:
+                return model.replace_code(source, reason)
+
+            return Claim(model.partition(name, source), model.settings, ports, replace_code)
 
     def forget(self) -> None:
         self._opened.clear()
 
-    def _find(self, graph: Pointer, identifier: str, offered: Sequence[tuple[SourceNode, Pointer]]) -> Buffer:
-        for node, handle in offered:
+    def _find(self, graph: Pointer, offer: Offer, identifier: str) -> Buffer:
+        for node in filter(is_context, offer.graph.nodes):
             if node.attributes.get("notes", "") == identifier and node.attributes.get("main_context", 1):
-                content = read_context(handle)
+                content = read_context(offer.handles[node.id])
                 if node.attributes.get("embed_mode", 1):
                     return content
-                return _map_side_file(self._folder(_model_path(graph) or self._named_path), os.fsdecode(bytes(content)))
+                if model := _model_path(graph) or self._named_path:
+                    return map_side_file(Path(model), os.fsdecode(bytes(content)))
+                raise ArtifactError(
+                    "it has a side file, and the model has no path; set the session entry 'ep.context_file_path' to one"
+                )
         raise ArtifactError("the node that holds its archive is missing")
 
-    @staticmethod
-    def _folder(model: str) -> Path:
-        if not model:
-            raise ArtifactError(
-                "it needs a side file, and the model has no path; set the session entry 'ep.context_file_path' to one"
-            )
-        return Path(model).absolute().parent
 
-    @staticmethod
-    def _embed(chunks: Sequence[Buffer]) -> bytes:
-        if (size := sum(map(len, chunks))) > _MOST_EMBEDDED:
-            raise ArtifactError(f"a compiled model of {size:,} bytes is too large to embed; use embed mode 0")
-        return b"".join(chunks)
+def _embed(chunks: Sequence[Buffer]) -> bytes:
+    if (size := sum(map(len, chunks))) > _MOST_EMBEDDED:
+        raise ArtifactError(f"at {size:,} bytes it is too large to embed; use embed mode 0, and name the output's path")
+    return b"".join(chunks)
 
-    def _write_side_file(self, graph: Pointer, identifier: str, chunks: Sequence[Buffer]) -> bytes:
-        """Its name follows from its contents, so it never replaces a file that an older model needs."""
-        model = self._named_path or _model_path(graph)
-        name = f"{re.sub(r'[^A-Za-z0-9_.-]', '_', Path(model).stem)[:100]}_IREE_{identifier}.bin"
-        with _blaming("cannot write the compiled model"):
-            write_atomically(self._folder(model) / name, chunks)
-        return name.encode()
+
+def _types(graph: SourceGraph, *sides: Sequence[str]) -> list[list[int | None]]:
+    """Code trusts the types of its tensors: given narrower ones, it would run off their ends."""
+    return [[graph.values[name].type if name in graph.values else None for name in names] for names in sides]
 
 
 @contextmanager
@@ -120,23 +145,18 @@ def _blaming(subject: str) -> Iterator[None]:
         raise ArtifactError(f"{subject}: {error}") from error
 
 
+@contextmanager
+def _distrusting() -> Iterator[None]:
+    """A checksum proves only that the contents are those that someone wrote."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise ArtifactError(f"its contents are not valid ({error!r})") from error
+
+
 def _model_path(graph: Pointer) -> str:
     path = get("char*", api.Graph_GetModelPath, graph)
     return os.fsdecode(ffi.string(ffi.cast("wchar_t*" if os.name == "nt" else "char*", path))) if path else ""
-
-
-def _map_side_file(folder: Path, name: str) -> Buffer:
-    """The name comes from the model, so it may lead nowhere but into the model's folder."""
-    spelled = PureWindowsPath(name)  # which also reads the other systems' separator
-    if "\0" in name or spelled.anchor or ".." in spelled.parts:
-        raise ArtifactError(f"its side file {name!r} lies outside the model's folder")
-    path = (folder / name).resolve()
-    if not path.is_relative_to(folder.resolve()):
-        raise ArtifactError(f"its side file {name!r} is a link that leads outside the model's folder")
-    if not path.is_file():
-        raise ArtifactError(f"its side file {name!r} is missing from {folder}")
-    with path.open("rb") as file:
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)) if path.stat().st_size else b""
 
 
 def _create_node(
@@ -145,20 +165,19 @@ def _create_node(
     def raw(text: str) -> bytes:
         return text.encode("utf-8", "surrogateescape")
 
-    made: list[Pointer] = []
+    made = ffi.new("void*[]", len(attributes))
     try:
-        for key, value in attributes.items():
+        for index, (key, value) in enumerate(attributes.items()):
             if isinstance(value, int):
                 contents = ffi.new("int64_t*", value), 1, shim.ORT_OP_ATTR_INT
             else:
                 data = raw(value) if isinstance(value, str) else value
                 contents = ffi.from_buffer(data), len(data), shim.ORT_OP_ATTR_STRING
-            made.append(get("void*", api.CreateOpAttr, key.encode(), *contents))
+            made[index] = get("void*", api.CreateOpAttr, key.encode(), *contents)
         reads, writes = ([ffi.new("char[]", raw(value)) for value in values] for values in (inputs, outputs))
         ports = reads, len(reads), writes, len(writes)
-        node = get("void*", _editor.CreateNode, b"EPContext", b"com.microsoft", raw(name), *ports, made, len(made))
-        made = []  # The node owns them now.
-        return node
+        return get("void*", _editor.CreateNode, b"EPContext", b"com.microsoft", raw(name), *ports, made, len(made))
     finally:
-        for attribute in made:
+        # CreateNode is documented to copy them, but releases each and clears its slot. This is right either way.
+        for attribute in filter(None, made):
             api.ReleaseOpAttr(attribute)

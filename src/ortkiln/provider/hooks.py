@@ -41,7 +41,7 @@ def create_provider(provider: int, name: Pointer, hardware: Pointer, session_opt
     device = devices.read_device(hardware)
     entries = read_entries(session_options, decode(name), device)
     settings = read_settings(device, entries, logger)
-    _providers[provider] = Provider(settings, Contexts(entries))
+    _providers[provider] = Provider(decode(name), settings, Contexts(entries))
     _homes[provider] = memory.find_home(settings.driver, settings.options.device_id)
 
 
@@ -60,6 +60,16 @@ def compile(provider: int, graph: Pointer, fused_node: Pointer, result: Pointer)
 def export_contexts(provider: int, graph: Pointer, fused_nodes: Pointer, count: int, contexts: Pointer) -> None:
     for index, node in enumerate(_providers[provider].export(graph, ffi.unpack(fused_nodes, count))):
         contexts[index] = node
+
+
+def describe_code(provider: int, text: Pointer) -> None:
+    text[0] = _providers[provider].compatibility or text[0]
+
+
+def judge_code(hardware: Pointer, text: Pointer, verdict: Pointer) -> None:
+    from ortkiln.provider.compatibility import judge_compatibility
+
+    verdict[0] = judge_compatibility(decode(text), devices.read_device(hardware))
 
 
 def finish(provider: int) -> None:
@@ -113,6 +123,8 @@ _HOOKS: list[Callable[..., None]] = [
     claim,
     compile,
     export_contexts,
+    describe_code,
+    judge_code,
     finish,
     compute,
     release_provider,

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ortkiln.dim_specs import review_dim_specs
 from ortkiln.errors import ArtifactError, Error, ModelError
 from ortkiln.graph.source import SourceNode
 from ortkiln.planner.kernel_objects import calls_extern
@@ -13,9 +14,10 @@ from ortkiln.planner.partition import Partition, size_names
 from ortkiln.planner.plan_cache import find_plan
 from ortkiln.planner.report import Decline
 from ortkiln.planner.settings import Settings
-from ortkiln.provider.api import Pointer, api, check, ep_api, get_text, ort_release
+from ortkiln.provider.api import Pointer, api, check, ep_api, ffi, get_text, ort_release
 from ortkiln.provider.bodies import restore_bodies
-from ortkiln.provider.contexts import Contexts, is_context
+from ortkiln.provider.compatibility import is_compiled_by, write_compatibility
+from ortkiln.provider.contexts import Claim, Contexts, captured_constants, is_context
 from ortkiln.provider.kernel import Kernel, Ports, fusion_options
 from ortkiln.provider.placement import Placement
 from ortkiln.provider.reader import Offer, read_node_ids, read_offer, read_signature
@@ -23,22 +25,21 @@ from ortkiln.provider.reader import Offer, read_node_ids, read_offer, read_signa
 _BUILT_IN_DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft"})
 _BODY_REASON = "it is in the body of a node that is not compiled whole"
 _CAPTURE_REASON = "its body reads outer values, which ONNX Runtime passes to a provider only from release 1.27"
-
-
-class _Claim(NamedTuple):
-    partition: Partition
-    settings: Settings  # a compiled model brings some of its own
-    ports: Ports
+_LATE_REASON = "it is in a function that ONNX Runtime expanded after the compiled model's nodes were written"
+_LEFT_OUT_REASON = "it was left out when the model was compiled"
 
 
 class Provider:
-    def __init__(self, settings: Settings, contexts: Contexts) -> None:
+    def __init__(self, name: str, settings: Settings, contexts: Contexts) -> None:
         self.kernels: dict[str, Kernel] = {}  # by the name of the fused node
-        self._settings, self._contexts = settings, contexts
-        self._claims: dict[frozenset[int], _Claim | Error] = {}  # in the latest offer, by node ids
+        self.compatibility: Pointer = None  # a C string, once the session has written EPContext nodes
+        self._name, self._settings, self._contexts = name, settings, contexts
+        self._claims: dict[frozenset[int], Claim | Error] = {}  # in the latest offer, by node ids
+        self._captured: list[str] = []
         self._size_names: set[str] = set()
         self._placement = Placement()
         self._may_call_functions = False
+        self._is_compiled = False  # whether the model is a compiled one
 
     def claim(self, graph: Pointer, support: Pointer, layout_asked: bool) -> None:
         """Plans and compiles an offered graph, and claims its partitions."""
@@ -50,38 +51,48 @@ class Provider:
         if self._is_inlining_round(offer, layout_asked):
             return
 
-        self._size_names = size_names(offer.graph)
-        contexts = [(node, offer.handles[node.id]) for node in offer.graph.nodes if is_context(node)]
-        contexts = [(node, handle) for node, handle in contexts if node not in offer.owners]
-        self._claims = {frozenset([node.id]): self._open(graph, node, contexts) for node, _ in contexts}
-        # The other nodes of a compiled model were left to other providers when it was made.
-        partitions, declines = ([], self._left_over(offer)) if contexts else self._plan(offer)
+        self._review_dim_specs(offer)
+        contexts = [node for node in offer.graph.nodes if is_context(node) and node not in offer.owners]
+        self._is_compiled |= is_compiled_by(self._name, graph) if offer.holder else bool(contexts)
+        self._claims = {frozenset([node.id]): self._open(graph, offer, node) for node in contexts}
+        partitions, declines = self._plan(offer)
         for partition in partitions:
-            claim = _Claim(partition, self._settings, Ports(partition.graph.inputs, partition.graph.outputs))
+            claim = Claim(partition, self._settings, Ports(partition.graph.inputs, partition.graph.outputs))
             self._claims[frozenset(node.id for node in partition.graph.nodes)] = claim
         self._refuse_stranded(offer, declines)
+        # A constant that an EPContext node reads is no part of its archive, so it must stay an input.
+        options = ffi.NULL if contexts else fusion_options(self._settings)
         for ids in self._claims:
             nodes = [offer.handles[id] for id in ids]
-            check(ep_api.EpGraphSupportInfo_AddNodesToFuse(support, nodes, len(nodes), fusion_options(self._settings)))
+            check(ep_api.EpGraphSupportInfo_AddNodesToFuse(support, nodes, len(nodes), options))
         compiled = {name: kernel.partition.report for name, kernel in self.kernels.items()}
-        self._placement.record_offer(offer, frozenset[int]().union(*self._claims), declines, compiled)
+        claimed = frozenset[int]().union(*self._claims)
+        self._captured = captured_constants(offer.graph, claimed)
+        self._placement.record_offer(offer, claimed, declines, compiled)
 
     def compile(self, graph: Pointer, fused_node: Pointer) -> Kernel:
         """Loads the partition that ONNX Runtime has just fused."""
         claim = self._claims[frozenset(read_node_ids(graph))]
         if isinstance(claim, Error):
             raise claim
-        name = get_text(api.Node_GetName, fused_node)
-        self.kernels[name] = Kernel(*claim, fused=Ports(*read_signature(fused_node)))
-        self._placement.record_compiled(name, claim.partition.report)
-        return self.kernels[name]
+        name, fused = get_text(api.Node_GetName, fused_node), Ports(*read_signature(fused_node))
+        try:
+            kernel = Kernel(claim.partition, claim.settings, claim.ports, fused)
+        except Exception as error:  # IREE raises built-in exceptions of many kinds.
+            if claim.replace_code is None or isinstance(error, Error | MemoryError):
+                raise
+            kernel = Kernel(claim.replace_code(f"its code does not load ({error})"), claim.settings, claim.ports, fused)
+        self.kernels[name] = kernel
+        self._placement.record_compiled(name, kernel.partition.report)
+        return kernel
 
     def export(self, graph: Pointer, fused_nodes: Sequence[Pointer]) -> list[Pointer]:
         """The EPContext nodes for these, if the session writes a compiled model."""
         if not self._settings.exports:
             return []
         names = [get_text(api.Node_GetName, node) for node in fused_nodes]
-        return self._contexts.write(graph, {name: self.kernels[name] for name in names})
+        self.compatibility = write_compatibility(self._settings.backend)
+        return self._contexts.write(graph, {name: self.kernels[name] for name in names}, self._captured)
 
     def finish(self) -> None:
         """Ends partitioning: forgets the kernels of bodies that were later claimed whole, and gives the warning."""
@@ -90,19 +101,20 @@ class Provider:
         self.kernels = {name: self.kernels[name] for name in self._placement.partitions}
         if warning := self._placement.warning():
             self._settings.warn(warning)
-        if unknown := {name for spec in self._settings.options.dim_specs for name in spec} - self._size_names:
-            names = ", ".join(map(repr, sorted(self._size_names))) or "none"
-            self._settings.warn(
-                f"ortkiln ignores {', '.join(map(repr, sorted(unknown)))} in dim_specs: the model's inputs have no "
-                f"such dimension. Their named dimensions are: {names}"
-            )
 
-    def _open(
-        self, graph: Pointer, node: SourceNode, contexts: Sequence[tuple[SourceNode, Pointer]]
-    ) -> _Claim | ArtifactError:
+    def _review_dim_specs(self, offer: Offer) -> None:
+        """Bodies come before the main graph. The names that ONNX Runtime invents in them would mislead."""
+        specs, names = self._settings.options.dim_specs, size_names(offer.graph)
+        if offer.holder:
+            self._size_names.update(name for spec in specs for name in spec if name in names)
+            return
+        for warning in review_dim_specs(specs, names | self._size_names):
+            self._settings.warn(warning)
+
+    def _open(self, graph: Pointer, offer: Offer, node: SourceNode) -> Claim | ArtifactError:
         """ONNX Runtime swallows an error while nodes are claimed, so one is kept until the node is compiled."""
         try:
-            return _Claim(*self._contexts.read(graph, node, contexts, self._settings), Ports(node.inputs, node.outputs))
+            return self._contexts.read(graph, offer, node, self._settings)
         except ArtifactError as error:
             return error
 
@@ -114,11 +126,6 @@ class Provider:
             if node.id not in claimed and node.label in reasons and calls_extern(node):
                 problem = f"{node.op_type} node {node.label!r} cannot run: {reasons[node.label]}"
                 self._claims[frozenset([node.id])] = ModelError(problem)
-
-    @staticmethod
-    def _left_over(offer: Offer) -> list[Decline]:
-        reason = "it was left out when the model was compiled"
-        return [Decline(node.label, node.op_type, reason) for node in offer.graph.nodes if not is_context(node)]
 
     def _is_inlining_round(self, offer: Offer, layout_asked: bool) -> bool:
         """Whether ONNX Runtime only asks which functions to keep, so that compiling would be wasted.
@@ -132,8 +139,8 @@ class Provider:
         free = [node for node in offer.graph.nodes if node not in offer.owners]
         if offer.holder == "SequenceMap":  # ONNX Runtime rewrites it as a Loop, which fails if its body has fused nodes
             return [], []
-        if offer.holder and self._settings.exports:  # ONNX Runtime writes EPContext nodes only in the main graph.
-            return [], [Decline(node.label, node.op_type, _BODY_REASON) for node in free]
+        if reason := self._reason_to_take_nothing(offer):
+            return [], [Decline(node.label, node.op_type, reason) for node in free]
         barred = [node for node in free if node.implicit_inputs and ort_release() < (1, 27)]
         declines = [Decline(node.label, node.op_type, _CAPTURE_REASON) for node in barred]
         if len(barred) == len(free):
@@ -146,6 +153,14 @@ class Provider:
             self._warn_of_bug(error)
             return [], [Decline(node.label, node.op_type, f"ortkiln failed: {error!r}") for node in free]
         return plan.partitions, [*declines, *plan.declined]
+
+    def _reason_to_take_nothing(self, offer: Offer) -> str | None:
+        if self._is_compiled:  # It must behave the same with and without a compiler.
+            return _LEFT_OUT_REASON
+        if not self._settings.exports:
+            return None
+        # ONNX Runtime writes EPContext nodes only in the main graph, and only those of our last round with any.
+        return _BODY_REASON if offer.holder else _LATE_REASON if self.kernels else None
 
     def _warn_of_bug(self, error: Exception) -> None:
         details = "".join(traceback.format_exception(error)).rstrip()

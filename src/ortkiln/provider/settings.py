@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from ortkiln.backends.iree.discovery import find_gpu
 from ortkiln.backends.selection import open_backend
@@ -18,13 +18,15 @@ from ortkiln.provider.devices import is_mlx
 from ortkiln.provider.ranking import Offered
 
 # ONNX Runtime stores provider options as session entries under this prefix.
-_PREFIX = "ep.iree."
+OPTION_PREFIX = "ep.iree."
 
 
 def read_settings(device: Offered, entries: Mapping[str, str], logger: Pointer) -> Settings:
-    options = parse_options({key[len(_PREFIX) :]: entries[key] for key in entries if key.lower().startswith(_PREFIX)})
+    options = parse_options(
+        {key[len(OPTION_PREFIX) :]: entries[key] for key in entries if key.lower().startswith(OPTION_PREFIX)}
+    )
     threads = options.threads or min(_intra_op_threads(entries) or usable_cores(), MAX_THREADS)
-    warn = partial(log_warning, logger)
+    warn = cache(partial(log_warning, logger))  # Each message is given once.
     observer = current_observer()
     exports = entries.get("ep.context_enable") == "1"
     driver = device.driver
@@ -57,9 +59,9 @@ def read_entries(session_options: Pointer, name: str, device: Offered) -> dict[s
     prefix = f"ep.{name.lower()}."
     if entries.get(prefix + "device_id") == str(device.device_id):  # ONNX Runtime adds the device's own.
         del entries[prefix + "device_id"]
-    own = {_PREFIX + key[len(prefix) :]: entries[key] for key in entries if key.lower().startswith(prefix)}
+    own = {OPTION_PREFIX + key[len(prefix) :]: entries[key] for key in entries if key.lower().startswith(prefix)}
     if is_mlx(name):
-        entries = {key: value for key, value in entries.items() if not key.lower().startswith(_PREFIX)}
+        entries = {key: value for key, value in entries.items() if not key.lower().startswith(OPTION_PREFIX)}
     return entries | own
 
 

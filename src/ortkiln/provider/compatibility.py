@@ -1,0 +1,41 @@
+"""The text in a compiled model's metadata by which ONNX Runtime asks, without loading it, whether its code fits."""
+
+from __future__ import annotations
+
+import json
+
+from ortkiln.backends.interface import Backend
+from ortkiln.backends.selection import open_backend
+from ortkiln.errors import Error
+from ortkiln.options import Options
+from ortkiln.planner.deployment import describe_code, find_mismatch
+from ortkiln.provider.api import Pointer, api, check, encode, ffi, get, shim
+from ortkiln.provider.ranking import Offered
+
+
+def write_compatibility(backend: Backend) -> Pointer:
+    return ffi.new("char[]", json.dumps(describe_code(backend)).encode())
+
+
+def judge_compatibility(text: str, device: Offered) -> int:
+    """An OrtCompiledModelCompatibility. It is never "unsupported": the model carries its source."""
+    options = Options(device_id=device.gpu.index if device.gpu else None)
+    try:
+        mismatch = find_mismatch(json.loads(text), open_backend(device.driver, options, 1, lambda warning: None))
+    except (Error, ValueError, LookupError, TypeError):
+        return int(shim.OrtCompiledModelCompatibility_EP_NOT_APPLICABLE)
+    if mismatch:
+        return int(shim.OrtCompiledModelCompatibility_EP_SUPPORTED_PREFER_RECOMPILATION)
+    return int(shim.OrtCompiledModelCompatibility_EP_SUPPORTED_OPTIMAL)
+
+
+def is_compiled_by(provider_name: str, graph: Pointer) -> bool:
+    """Whether the model has such a text. Nothing else shows a body that it is part of a compiled model."""
+    allocator, key = get("void*", api.GetAllocatorWithDefaultOptions), encode(f"ep_compatibility_info.{provider_name}")
+    metadata = get("void*", api.Graph_GetModelMetadata, graph)
+    try:
+        text = get("char*", api.ModelMetadataLookupCustomMetadataMap, metadata, allocator, key)
+    finally:
+        api.ReleaseModelMetadata(metadata)
+    check(api.AllocatorFree(allocator, text))
+    return bool(text)

@@ -1,0 +1,57 @@
+"""Writes compiled models, and alters them."""
+
+import onnx
+import onnxruntime as ort
+
+import ortkiln
+from ortkiln.artifacts.archive import Archive, identify, pack, unpack
+from ortkiln.planner.report import observe
+
+
+def session_options(entries=None, *, fallback=False, **provider_options):
+    ortkiln.register()
+    options = ort.SessionOptions()
+    [device] = [d for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == "local-task"]
+    options.add_provider_for_devices([device], {name: str(value) for name, value in provider_options.items()})
+    for key, value in {"session.disable_cpu_ep_fallback": int(not fallback), **(entries or {})}.items():
+        options.add_session_config_entry(key, str(value))
+    return options
+
+
+def _source(model):
+    return model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+
+
+def compile_to_bytes(model, **options):
+    return ort.ModelCompiler(session_options(**options), _source(model), True).compile_to_bytes()
+
+
+def compile_to_file(model, path, *, embed=False, **options):
+    path.parent.mkdir(exist_ok=True)
+    ort.ModelCompiler(session_options(**options), _source(model), embed).compile_to_file(str(path))
+    return path
+
+
+def load(model, entries=None, **options):
+    """A session with its plan as `.plan`. Warnings go to standard error."""
+    with observe() as plan:
+        session = ort.InferenceSession(_source(model), session_options(entries, **options), enable_fallback=False)
+    session.plan = plan
+    return session
+
+
+def attributes(node):
+    return {attribute.name: attribute for attribute in node.attribute}
+
+
+def embedded_archive(data):
+    return unpack(attributes(onnx.load_from_string(data).graph.node[0])["ep_cache_context"].s)
+
+
+def rewrite_archive(data, change):
+    """The model after `change(content, buffers)`, with a valid checksum, as another release might have written it."""
+    model, (content, buffers) = onnx.load_from_string(data), embedded_archive(data)
+    change(content, buffers)
+    stored, named = b"".join(pack(Archive(content, buffers))), attributes(model.graph.node[0])
+    named["ep_cache_context"].s, named["notes"].s = stored, identify(stored).encode()
+    return model.SerializeToString()

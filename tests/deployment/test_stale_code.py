@@ -1,0 +1,113 @@
+"""Stored code that cannot serve is replaced from the source graph."""
+
+import numpy as np
+import pytest
+
+from compiled_models import compile_to_bytes, load, rewrite_archive
+from helpers import parse
+from ortkiln import targets
+from ortkiln.operators import tracer
+
+MODEL = parse("g (float[N] x) => (float[N] y) { a = Mul(x, w)  y = Relu(a) }", w=np.float32([2]))
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return compile_to_bytes(MODEL)
+
+
+def assert_works(session):
+    assert session.run(None, {"x": np.float32([-1, 3])})[0].tolist() == [0, 6]
+
+
+def variant(content):
+    [[only]] = content["code"]["variants"].values()
+    return only
+
+
+def another_convention(content, buffers):
+    content["code"] = {"version": 0, "anything": "else"}
+
+
+def break_the_module(content, buffers):
+    buffers[variant(content)["module"]] = bytes(1000)
+
+
+def made_for(**identity):
+    return lambda content, buffers: content["code"]["made_for"].update(identity)
+
+
+STALE = {
+    "its code is of version 0": another_convention,
+    "it was made for IREE 3.0.0, and this is IREE": made_for(runtime="IREE 3.0.0"),
+    "it was made for x86-64-v9, and the target here is": made_for(target="x86-64-v9"),
+    "it was made for the back end iree-hip, and this session uses iree-cpu": made_for(backend="iree-hip"),
+    "its code does not load": break_the_module,
+    "its code cannot be read": lambda content, buffers: variant(content).pop("contract"),
+}
+
+
+@pytest.mark.parametrize("reason", STALE)
+def test_stale_code_is_replaced_or_the_error_says_what_differs(compiled, remove_compiler, capfd, reason):
+    stale = rewrite_archive(compiled, STALE[reason])
+
+    assert_works(load(stale))
+    assert f"again, because {reason}" in capfd.readouterr().err
+    remove_compiler()
+    with pytest.raises(Exception, match=f"(?s){reason}.*iree-base-compiler is not installed"):
+        load(stale)
+
+
+def test_code_for_another_architecture_is_replaced():
+    assert_works(load(compile_to_bytes(MODEL, target_cpu="riscv64")))
+
+
+def test_code_never_runs_on_a_processor_that_lacks_one_of_its_instructions(compiled, monkeypatch, remove_compiler):
+    host = targets.find_target("host")
+    if not host.needs:
+        pytest.skip("this processor is of its architecture's lowest level")
+    fewer = targets._host_features() - {min(host.needs)}
+    monkeypatch.setattr(targets, "_host_features", lambda: fewer)
+    remove_compiler()
+
+    with pytest.raises(Exception, match=f"it was made for {host.name}, and the target here is"):
+        load(compiled)
+
+
+def test_load_compiled_off_never_looks_at_the_code(compiled, remove_compiler, capfd):
+    without_code = rewrite_archive(compiled, lambda content, buffers: content.update(code=None))
+
+    assert_works(load(without_code, load_compiled="off"))
+    assert capfd.readouterr().err == ""
+    remove_compiler()
+    with pytest.raises(Exception, match="load_compiled is off, so it must be compiled again"):
+        load(compiled, load_compiled=0)
+
+
+def test_a_node_that_is_no_longer_taken_runs_on_the_cpu(compiled, monkeypatch, capfd):
+    monkeypatch.setattr(tracer, "find_rule", lambda node: tracer.require(False, "a later release declines it"))
+    stale = rewrite_archive(compiled, another_convention)
+
+    assert_works(load(stale, fallback=True))
+    assert "a later release declines it" in capfd.readouterr().err
+    with pytest.raises(Exception, match=r"without CPU fallback.*a later release declines it"):
+        load(stale)
+
+
+def test_a_session_that_asks_for_another_precision_gets_it(compiled, remove_compiler):
+    rounded = rewrite_archive(compiled, lambda content, buffers: content["options"].update(precision="bf16"))
+    remove_compiler()
+
+    assert_works(load(rounded))
+    with pytest.raises(Exception, match="made with precision='bf16', and this session asks for 'exact'"):
+        load(rounded, precision="exact")
+
+
+def test_options_for_speed_apply_only_when_the_code_is_replaced(compiled, capfd):
+    assert load(compiled, dim_specs="N(2,2)").plan.partitions[0].variants == 1
+    assert "load_compiled=0 replaces it" in capfd.readouterr().err
+    assert load(compiled, dim_specs="N(2,2)", load_compiled=0).plan.partitions[0].variants == 2
+
+
+def test_unknown_and_missing_options_do_not_keep_a_model_from_opening(compiled):
+    assert_works(load(rewrite_archive(compiled, lambda content, buffers: content.update(options={"later": "1"}))))

@@ -1,0 +1,103 @@
+"""What `dim_specs` does to a session."""
+
+import numpy as np
+import pytest
+
+from compiled_models import compile_to_bytes, load
+from helpers import assert_same, cpu_session, normal, parse
+from ortkiln.backends.iree import runtime
+from ortkiln.backends.iree.cpu import CpuBackend
+
+W = np.arange(32 * 40, dtype=np.float32).reshape(32, 40) % 5
+DENSE = parse("g (float[batch, seq, 32] x) => (float[batch, seq, 40] y) { y = MatMul(x, w) }", w=W)
+
+
+@pytest.fixture
+def programs(monkeypatch):
+    """For each program that is loaded, its weights and the sizes that each of its runs was given."""
+    loaded = []
+
+    class Watched(runtime.LoadedProgram):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.runs = []
+            loaded.append(self)
+
+        def run(self, inputs, sizes, *rest):
+            self.runs.append((inputs[0].shape[:2], tuple(sizes)))
+            super().run(inputs, sizes, *rest)
+
+    monkeypatch.setattr(runtime, "LoadedProgram", Watched)
+    return loaded
+
+
+def test_the_first_match_wins_and_the_generic_program_serves_the_rest(rng, programs):
+    session = load(DENSE, dim_specs="batch(1,1), seq(64,64); seq(16,64,16);")
+
+    for shape in [(1, 64), (2, 64), (1, 16), (1, 17), (1, 80), (1, 0)]:
+        feed = {"x": normal(rng, *shape, 32).round()}
+        assert_same(session.run(None, feed), cpu_session(DENSE).run(None, feed))
+
+    # The static program is told no size, and the stepped one counts in sixteens.
+    assert [program.runs for program in programs] == [
+        [((1, 64), ())],
+        [((2, 64), (2, 4)), ((1, 16), (1, 1))],
+        [((1, 17), (1, 17)), ((1, 80), (1, 80)), ((1, 0), (1, 0))],
+    ]
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_variants_share_one_copy_of_the_weights(programs, stored):
+    specs = "batch(1,1), seq(64,64); seq(16,64,16)"
+
+    load(compile_to_bytes(DENSE, dim_specs=specs)) if stored else load(DENSE, dim_specs=specs)
+
+    large = [array for program in programs for array in program._arrays if array.nbytes >= W.nbytes]
+    assert len(large) == 3
+    assert len({array.ctypes.data for array in large}) == 1
+
+
+def test_a_variant_that_cannot_be_built_costs_a_warning(rng, capfd):
+    model = parse("g (float[n] x) => (float[2] y) { y = Reshape(x, s) }", s=[2])
+
+    assert load(model, dim_specs="n(3,3)").run(None, {"x": np.float32([1, 2])})[0].tolist() == [1, 2]
+    assert "could not compile the variant 'n(3,3,1)'" in capfd.readouterr().err
+
+
+def test_a_partition_behind_a_cpu_node_is_specialised_too(programs):
+    model = parse("g (float[n, 32] x) => (float[n, 40] y) { b = ai.onnx.ml.Binarizer(x)  y = MatMul(b, w) }", w=W)
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+
+    load(model, dim_specs="n(4,4)", fallback=True).run(None, {"x": np.ones((4, 32), "f")})
+
+    assert [len(program.runs) for program in programs] == [1, 0]
+
+
+@pytest.mark.parametrize("make", [load, compile_to_bytes])
+def test_what_can_have_no_effect_gives_a_warning_and_no_program(monkeypatch, capfd, make):
+    built, build = [], CpuBackend.build
+    monkeypatch.setattr(CpuBackend, "build", lambda self, program: built.append(program) or build(self, program))
+
+    make(DENSE, dim_specs="Batch(1,1); seq(5,7,4)")
+
+    warnings = capfd.readouterr().err
+    assert warnings.count("ignores 'Batch' in dim_specs") == 1
+    assert "named dimensions are: 'batch', 'seq'" in warnings
+    assert "ignores the variant 'seq(5,7,4)'" in warnings
+    assert len(built) == 1
+
+
+def test_the_warning_lists_the_main_graph_s_names(capfd):
+    model = parse(
+        """g (bool c, float[rows] x) => (float[rows] y) { y = If(c) <
+            then_branch = t () => (float[?] a) { a = Neg(x) }, else_branch = e () => (float[?] b) { b = Abs(x) }> }"""
+    )
+
+    compile_to_bytes(model, dim_specs="other(1,1)")
+
+    assert capfd.readouterr().err.strip().removesuffix("\x1b[m").endswith("named dimensions are: 'rows'")
+
+
+def test_a_syntax_error_ends_the_session_and_shows_its_position():
+    with pytest.raises(Exception, match="at position 14: expected ','"):
+        load(DENSE, dim_specs="a(1,1), seq(4)")
