@@ -21,7 +21,15 @@ TABLES = (
     *("OrtAllocator", "OrtDataTransferImpl", "OrtNodeFusionOptions", "OrtCustomOp"),
 )
 ENUMS = (
-    *("OrtErrorCode", "OrtLoggingLevel", "OrtOpAttrType", "OrtHardwareDeviceType", "OrtEpDataLayout", "ONNXType", "OrtCompiledModelCompatibility"),
+    *(
+        "OrtErrorCode",
+        "OrtLoggingLevel",
+        "OrtOpAttrType",
+        "OrtHardwareDeviceType",
+        "OrtEpDataLayout",
+        "ONNXType",
+        "OrtCompiledModelCompatibility",
+    ),
     *("OrtAllocatorType", "OrtDeviceMemoryType", "OrtMemoryInfoDeviceType", "OrtMemType"),
     *("ONNXTensorElementDataType", "OrtCustomOpInputOutputCharacteristic"),
 )

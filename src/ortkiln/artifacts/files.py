@@ -10,13 +10,16 @@ from pathlib import Path, PureWindowsPath
 PARTIAL_PREFIX = ".ortkiln-partial-"
 
 
-def find_inside(folder: Path, name: str, described: str) -> Path:
-    """The file for a name from a model, which may not lead out of the folder. A ValueError says what it does."""
+def find_inside(folder: Path, name: str, described: str, *linked: Path) -> Path:
+    """The file for a name from a model, which may not lead out of the folder. A ValueError says what it does.
+
+    A link may also lead into the `linked` folders.
+    """
     spelled = PureWindowsPath(name)  # which also reads the other systems' separator
     if "\0" in name or spelled.anchor or ".." in spelled.parts:
         raise ValueError(f"lies outside {described}")
     path = Path(os.path.realpath(folder / name))  # unlike `resolve`, this bears a loop of links
-    if not path.is_relative_to(folder.resolve()):
+    if not any(map(path.is_relative_to, (folder.resolve(), *linked))):
         raise ValueError(f"is a link that leads outside {described}")
     if not path.is_file():
         raise ValueError(f"is missing from {folder}")

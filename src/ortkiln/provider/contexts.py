@@ -14,9 +14,9 @@ from typing import NamedTuple
 from ortkiln.artifacts.archive import Buffer, identify, pack, unpack
 from ortkiln.errors import ArtifactError, Error
 from ortkiln.graph.source import SourceGraph, SourceNode
-from ortkiln.planner.plan import fits_context_node
 from ortkiln.planner.deployment import CompiledModel, lasting_options, write_archive
 from ortkiln.planner.partition import Partition
+from ortkiln.planner.plan import fits_context_node
 from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, api, ffi, get, shim
 from ortkiln.provider.attributes import read_context
@@ -60,7 +60,7 @@ class Contexts:
         self._opened: dict[str, CompiledModel] = {}  # by the attribute `notes`, which identifies an archive
 
     def write(self, graph: Pointer, kernels: Mapping[str, Kernel], captured: Sequence[str]) -> list[Pointer]:
-        """A new OrtNode for each kernel, by the name of its fused node. The first also lists the `captured_constants`."""
+        """A new OrtNode for each kernel, by its fused node's name. The first also lists the `captured_constants`."""
         settings, model = next(iter(kernels.values())).settings, self._named_path or _model_path(graph)
         embeds = self._embeds or not model  # From bytes to bytes there is no place for a side file.
         with _blaming("cannot write the compiled model"):

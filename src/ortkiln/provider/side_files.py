@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import mmap
+import os
 import re
 from collections.abc import Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from ortkiln.artifacts.archive import Buffer, identify
-from ortkiln.artifacts.files import write_atomically
+from ortkiln.artifacts.files import find_inside, write_atomically
 from ortkiln.errors import ArtifactError
 
 
@@ -24,14 +25,11 @@ def map_side_file(model: Path, name: str) -> Buffer:
 
     A model that is a link has two: a Hugging Face cache links it and its side file into one store.
     """
-    spelled = PureWindowsPath(name)  # which also reads the other systems' separator
-    if "\0" in name or spelled.anchor or ".." in spelled.parts:
-        raise ArtifactError(f"its side file {name!r} lies outside the model's folder")
-    folders = model.parent.resolve(), model.resolve().parent
-    path = next((path.resolve() for folder in folders if (path := folder / name).is_file()), None)
-    if path is None:
-        raise ArtifactError(f"its side file {name!r} is missing from {folders[0]}")
-    if not any(map(path.is_relative_to, folders)):
-        raise ArtifactError(f"its side file {name!r} is a link that leads outside the model's folder")
+    real = model.resolve().parent
+    folder = model.absolute().parent if os.path.lexists(model.parent / name) else real
+    try:
+        path = find_inside(folder, name, "the model's folder", real)
+    except ValueError as problem:
+        raise ArtifactError(f"its side file {name!r} {problem}") from None
     with path.open("rb") as file:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)) if path.stat().st_size else b""
