@@ -2,6 +2,7 @@ import json
 import platform
 import runpy
 import shutil
+import struct
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 
 import ortkiln
 from helpers import assert_same, normal, our_session, parse
+from ortkiln.backends.iree import compiler
 from provider.support import session_options
 
 KERNELS = """
@@ -281,3 +283,46 @@ def test_a_compiled_model_carries_its_objects(folder, tmp_path, monkeypatch):
     assert_same(our_session(moved, load_compiled=0, extern_kernel_path=folder).run(None, {"x": X}), [2 * X])
     monkeypatch.setattr("ortkiln.backends.iree.compiler.VERSION", "another")
     assert_same(our_session(moved).run(None, {"x": X}), [2 * X])
+
+
+@pytest.mark.parametrize("backend", ["iree-vulkan", "iree-metal"])
+def test_other_back_ends_say_that_they_run_no_objects(folder, tmp_path, backend):
+    with pytest.raises(ortkiln.Error, match=f"{backend} cannot run kernel objects"):
+        ortkiln.compile(single(), tmp_path / "model.onnx", backend, extern_kernel_path=folder)
+
+
+def test_an_object_compiles_only_for_its_own_processor(folder, tmp_path):
+    other = "riscv64" if platform.machine() == "aarch64" else "aarch64"
+
+    for backend, options, wanted in [
+        ("iree-cpu", {"target_cpu": other}, f"an ELF object for {other}"),
+        ("iree-hip", {"target_arch": "gfx1100"}, "a HIP code object"),
+    ]:
+        with pytest.raises(ortkiln.Error, match=f"'double.o' is not {wanted}"):
+            ortkiln.compile(single(), tmp_path / "model.onnx", backend, extern_kernel_path=folder, **options)
+
+
+def test_a_hip_code_object_is_compiled_in(folder, tmp_path, monkeypatch):
+    """There is no hipcc here, so the code object is one that IREE makes for another model."""
+    hip = {"backend": "iree-hip", "target_arch": "gfx1100"}
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, f"--iree-hal-dump-executable-binaries-to={tmp_path}"))
+        ortkiln.compile(parse("g (float[6] x) => (float[6] y) { y = Neg(x) }"), tmp_path / "neg.onnx", cache=0, **hip)
+    code = next(tmp_path.glob("*.hsaco")).rename(tmp_path / "kernel_gfx1100.co").read_bytes()
+    call = dispatch(
+        kernel_name="add_and_mul",
+        kernel_object="kernel_{arch}.co",
+        push_constants=["$2", "77"],
+        workgroup_size=[64, 2, 1],
+        workgroup_count=["$2", "3", "5"],
+    )
+    graph = model(f"g (float[N] x, int64 n) => (float[N] s, float[N] p) {{ r = Relu(x)  s, p = {call}(r, x, n) }}")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+
+    report = ortkiln.compile(graph, tmp_path / "model.onnx", extern_kernel_path=tmp_path, save_intermediates=1, **hip)
+
+    assert [partition.op_types for partition in report.plan.partitions] == [("Relu", "ExternDispatch")]
+    [module] = tmp_path.glob("*.vmfb")
+    assert code in module.read_bytes()
+    assert b"add_and_mul" in module.read_bytes()
+    assert struct.pack("<3I", 64, 2, 1) in module.read_bytes()

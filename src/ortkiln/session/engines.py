@@ -113,7 +113,8 @@ class Engines:
                 events.append(FallbackEvent(backend, str(error)))
         if isinstance(errors[-1], ModelError):
             raise errors[-1]
-        if any(isinstance(error, CompileError) for error in errors):
+        # Our provider's own errors name their cause, and the CPU provider loads no model with ExternDispatch.
+        if any(isinstance(error, CompileError) and "ortkiln: " not in str(error) for error in errors):
             self.reference(model)  # Blames the model, if the CPU provider cannot load it either.
         if len(errors) == 1:
             raise type(errors[0])(f"back end {names[0]}: {errors[0]}") from errors[0]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from ortkiln.backends.interface import Code, Compiled, Executable, Program, SharedWeights
 from ortkiln.backends.iree.compiler import runtime_version
 from ortkiln.backends.iree.discovery import GpuInfo, find_gpu
-from ortkiln.backends.iree.gpu.targets import MOST_READS, find_target, parse_target, vulkan_name
+from ortkiln.backends.iree.gpu.targets import MOST_BINDINGS, MOST_READS, find_target, parse_target, vulkan_name
 from ortkiln.backends.iree.gpu.vulkan import vulkan_features
 from ortkiln.backends.timeline import Timeline
 from ortkiln.errors import BackendUnavailable
@@ -18,6 +19,7 @@ from ortkiln.options import Options
 
 # The types that kernels use on the way to a float32 result.
 _HELPING_TYPES = {"pow": F64, "rem": F64, "sin": I64, "cos": I64, "tan": I64}
+_MOST_HIP_THREADS = 1024
 
 
 class GpuBackend:
@@ -67,6 +69,10 @@ class GpuBackend:
             return f"its {node.op} is worked out in {_HELPING_TYPES[node.op]}, which this device lacks"
         if node.op in ("gather", "scatter") and len(node.args) > MOST_READS:
             return f"it indexes {node.args[0].rank} axes, which takes more buffers than a GPU kernel may have"
+        if node.op == "extern" and len(node.args) + len(node.attrs["call"].outputs) > MOST_BINDINGS:
+            return f"it passes more than {MOST_BINDINGS} tensors, the limit of a GPU kernel"
+        if node.op == "extern" and math.prod(node.attrs["call"].workgroup_size) > _MOST_HIP_THREADS:
+            return f"its workgroup_size has more than {_MOST_HIP_THREADS} threads, the limit of HIP"
         if node.op not in FUSIBLE and dims.bounds(node.size)[0] > self.target.most_elements(node.dtype):
             return (
                 f"a tensor has more than {self.target.most_elements(node.dtype):,} elements, the limit on this device"

@@ -59,14 +59,24 @@ class _GpuCommands(Commands):
         return [self._code.cast(number, I32) for number in numbers]
 
     def dispatch(
-        self, entry: tuple[Value, Value], groups: Value, sizes: Sequence[Value], places: Sequence[Place], written: Place
+        self,
+        entry: tuple[Value, Value],
+        groups: Value,
+        sizes: Sequence[Value],
+        places: Sequence[Place],
+        *written: Place,
+        counts: Sequence[Value] = (),
     ) -> None:
+        """`counts` are the workgroups along each axis, if the kernel has a grid of its own."""
         code, (executable, function) = self._code, entry
-        self._order(places, [written])
+        self._order(places, written)
+
+        def spread() -> Sequence[Value | int]:
+            rows = (groups + (MOST_WORKGROUPS - 1)) / MOST_WORKGROUPS
+            return (groups + rows - 1) / rows, rows, 1
 
         def record() -> None:
-            rows = (groups + (MOST_WORKGROUPS - 1)) / MOST_WORKGROUPS
-            grid = ", ".join(str(code.index(count)) for count in ((groups + rows - 1) / rows, rows, 1))
+            grid = ", ".join(str(code.index(count)) for count in counts or spread())
             constants = f"constants([{', '.join(map(str, self._halves(sizes)))}]) " if sizes else ""
             whole = f"[{code.index(0)}, {code.index(-1)}]"
             bindings = ", ".join(f"({place.buffer} : {BUFFER}){whole}" for place in places)
@@ -77,6 +87,9 @@ class _GpuCommands(Commands):
 
 
 class GpuHost(Host):
+    _commands: _GpuCommands
+    _library: GpuLibrary
+
     def __init__(self, program: Program, schedule: Schedule, library: GpuLibrary, target: GpuTarget) -> None:
         super().__init__(replace(program, timeline=None), schedule, library)
         self._demands, self._target = library.demands, target
@@ -109,6 +122,13 @@ class GpuHost(Host):
             if dims.bounds(demand.iterations)[1] > FEWEST_ITERATIONS:
                 iterations = dims.select(dims.less(0, demand.groups), demand.iterations, 0)
                 self._assert(self._size(iterations) <= self._code.known[THREADS], TOO_LONG)
+
+    def _dispatch_extern(self, node: Tensor, places: Sequence[Place], written: Sequence[Place]) -> None:
+        call = node.attrs["call"]
+        entry = GpuLibrary.load(self._code, self._library.code_objects.add(call, len(node.args)))
+        x, y, z = map(self._size, call.workgroup_count)
+        constants = [self._size(constant) for constant in call.constants]
+        self._commands.dispatch(entry, x * y * z, constants, places, *written, counts=(x, y, z))
 
     def _limit(self, size: Dim, most: int) -> None:
         if dims.bounds(size)[1] > most:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from ortkiln.backends.iree.gpu.extern import CodeObjects
 from ortkiln.backends.iree.gpu.kernels import loops, products, scattering, tiles
 from ortkiln.backends.iree.gpu.kernels.kernel import Kernel
 from ortkiln.backends.iree.gpu.targets import MOST_WORKGROUPS, SHARED_BYTES, WORKGROUP_SIZE, GpuTarget
@@ -52,6 +53,7 @@ class GpuLibrary(Library):
         self._kernels: dict[str, tuple[str, str]] = {}  # a name and a layout, by the kernel's text
         self._made: dict[Hashable, tuple[list[Tensor], list[tuple[Dispatch, Demand]]]] = {}
         self.demands: dict[Tensor, list[Demand]] = {}
+        self.code_objects = CodeObjects()
 
     def dispatches(self, node: Tensor) -> list[Dispatch]:
         signature, operands = self._signature(node)
@@ -77,7 +79,8 @@ class GpuLibrary(Library):
     def text(self) -> str:
         texts, step = list(self._kernels), 1 if self._target.is_spirv else _KERNELS_PER_EXECUTABLE
         parts = {f"part{at}": texts[at : at + step] for at in range(0, len(texts), step)}
-        lines = [f"#target = {_describe(self._target)}"]
+        lines = [f"#target = {_describe(self._target)}", *self.code_objects.executables()]
+        exports = self.code_objects.exports()
         loading = [
             "%zero = arith.constant 0 : index",
             "%any = arith.constant -1 : i64",
@@ -92,20 +95,22 @@ class GpuLibrary(Library):
                 name = self._kernels[text][0]
                 lines += [f"func.func @{name}{text}", f"iree_codegen.dispatch_config @{name} {_CONFIGURATION}"]
             lines.append("} } }")
+            exports[part] = {name: name for name, _ in map(self._kernels.__getitem__, members)}
+        for part, symbols in exports.items():
             loading.append(
                 f"%{part} = hal.executable.create device(%device : !hal.device) affinity(%any) target(@{part}::@gpu) "
                 ": !hal.executable"
             )
-            for name, _ in map(self._kernels.__getitem__, members):
+            for name, symbol in symbols.items():
                 lines += [
                     f"util.global private @{name}_executable : !hal.executable",
                     f"util.global private @{name}_function : i64",
                 ]
                 loading += [
-                    f"%{name} = hal.executable.lookup.function target(%{part} : !hal.executable) "
-                    f"function(@{part}::@gpu::@{name}) : i64",
+                    f"%{name}_found = hal.executable.lookup.function target(%{part} : !hal.executable) "
+                    f"function(@{part}::@gpu::@{symbol}) : i64",
                     f"util.global.store %{part}, @{name}_executable : !hal.executable",
-                    f"util.global.store %{name}, @{name}_function : i64",
+                    f"util.global.store %{name}_found, @{name}_function : i64",
                 ]
         return "\n".join([*lines, "util.initializer {", *loading, "util.return }"])
 

@@ -165,7 +165,10 @@ class Host:
     def _call_extern(self, node: Tensor) -> None:
         lengths = [dims.product(shape) * dtype.itemsize for shape, dtype in node.attrs["call"].outputs]
         written = self._results[node] = [self._reserve(self._take_slot(n), self._size(n)) for n in lengths]
-        places, call = [self._place(underlying(arg)) for arg in node.args] + written, self._library.link(node)
+        self._dispatch_extern(node, [self._place(underlying(arg)) for arg in node.args] + written, written)
+
+    def _dispatch_extern(self, node: Tensor, places: Sequence[Place], written: Sequence[Place]) -> None:
+        call = self._library.link(node)
         entry, sizes = Library.load(self._code, call.name), [self._size(size) for size in call.sizes]
         self._commands.dispatch(entry, self._size(call.groups), sizes, places, *written)
 
