@@ -9,6 +9,7 @@ from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, Erro
 from ortkiln.provider.registration import get_ep_name, get_ep_names, get_library_path, register
 
 if TYPE_CHECKING:
+    from ortkiln.build import BuildReport, compile_many
     from ortkiln.planner.report import Plan
     from ortkiln.session.backends.vendors import (
         CoreMlOptions,
@@ -31,6 +32,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ArtifactError",
     "BackendUnavailable",
+    "BuildReport",
     "CheckReport",
     "CompileError",
     "CompileReport",
@@ -50,6 +52,7 @@ __all__ = [
     "TensorSpec",
     "check",
     "compile",
+    "compile_many",
     "devices",
     "explain",
     "get_ep_name",
@@ -60,6 +63,7 @@ __all__ = [
 
 # Imported at first use, so that `import ortkiln` stays light.
 _LAZY = {
+    "BuildReport": "ortkiln.build",
     "CheckReport": "ortkiln.session.checking",
     "CompileReport": "ortkiln.session.compiling",
     "CoreMlOptions": "ortkiln.session.backends.vendors",
@@ -75,11 +79,14 @@ _LAZY = {
     "check": "ortkiln.session.checking",
     "compile": "ortkiln.session.compiling",
     "devices": "ortkiln.session.devices",
+    "compile_many": "ortkiln.build",
     "explain": "ortkiln.session.explaining",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "build":
+        return import_module("ortkiln.build")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)

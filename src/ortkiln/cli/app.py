@@ -9,6 +9,7 @@ import typer
 
 from ortkiln.cli.arguments import join_assignments
 from ortkiln.cli.bench import bench
+from ortkiln.cli.build import build
 from ortkiln.cli.cache import cache
 from ortkiln.cli.check import check
 from ortkiln.cli.compile import compile
@@ -32,6 +33,7 @@ app = typer.Typer(
 )
 app.command(epilog="Example: ortkiln run model.onnx --input x=x.npy -o outputs.npz")(run)
 app.command(epilog="Example: ortkiln compile model.onnx -o model.compiled.onnx --target-cpu x86-64-v3")(compile)
+app.command(epilog="Example: ortkiln build models -o compiled --backend iree-cpu -j 4")(build)
 app.command(epilog="Example: ortkiln explain model.onnx")(explain)
 app.command(epilog="Example: ortkiln bench model.onnx --dim batch=8 --threads 2")(bench)
 app.command(epilog="Example: ortkiln check model.onnx --input inputs.npz --save-reproducer fault")(check)

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from ortkiln.backends.timeline import Timeline
+from ortkiln.graph.source import SourceGraph
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Observer:
     progress: Callable[[str], None] | None = None
     timeline: Timeline | None = None  # if given, the session is profiled
     driver: str | None = None  # if given, a compiled model is made for this driver, whose device may be absent
+    graphs: list[SourceGraph] | None = None  # if given, it gets the main graph of each offer, and nothing is claimed
 
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
@@ -75,6 +77,16 @@ def observe(
         yield observer.plan
     finally:
         _observer.reset(token)
+
+
+@contextmanager
+def collect_graphs() -> Iterator[list[SourceGraph]]:
+    """Yields a list of the graphs that a session created inside the block offers. They are not compiled."""
+    with observe():
+        observer = _observer.get()
+        assert observer is not None
+        observer.graphs = []
+        yield observer.graphs
 
 
 def current_observer() -> Observer | None:

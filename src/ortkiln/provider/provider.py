@@ -11,7 +11,7 @@ from ortkiln.graph.source import SourceNode
 from ortkiln.planner.kernel_objects import calls_extern
 from ortkiln.planner.partition import Partition, size_names
 from ortkiln.planner.plan_cache import find_plan
-from ortkiln.planner.report import Decline
+from ortkiln.planner.report import Decline, current_observer
 from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, api, check, ep_api, ffi, get_text, ort_release
 from ortkiln.provider.bodies import restore_bodies
@@ -135,6 +135,9 @@ class Provider:
         return self._may_call_functions and not layout_asked
 
     def _plan(self, offer: Offer) -> tuple[list[Partition], list[Decline]]:
+        if (observer := current_observer()) and observer.graphs is not None:
+            observer.graphs += [] if offer.holder else [offer.graph]
+            return [], []
         free = [node for node in offer.graph.nodes if node not in offer.owners]
         if offer.holder == "SequenceMap":  # ONNX Runtime rewrites it as a Loop, which fails if its body has fused nodes
             return [], []

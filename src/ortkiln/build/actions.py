@@ -1,0 +1,69 @@
+"""What the rules for models do in a worker."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ortkiln.backends.selection import DRIVERS
+from ortkiln.build.steps import Refusal
+from ortkiln.errors import CompileError, Error, InputError, ModelError
+from ortkiln.session.checking import check
+from ortkiln.session.compiling import compile
+from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
+from ortkiln.session.model import load_model
+
+Samples = Mapping[str, Any] | Path | None
+
+# The compiler and the machine can fail for reasons that pass: time, memory or disk space.
+_PASSING_FAULTS = ("the compiler", "did not compile", "alloc")
+
+
+def compile_model(output: Path, *, model: Path | bytes, backend: str, samples: Samples, **options: Any) -> None:
+    with _lasting_failures(backend):
+        compile(model, output, backend, sample_inputs=_read_samples(model, samples), **options)
+
+
+def check_model(output: Path, *, model: Path | bytes, backend: str, samples: Samples, **options: Any) -> None:
+    with _lasting_failures(backend):
+        report = check(model, _read_samples(model, samples), backend, **options)
+    if not report.ok:
+        wrong = "; ".join(f"{result.name!r}: {result.problem}" for result in report.outputs if result.problem)
+        node = f". The first node to diverge is {report.divergence.node}" if report.divergence else ""
+        raise Error(f"outputs differ from the CPU provider's: {wrong}{node}")
+    outputs = [asdict(result) for result in report.outputs]
+    output.write_text(json.dumps({"backend": report.backend, "share": report.plan.share, "outputs": outputs}, indent=2))
+
+
+def convert_case(output: Path, *, case: Path, **options: Any) -> None:
+    from ortkiln.build.conversion import convert
+
+    with _lasting_failures(DEFAULT_BACKEND):
+        convert(output, case, select_engines(DEFAULT_BACKEND, options))
+
+
+@contextmanager
+def _lasting_failures(backend: str) -> Iterator[None]:
+    """Stamps cover all that our own back ends depend on, but not a vendor's libraries."""
+    try:
+        yield
+    except (CompileError, InputError, ModelError) as error:
+        if backend not in DRIVERS or any(words in str(error) for words in _PASSING_FAULTS):
+            raise
+        raise Refusal(str(error)) from error
+
+
+def _read_samples(model: Path | bytes, samples: Samples) -> Mapping[str, Any] | None:
+    from ortkiln.build import cases
+    from ortkiln.session.input_files import read_archive
+
+    if not isinstance(samples, Path):
+        return samples
+    if not samples.is_dir():
+        return read_archive(samples)
+    graph = load_model(model).proto.graph
+    return cases.read_inputs(graph, samples) if cases.are_tensors(graph.input) else None

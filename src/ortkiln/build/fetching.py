@@ -1,0 +1,87 @@
+"""Downloads a file, and for a model its external data."""
+
+from __future__ import annotations
+
+import hashlib
+import posixpath
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
+
+from ortkiln.build.steps import output_name
+from ortkiln.errors import Error, ModelError, OptionError
+from ortkiln.session.model import Model
+
+_SCHEMES = ("http", "https", "file", "hf")
+_HUB_ADDRESS = re.compile(r"hf://([^/]+/[^/@]+)(?:@([^/]+))?/(.+)", re.IGNORECASE)
+_TIMEOUT = 60  # seconds without any data
+
+
+def is_address(source: object) -> bool:
+    """A Windows drive is no scheme."""
+    return isinstance(source, str) and source.strip().lower().startswith(tuple(f"{name}://" for name in _SCHEMES))
+
+
+def parse_address(url: str) -> str:
+    if not is_address(url):
+        raise OptionError(f"cannot fetch {url!r}: an address starts with one of {', '.join(_SCHEMES)} and ://")
+    if (url := url.strip()).lower().startswith("hf:") and not _HUB_ADDRESS.fullmatch(url):
+        raise OptionError(f"cannot fetch {url!r}: expected hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE")
+    return url
+
+
+def parse_checksum(text: str) -> str:
+    if not (found := re.fullmatch(r"(?:sha256:)?([0-9a-f]{64})", str(text).strip().lower())):
+        raise OptionError(f"a SHA-256 checksum has 64 hexadecimal digits, not {text!r}")
+    return found[1]
+
+
+def download(output: Path, *, url: str, sha256: str | None, data_sha256: Mapping[str, str]) -> None:
+    _download_file(output, url, sha256)
+    locations = _data_locations(output) if ".onnx" in (output.suffix.lower(), url[-5:].lower()) else []
+    for location in data_sha256.keys() - locations:
+        raise Error(f"{url} has no external data in {location!r}, for which a checksum is given")
+    for location in locations:
+        _download_file(output.parent / location, _beside(url, location), data_sha256.get(location))
+
+
+def _data_locations(model: Path) -> list[str]:
+    files: list[Path] = []
+    with suppress(ModelError):  # Whatever reads it will say so.
+        files = Model(model).files()[1:]
+    try:
+        return sorted(output_name(file.relative_to(model.parent)) for file in files)
+    except (OptionError, ValueError):
+        raise Error("the model names external data outside its own folder") from None
+
+
+def _beside(url: str, location: str) -> str:
+    if _HUB_ADDRESS.fullmatch(url):
+        return posixpath.join(posixpath.dirname(url), location)
+    parts = urlsplit(url)
+    return parts._replace(path=posixpath.join(posixpath.dirname(parts.path), quote(location))).geturl()
+
+
+def _download_file(path: Path, url: str, sha256: str | None) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        if hub := _HUB_ADDRESS.fullmatch(url):
+            from huggingface_hub import hf_hub_download
+
+            shutil.copyfile(hf_hub_download(hub[1], hub[3], revision=hub[2] and unquote(hub[2])), path)
+        else:
+            from urllib.request import urlopen
+
+            with urlopen(quote(url, safe="%/:?#[]@!$&'()*+,;="), timeout=_TIMEOUT) as response, path.open("wb") as file:
+                shutil.copyfileobj(response, file)
+                if missing := getattr(response, "length", None):  # Reading in pieces does not raise for that.
+                    raise Error(f"the connection closed {missing} bytes before the end")
+    except Exception as error:  # The clients' errors share no base.
+        raise Error(f"cannot fetch {url}: {' '.join(str(error).split())}") from error
+    if sha256:
+        with path.open("rb") as file:
+            if (found := hashlib.file_digest(file, "sha256").hexdigest()) != sha256:
+                raise Error(f"{url} has the SHA-256 checksum {found}, not {sha256}")
