@@ -48,7 +48,7 @@ def cpu_session(model, *, optimize=False):
 
 def our_session(model, *, fallback=False, optimize=False, driver="local-task", **provider_options):
     """A session with its plan as `.plan`. Unless `fallback` is set, it exists only if we run every node."""
-    ortkiln.register()
+    ortkiln.register("mlx" if driver == "mlx" else "iree")
     options = _options(optimize)
     [device] = [d for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == driver]
     options.add_provider_for_devices([device], {"threads": "2"} | {k: str(v) for k, v in provider_options.items()})

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -49,13 +50,13 @@ def second_opinion(model, feed):
         return None
 
 
-def judge(seed):
+def judge(seed, driver):
     """The outcome, and why it is not `whole`."""
     model, feeds, outputs = generate(seed)
     reference, dispute, stage = cpu_session(model), None, "at creation"
     try:
         # With fallback on, a wholly supported model still runs whole.
-        session = our_session(model, fallback=True, optimize=seed % 2 == 1)
+        session = our_session(model, fallback=True, optimize=seed % 2 == 1, driver=driver)
         causes = [f"{d.op_type}: {d.reason}" for d in session.plan.declined]
         for number, feed in enumerate(feeds):
             stage = f"feed {number} on the CPU provider"
@@ -93,6 +94,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="the seed of the first graph; the others follow it")
     parser.add_argument("--jobs", type=int, default=1, help="processes to run at once")
     parser.add_argument("--interpret", action="store_true", help="run core graphs in NumPy instead of compiling them")
+    parser.add_argument("--driver", default="local-task", help="such as vulkan or mlx")
     arguments = parser.parse_args()
     seeds = range(arguments.seed, arguments.seed + arguments.count)
     if arguments.interpret:
@@ -100,10 +102,10 @@ def main():
     if arguments.count == 1:
         print(*dict(isolated_map(describe, seeds, jobs=1, crashed=str)).values(), flush=True)
 
-    totals, failed = Counter(), []
+    totals, failed, trial = Counter(), [], partial(judge, driver=arguments.driver)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.setdefault("ORTKILN_CACHE_DIR", scratch)
-        for seed, (outcome, why) in isolated_map(judge, seeds, jobs=arguments.jobs, crashed=lambda why: ("crash", why)):
+        for seed, (outcome, why) in isolated_map(trial, seeds, jobs=arguments.jobs, crashed=lambda why: ("crash", why)):
             totals[outcome] += 1
             failed += [seed] * (outcome in ("wrong", "error", "crash"))
             if outcome != "whole":
