@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import select
 import shutil
@@ -214,13 +215,21 @@ def test_the_library_comes_from_the_option_then_the_environment(monkeypatch, tmp
         parse_options({"compiler_lib_path": tmp_path / "missing"})
 
 
+def test_the_manual_lists_every_option():
+    page = (Path(__file__).parents[2] / "docs" / "options.md").read_text()
+
+    assert [field.name for field in dataclasses.fields(Options) if f"| `{field.name}` |" not in page] == []
+
+
 # The stand-in for the compiler holds a pipe of the test's open for as long as it lives.
 PARENT = """
-import signal, sys
+import signal, subprocess, sys
 from ortkiln.backends.iree import toolchain
 from ortkiln.options import Options
 signal.signal(signal.SIGINT, signal.default_int_handler)
-toolchain.command = lambda *_: ["sh", "-c", 'cat; exec > "$0"; echo started; exec sleep 100', sys.argv[1]]
+toolchain.command = lambda *_: ["sh", "-c", 'exec sleep 100 > "$0"', sys.argv[1]]
+communicate = subprocess.Popen.communicate
+subprocess.Popen.communicate = lambda child, **how: print("waiting", flush=True) or communicate(child, **how)
 try:
     toolchain.run_tool([], b"", Options(compile_timeout=float(sys.argv[2])))
 finally:
@@ -235,8 +244,8 @@ def test_no_compiler_is_left_behind(tmp_path, ending):
     command = [sys.executable, "-c", PARENT, pipe, "2" if ending == "timeout" else "100"]
     environment = os.environ | {"TMPDIR": str(tmp_path)}
 
-    with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment) as parent, pipe.open() as child:
-        assert child.readline() == "started\n"
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as parent, pipe.open() as child:
+        assert parent.stdout.readline() == b"waiting\n"
         if ending != "timeout":
             parent.send_signal(ending)
 
