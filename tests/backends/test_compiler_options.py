@@ -244,7 +244,10 @@ def test_no_compiler_is_left_behind(tmp_path, ending):
     command = [sys.executable, "-c", PARENT, pipe, "2" if ending == "timeout" else "100"]
     environment = os.environ | {"TMPDIR": str(tmp_path)}
 
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as parent, pipe.open() as child:
+    with (
+        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as parent,
+        pipe.open() as child,
+    ):
         assert parent.stdout.readline() == b"waiting\n"
         if ending != "timeout":
             parent.send_signal(ending)

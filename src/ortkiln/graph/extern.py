@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import DType, Tensor
@@ -15,7 +15,8 @@ class ExternCall:
     """The kernel's parameters are the node's operands, then the outputs, then the constants."""
 
     name: str  # an identifier of C
-    code: bytes  # the object file that defines it
+    code: bytes = field(repr=False)  # the object file that defines it
+    digest: bytes  # stands for `code` in the keys of caches
     outputs: tuple[tuple[Shape, DType], ...]
     constants: tuple[Dim, ...]  # within int32
     workgroup_count: tuple[Dim, ...]  # three, from 0 and within int32, as is their product

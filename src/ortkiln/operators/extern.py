@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ortkiln.artifacts.archive import digest
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import I32, I64, Declined, Tensor, require
@@ -64,7 +65,8 @@ def extern_dispatch(
         for at, (operand, element) in enumerate(zip(operands, node.input_types, strict=False))
         if operand is not None and element and at not in scalars.positions
     ]
-    results = call_extern(g, ExternCall(name, contents.array.tobytes(), stored, constants, count, size), buffers)
+    code = contents.array.tobytes()
+    results = call_extern(g, ExternCall(name, code, digest([code]), stored, constants, count, size), buffers)
     widened = {at: storage.widen(g, result, *outputs[at]) for at, result in zip(outputs, results, strict=True)}
     return [widened.get(at) for at in range(len(source.outputs))]
 

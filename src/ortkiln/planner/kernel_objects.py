@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -29,25 +31,28 @@ def attach_objects(graph: SourceGraph, settings: Settings, *, stored: bool = Fal
     """
     options = settings.options
     keep = stored and options.load_compiled and not options.extern_kernel_path
+    # Nodes that name one object share its memory, which a compiled model then stores once.
+    read = cache(partial(_read_object, options.extern_kernel_path))
 
-    def attach(node: SourceNode) -> SourceNode:
-        if not calls_extern(node):
-            return node
-        attributes = dict(node.attributes)
-        for name, value in node.attributes.items():
-            if isinstance(value, SourceGraph):
-                attributes[name] = attach_objects(value, settings, stored=stored)
+    def attach_all(graph: SourceGraph) -> SourceGraph:
+        return replace(graph, nodes=tuple(attach(graph, node) if calls_extern(node) else node for node in graph.nodes))
+
+    def attach(graph: SourceGraph, node: SourceNode) -> SourceNode:
+        attributes = {
+            name: attach_all(value) if isinstance(value, SourceGraph) else value
+            for name, value in node.attributes.items()
+        }
         if is_extern(node):
             # A partition renames sizes, so the shapes are noted before the graph is cut.
             shapes = [graph.values[name].shape if name else None for name in (*node.inputs, *node.outputs)]
             attributes.setdefault("declared_shapes", shapes)
             try:
-                attributes["contents"] = _find_object(node, settings, attributes["contents"] if keep else None)
+                attributes["contents"] = _find_object(node, settings, attributes["contents"] if keep else None, read)
             except Declined as problem:
                 attributes["contents"] = str(problem)
         return replace(node, attributes=attributes)
 
-    return replace(graph, nodes=tuple(map(attach, graph.nodes)))
+    return attach_all(graph)
 
 
 def calls_extern(node: SourceNode) -> bool:
@@ -56,12 +61,14 @@ def calls_extern(node: SourceNode) -> bool:
     return is_extern(node) or any(calls_extern(inner) for body in bodies for inner in body.nodes)
 
 
-def _find_object(node: SourceNode, settings: Settings, carried: TensorData | None) -> TensorData:
+def _find_object(
+    node: SourceNode, settings: Settings, carried: TensorData | None, read: Callable[[str], bytes]
+) -> TensorData:
     backend, target = (settings.backend.identity[key] for key in ("backend", "target"))
     require(backend in ("iree-cpu", "iree-hip"), f"{backend} cannot run kernel objects; iree-cpu and iree-hip can")
     architecture = find_target(target).architecture if backend == "iree-cpu" else target
     name = str(node.attributes.get("kernel_object", "")).strip().replace("{arch}", architecture)
-    code = carried.array.tobytes() if carried else _read_object(settings.options.extern_kernel_path, name)
+    code = carried.array.tobytes() if carried else read(name)
 
     kind = tuple(int.from_bytes(code[at : at + 2], "little") for at in (16, 18)) if code[:5] == b"\x7fELF\2" else None
     if backend == "iree-cpu":
@@ -70,7 +77,7 @@ def _find_object(node: SourceNode, settings: Settings, carried: TensorData | Non
         fits, wanted = kind == _AMD_ELF or code.startswith(_AMD_BUNDLES), "a HIP code object"
     subject = "the object that the compiled model holds" if carried else f"its kernel_object {name!r}"
     require(fits, f"{subject} is not {wanted}")
-    return TensorData(ElementType.UINT8, (len(code),), np.frombuffer(code, np.uint8))
+    return carried or TensorData(ElementType.UINT8, (len(code),), np.frombuffer(code, np.uint8))
 
 
 def _read_object(folder: Path | None, name: str) -> bytes:
