@@ -47,7 +47,9 @@ def attach_objects(graph: SourceGraph, settings: Settings, *, stored: bool = Fal
             shapes = [graph.values[name].shape if name else None for name in (*node.inputs, *node.outputs)]
             attributes.setdefault("declared_shapes", shapes)
             try:
-                attributes["contents"] = _find_object(node, settings, attributes["contents"] if keep else None, read)
+                attributes["contents"] = _find_object(
+                    node, settings, node.attributes["contents"] if keep else None, read
+                )
             except Declined as problem:
                 attributes["contents"] = str(problem)
         return replace(node, attributes=attributes)
