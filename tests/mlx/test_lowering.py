@@ -117,16 +117,16 @@ def test_one_compiled_formula_serves_every_shape_with_exact_constants(mx, spy, p
     )
     x, d = np.float32([2**30, -(2**29), -7.5, 9]), np.int32([1, -1, 2, -4])
 
-    assert_matches_reference(model, {"x": x, "d": d}, {"x": x[:3], "d": d[:3]})
+    assert_matches_reference(model, *({"x": x[:size], "d": d[:size]} for size in (4, 3, 0)))
 
     assert len(compilations) == 1
 
 
-def test_float64_keeps_its_digits_or_is_declined(rng, mx, pretend):
+def test_float64_keeps_its_digits_or_is_declined(rng, pretend):
     model = parse("g (double[N] x) => (double[N] y) { e = Exp(x)  y = Softmax(e) }")
 
-    with mx.stream(mx.cpu):
-        assert_matches_reference(model, x=rng.standard_normal(9))
+    pretend(is_gpu=False)
+    assert_matches_reference(model, x=rng.standard_normal(9))
     pretend(is_gpu=True)
     assert declines(model)["Exp"] == "it needs the type float64, which this device lacks"
 

@@ -109,23 +109,27 @@ class Assembler:
 
     def _compute(self, node: Tensor) -> Step:
         dtype, result, operands = mlx_type(node.dtype), self.slot(node), list(map(self.slot, node.args))
-        if node.op == "bitcast":
-            return _apply(lambda x: x.view(dtype), operands, result)
-        shape = self._shape(node)
-        if node.op == "formula":
-            return _apply(formula_function(node.attrs["formula"], compiled=self._device.compiles), operands, result)
+        shape, operation = self._shape(node), self._operation(node)
         dynamic = {name: self._sizes(value) for name, value in node.attrs.items() if _has_symbols(value)}
-        operation = partial(OPERATIONS[node.op], **node.attrs)
 
         def step(run: Run) -> None:
             values = run.values
-            if 0 in (sizes := values[shape]):
+            if 0 in (sizes := values[shape]):  # A compiled formula would broadcast 0 and 1 to 1.
                 values[result] = mx.zeros(sizes, dtype)
             else:
                 attributes = {name: values[slot] for name, slot in dynamic.items()}
                 values[result] = operation(sizes, *[values[slot] for slot in operands], **attributes)
 
         return step
+
+    def _operation(self, node: Tensor) -> Callable[..., mx.array]:
+        if node.op == "bitcast":
+            dtype = mlx_type(node.dtype)
+            return lambda shape, x: x.view(dtype)
+        if node.op == "formula":
+            function = formula_function(node.attrs["formula"], compiled=self._device.compiles)
+            return lambda shape, *operands: function(*operands)
+        return partial(OPERATIONS[node.op], **node.attrs)
 
     def _check(self, condition: Dim, failure: int) -> Step:
         slot = self._sizes((condition,))
