@@ -68,6 +68,19 @@ void* kiln_allocate_output(KilnCall* call, size_t index, const int64_t* shape, s
   return describe_for(call, value, &call->result);
 }
 
+void* kiln_locate(KilnCall* call, const int64_t* outputs, size_t output_count, uint64_t* spans) {
+  for (size_t i = 0; i < call->input_count + output_count; i++) {
+    if (i >= call->input_count) {
+      TRY(kiln_allocate_output(call, (size_t)outputs[0], outputs + 2, (size_t)outputs[1]));
+      outputs += 2 + outputs[1];
+    }
+    const KilnTensor* tensor = i < call->input_count ? &call->inputs[i] : &call->result;
+    *spans++ = (uintptr_t)tensor->data;
+    *spans++ = tensor->size;
+  }
+  return NULL;
+}
+
 // Kernels
 
 // ONNX Runtime does not say when partitioning ends. The first kernel state or, without kernels, the first run does.
@@ -84,13 +97,23 @@ static void* create_state(void* self, void* context, void** state) {
 static void release_state(void* self, void* state) {}
 
 static void* run_kernel(Kernel* kernel, void* context, KilnTensor* inputs) {
-  KilnCall call = {.context = context, .on_gpu = kernel->on_gpu, .inputs = inputs};
+  KilnCall call = {.context = context, .on_gpu = kernel->on_gpu, .inputs = inputs, .input_count = kernel->input_count};
   for (size_t i = 0; i < kernel->input_count; i++) {
     void* value;
     TRY(kiln_api->KernelContext_GetInput(context, kernel->inputs[i], &value));
     TRY(describe_for(&call, value, &inputs[i]));
+    call.shapes_size += (1 + inputs[i].rank) * sizeof(int64_t);
   }
-  RETURN_HOOK(compute, (uintptr_t)kernel, &call);
+  int64_t* end = call.shapes = malloc(call.shapes_size + 1);
+  if (!end) return kiln_fail("out of memory");
+  for (size_t i = 0; i < kernel->input_count; i++) {
+    *end++ = (int64_t)inputs[i].rank;
+    for (size_t axis = 0; axis < inputs[i].rank; axis++) *end++ = inputs[i].shape[axis];
+  }
+  void* status;
+  CALL_HOOK(status, compute, (uintptr_t)kernel, &call);
+  free(call.shapes);
+  return status;
 }
 
 static void* compute(void* self, void* state, void* context) {

@@ -23,6 +23,9 @@ typedef struct {
   void* context;
   bool on_gpu;
   KilnTensor* inputs;
+  size_t input_count;
+  int64_t* shapes;     // each input's rank, followed by its sizes
+  size_t shapes_size;  // in bytes
   KilnTensor result;  // of the latest kiln_allocate_output
 } KilnCall;
 
@@ -60,3 +63,5 @@ KILN_EXPORT void* kiln_create_allocator(void* memory_info);
 // These return an OrtStatus.
 KILN_EXPORT void* kiln_describe(void* value, KilnTensor* tensor);
 KILN_EXPORT void* kiln_allocate_output(KilnCall* call, size_t index, const int64_t* shape, size_t rank);
+// Allocates the outputs, each given as its index, rank and sizes. Lists the address and size of every input and output.
+KILN_EXPORT void* kiln_locate(KilnCall* call, const int64_t* outputs, size_t output_count, uint64_t* spans);

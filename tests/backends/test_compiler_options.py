@@ -148,13 +148,13 @@ def test_a_missing_temporary_folder_costs_only_a_warning(open_session, tmp_path,
 
 @pytest.mark.parametrize(("options", "written_in_place"), [({}, 1), ({"enable_inplace_outputs": "0"}, 0)])
 def test_outputs_are_written_in_place_unless_that_is_off(open_session, monkeypatch, options, written_in_place):
-    counts, run = [], runtime.LoadedProgram.run
+    counts, run = [], runtime.LoadedProgram.run_at
 
-    def count_outputs(self, inputs, sizes, outputs, allocate):
-        counts.append(len(outputs))
-        run(self, inputs, sizes, outputs, allocate)
+    def count_outputs(self, spans, *rest):
+        counts.append(len(runtime.unpack_spans(spans)) - 1)
+        run(self, spans, *rest)
 
-    monkeypatch.setattr(runtime.LoadedProgram, "run", count_outputs)
+    monkeypatch.setattr(runtime.LoadedProgram, "run_at", count_outputs)
 
     assert_same(open_session(SHIFT, **options).run(None, {"x": X}), [X + BIAS])
     assert counts == [written_in_place]

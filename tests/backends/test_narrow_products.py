@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from helpers import assert_matches_reference, assert_same, emulate, normal, our_session, parse
+from helpers import assert_matches_reference, assert_same, cpu_session, emulate, normal, our_session, parse
 from ortkiln.backends.iree import cpu
 from ortkiln.targets import Target, find_target
 
@@ -77,8 +77,8 @@ def test_scales_that_change_along_the_depth_stay_in_floats(rng):
 
 
 def float_model(rng):
-    weights = {"w": normal(rng, 37, 50), "f": normal(rng, 20, 4, 1, 3)}
-    text = """g (float[M, 37] a, float[1, 4, 2, W] image) => (float[M, 50] y, float[1, 20, 2, V] z) {
+    weights = {"w": normal(rng, 37, 50), "f": normal(rng, 260, 4, 1, 3)}
+    text = """g (float[M, 37] a, float[1, 4, 2, W] image) => (float[M, 50] y, float[1, 260, 2, V] z) {
         y = MatMul(a, w)  z = Conv(image, f)
     }"""
     return parse(text, **weights), weights
@@ -97,6 +97,24 @@ def test_bf16_rounds_the_operands_and_sums_in_float32(rng, monkeypatch):
 
     expected = [rounded(a) @ rounded(weights["w"]), np.einsum("nchwj,mcij->nmhw", windows, rounded(weights["f"]))]
     assert_same(session.run(None, {"a": a, "image": image}), expected)
+
+
+def test_bf16_attention_handles_odd_lengths_and_hidden_keys(rng, monkeypatch):
+    model = parse(
+        """g (float[B, S, 22] q, float[B, S, 22] k, float[B, S, 19] v, float[B, 1, S] mask) => (float[B, S, 19] y) {
+            t = Transpose<perm=[0, 2, 1]>(k)  p = MatMul(q, t)  s = Add(p, mask)  w = Softmax(s)  y = MatMul(w, v)
+        }"""
+    )
+    session = our_session(model, precision="bf16", **target_options(monkeypatch, "x86-64-v4-bf16"))
+
+    for length in (1, 2, 17, 64, 65, 131):
+        mask = np.where(np.arange(length) < [[[0]], [[length * 2 // 3]]], -np.inf, 0).astype(np.float32)
+        q, k, v = (normal(rng, 2, length, size) / 2 for size in (22, 22, 19))
+        feed = {"q": q, "k": k, "v": v, "mask": mask}
+        [ours], [exact] = session.run(None, feed), cpu_session(model).run(None, feed)
+
+        assert 1e-4 < np.linalg.norm(ours - exact) / np.linalg.norm(exact) < 2**-7
+    assert session.plan.fusions == {"Attention": 1}
 
 
 def test_bf16_without_its_instructions_warns_and_stays_exact(rng, monkeypatch):

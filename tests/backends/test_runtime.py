@@ -1,9 +1,13 @@
 import multiprocessing
+import os
+import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 from helpers import assert_matches_reference, normal, our_session, parse
+from ortkiln.backends.iree import runtime
 
 REVERSE = "g (float[N] x) => (float[N] y) { r = Slice(x, last, first, axis, last)  y = Add(r, x) }"
 
@@ -34,9 +38,51 @@ def test_an_output_may_be_bound_to_an_input_s_memory(mirror, rng):
     np.testing.assert_array_equal(x, expected)
 
 
+@pytest.mark.parametrize("offset", [0, 1])
+def test_runs_on_the_same_memory_see_its_new_contents(mirror, rng, offset):
+    x = np.zeros(4000 + offset, np.uint8)[offset:].view(np.float32)
+    y = np.empty_like(x)
+    binding = mirror.io_binding()
+    binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+    binding.bind_output("y", "cpu", 0, np.float32, x.shape, y.ctypes.data)
+
+    for _ in range(3):
+        x[:] = normal(rng, 1000)
+        mirror.run_with_iobinding(binding)
+        np.testing.assert_array_equal(y, x + x[::-1])
+
+
+def test_small_runs_stay_on_the_caller_s_thread_and_large_ones_go_to_the_workers(mirror, rng, monkeypatch):
+    waits = []
+    monkeypatch.setattr(runtime, "waking_gently", lambda: nullcontext(waits.append(size)))
+
+    for size in (10, 1_000_000, 1000, 2_000_001):
+        x = normal(rng, size)
+        np.testing.assert_array_equal(mirror.run(None, {"x": x})[0], x + x[::-1])
+
+    assert waits == [1_000_000, 2_000_001]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these policies")
+def test_a_run_leaves_the_caller_s_scheduling_policy_as_it_was(mirror, rng):
+    before = os.sched_getscheduler(0)
+
+    mirror.run(None, {"x": normal(rng, 1_000_000)})
+
+    assert os.sched_getscheduler(0) == before
+
+
+def test_one_long_reduction_is_right_when_workers_share_it(rng):
+    model = parse(
+        "g (float[M, 384] x) => (float[1, 1] top, float[1, 1] sum) { top = ReduceMax(x)  sum = ReduceSum(x) }"
+    )
+
+    assert_matches_reference(model, *({"x": abs(normal(rng, rows, 384))} for rows in (0, 1, 1001)))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_process_can_use_an_inherited_session(mirror, rng):
-    x = normal(rng, 100_000)
+    x = normal(rng, 1_000_000)
     mirror.run(None, {"x": x})
     context = multiprocessing.get_context("fork")
     answers = context.SimpleQueue()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from ortkiln.backends.timeline import Timeline
 from ortkiln.graph.builder import Graph
@@ -48,6 +48,14 @@ class RunFailure(Exception):
 class Executable(Protocol):
     def run(self, inputs: Sequence[Array], sizes: Sequence[int], outputs: Sequence[Array], allocate: Allocate) -> None:
         """`sizes` are the input symbols' values and `outputs` the in-place ones. Safe from several threads."""
+
+
+@runtime_checkable
+class HostExecutable(Protocol):
+    """An executable that can do without arrays, which take longer to make than a small program takes to run."""
+
+    def run_at(self, spans: bytes, sizes: Sequence[int]) -> None:
+        """`spans` holds the address and the size of each input and each output, as uint64. All outputs are in place."""
 
 
 class Compiled(Protocol):

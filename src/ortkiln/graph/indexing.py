@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from ortkiln.graph import dims
-from ortkiln.graph.core import Tensor
+from ortkiln.graph.core import VIEWS, Tensor
 from ortkiln.graph.dims import Dim, Shape
 
 
@@ -52,6 +52,12 @@ def reshape_groups(source: Shape, target: Shape) -> Sequence[tuple[range, range]
             cuts.append((ends[size], axis + 1))
     cuts.append((len(source), len(target)))
     return [(range(a, c), range(b, d)) for (a, b), (c, d) in pairwise(cuts)]
+
+
+def beneath_views(tensor: Tensor) -> Tensor:
+    while tensor.op in VIEWS:
+        tensor = tensor.args[0]
+    return tensor
 
 
 def broadcast_index(index: Sequence[Dim], shape: Shape) -> Shape:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from ortkiln.backends.interface import Allocate, RunFailure, SharedWeights
+from ortkiln.backends.interface import Allocate, HostExecutable, RunFailure, SharedWeights
 from ortkiln.errors import CompileError
 from ortkiln.graph.source import SourceGraph, TensorData
-from ortkiln.planner.contract import Shapes
+from ortkiln.planner.contract import Call, Contract, Shapes
 from ortkiln.planner.partition import Partition
 from ortkiln.planner.settings import Settings
 from ortkiln.planner.variant import Variant, build_variant, trace_whole
@@ -23,15 +23,35 @@ _REMEMBERED_SHAPES = 256
 _Signature: TypeAlias = tuple[tuple[int | None, ...], ...]
 
 
+class Shortcut(NamedTuple):
+    """A run whose outputs' shapes are all known, for a caller that has addresses."""
+
+    call: Call
+    executable: HostExecutable
+    contract: Contract
+
+    def run(self, spans: bytes) -> None:
+        try:
+            self.executable.run_at(spans, self.call.sizes)
+        except RunFailure as stop:
+            self.contract.fail(stop.failure, self.call.sizes)
+            raise
+
+
 class _Loaded:
     def __init__(self, variant: Variant, weights: SharedWeights) -> None:
         self._variant = variant  # keeps alive what the keys of the shared weights refer to
         self._executable = variant.compiled.load(weights)
-        self._prepare = lru_cache(_REMEMBERED_SHAPES)(variant.contract.prepare)
+        self.prepare = lru_cache(_REMEMBERED_SHAPES)(variant.contract.prepare)
+
+    def shortcut(self, call: Call) -> Shortcut | None:
+        if not isinstance(self._executable, HostExecutable) or self._variant.contract.may_be_wrong:
+            return None
+        return Shortcut(call, self._executable, self._variant.contract)
 
     def try_run(self, inputs: Sequence[TensorData], shapes: Shapes, allocate: Allocate) -> bool:
         """False, with no output made, if an assumption does not hold."""
-        call = self._prepare(shapes)
+        call = self.prepare(shapes)
         if call is None:
             return False
         outputs = [allocate(position, shape) for position, shape in call.outputs]
@@ -65,6 +85,12 @@ class Runner:
             general.run(inputs, allocate)
         elif not general.try_run(inputs, shapes, allocate):
             raise CompileError("ortkiln has a bug: a program without assumptions refused its inputs")
+
+    def find_shortcut(self, shapes: Shapes) -> Shortcut | None:
+        for planned in self._planned:
+            if call := planned.prepare(shapes):
+                return planned.shortcut(call) if len(call.outputs) == len(self._graph.outputs) else None
+        return None
 
     def _make_general(self, signature: _Signature) -> _Loaded | CpuRunner:
         try:

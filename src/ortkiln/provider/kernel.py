@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +11,13 @@ import numpy as np
 from ortkiln.errors import BackendUnavailable, CompileError
 from ortkiln.graph.source import Array
 from ortkiln.planner.partition import Partition
-from ortkiln.planner.runner import Runner
+from ortkiln.planner.runner import Runner, Shortcut
 from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, check, ffi, shim
 from ortkiln.provider.memory import find_home
 from ortkiln.provider.tensors import GpuAccess, view, view_array
+
+_REMEMBERED_ROUTES = 256
 
 
 class Ports(NamedTuple):
@@ -47,9 +50,34 @@ class Kernel:
         # A session that writes a compiled model is seldom run, and may be unable to.
         self._runner = None if settings.exports else Runner(partition, settings)
         self.home = find_home(settings.driver, settings.options.device_id)
+        self._routes: dict[bytes, tuple[Shortcut | None, Pointer]] = {}  # by the inputs' shapes
+        self._span_numbers = 2 * (len(ports.inputs) + len(ports.outputs))
 
     def compute(self, call: Pointer) -> None:
         """Runs the partition on a KilnCall."""
+        shapes = ffi.buffer(call.shapes, call.shapes_size)[:]
+        shortcut, outputs = self._routes.get(shapes) or self._find_route(shapes)
+        if shortcut:
+            spans = ffi.new("uint64_t[]", self._span_numbers)
+            check(shim.kiln_locate(call, outputs, len(self._output_slots), spans))
+            shortcut.run(ffi.buffer(spans)[:])
+        else:
+            self._run_on_arrays(call)
+
+    def _find_route(self, shapes: bytes) -> tuple[Shortcut | None, Pointer]:
+        """The shortcut for these shapes, if there is one, and its outputs as `kiln_locate` takes them."""
+        shortcut, outputs = None, []
+        if not self.home and None not in self._output_slots:
+            numbers = iter(memoryview(shapes).cast("q").tolist())
+            shortcut = (self._runner or self._load()).find_shortcut(tuple([tuple(islice(numbers, n)) for n in numbers]))
+        for position, shape in shortcut.call.outputs if shortcut else ():
+            outputs += [self._output_slots[position], len(shape), *shape]
+        if len(self._routes) >= _REMEMBERED_ROUTES:
+            self._routes.clear()
+        route = self._routes[shapes] = shortcut, ffi.new("int64_t[]", outputs)
+        return route
+
+    def _run_on_arrays(self, call: Pointer) -> None:
         inputs, runner = call.inputs, self._runner or self._load()
         access = self.home and GpuAccess(self.home)
         read, write = (access.read, access.write) if access else (view, view_array)

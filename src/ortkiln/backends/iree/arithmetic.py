@@ -79,6 +79,8 @@ def _float(code: Code, op: str, args: Sequence[Value]) -> Value:
         # LLVM turns this into a plain multiplication that it may not merge.
         return code.multiply_add(x, args[1], -0.0)
     if op in ("min", "max"):
+        if args[1].literal is not None and not np.isnan(args[1].literal):
+            return code.where(x >= args[1] if op == "min" else x <= args[1], args[1], x)
         wins = x < args[1] if op == "min" else x > args[1]
         return code.where(code.equal(x, x), code.where(wins, x, args[1]), x)
     if op == "round":

@@ -40,6 +40,7 @@ class Value:
     dtype: DType
     lanes: int = 0  # 0 for a scalar
     opaque: str = ""  # the type, if it is no number
+    literal: Any = None  # the number, if it is known and the same in all lanes
 
     @property
     def type(self) -> str:
@@ -103,12 +104,14 @@ class Code:
         """A literal. For a vector, `number` is one for all lanes or a sequence."""
         dtype = np.dtype(dtype)
         if isinstance(number, Sequence | np.ndarray) and np.ndim(number):
-            text = f"[{', '.join(_literal(item, dtype) for item in number)}]"
+            text, number = f"[{', '.join(_literal(item, dtype) for item in number)}]", None
         else:
             text = _literal(number, dtype)
         text = f"dense<{text}>" if lanes else text
         suffix = "" if dtype == BOOL and not lanes else f" : {type_text(dtype, lanes)}"
-        return self.pure(f"arith.constant {text}{suffix}", dtype, lanes)
+        value = self.pure(f"arith.constant {text}{suffix}", dtype, lanes)
+        value.literal = number
+        return value
 
     def spread(self, value: Scalar, lanes: int, dtype: DType = I64) -> Value:
         """`value` in every lane. A Python number gets type `dtype`."""
@@ -116,6 +119,8 @@ class Code:
             return self.constant(value, dtype, lanes)
         if value.lanes == lanes:
             return value
+        if value.literal is not None:
+            return self.constant(value.literal, value.dtype, lanes)
         text = f"vector.broadcast {value} : {value.type} to {type_text(value.dtype, lanes)}"
         return self.pure(text, value.dtype, lanes)
 

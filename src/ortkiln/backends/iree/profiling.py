@@ -16,6 +16,7 @@ import numpy as np
 from ortkiln.backends.iree.kernels.kernel import STATUS, Kernel
 from ortkiln.backends.iree.lower.commands import Commands, Place
 from ortkiln.backends.iree.lower.library import Library
+from ortkiln.backends.iree.lower.work import products
 from ortkiln.backends.iree.sizes import Sizes
 from ortkiln.backends.timeline import Invocation, KernelRun, Timeline
 from ortkiln.fusions.names import kernel_kind
@@ -32,22 +33,6 @@ _RECORD = 4 + _AXES
 _CAPACITY = 2**19  # records in one run; the pages of the unused ones are never touched
 _COUNT = 1  # the position of the number of records, in the first record's place
 _IDLE_READINGS = 8  # back to back, so that even a program of one kernel shows what a reading costs
-
-
-def _work(node: Tensor) -> tuple[Dim, Dim]:
-    """The length of a node's sums of products, and its multiplications and additions."""
-    if node.op == "attention":
-        query, _, value = node.args[:3]
-        keys = value.shape[-2]
-        return keys, 2 * dims.product(query.shape[:-1]) * keys * (query.shape[-1] + value.shape[-1])
-    if node.op == "block_dense":
-        depth = node.args[1].shape[1] * (32 // node.attrs["bits"])  # the weights are packed in words
-        return depth, 2 * node.size * depth
-    if "depth" in node.attrs:
-        left = node.args[0]
-        depth = dims.product(left.shape[left.rank - node.attrs["depth"] :])
-        return depth, 2 * node.size * depth
-    return 0, 0
 
 
 def _clock_kernel(target: Target) -> Kernel:
@@ -80,7 +65,7 @@ class Stopwatch:
         yield
         leading = node.shape[: max(node.rank - _AXES + 1, 0)]
         shape = (dims.product(leading), *node.shape[len(leading) :]) if leading else node.shape
-        self._read(self._numbers[node], *_work(node), *shape)
+        self._read(self._numbers[node], *products(node), *shape)
 
     def _read(self, *fields: Dim) -> None:
         values = [self._size(field) for field in (*fields, *[0] * (_RECORD - 1 - len(fields)))]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ortkiln.backends.interface import Program
-from ortkiln.backends.iree.convention import STACK_BYTES
+from ortkiln.backends.iree.convention import STACK_BYTES, STATUS_LENGTH
 from ortkiln.backends.iree.lower.commands import BUFFER, LIST
 from ortkiln.backends.iree.lower.module import FLAGS, module_text
 from ortkiln.backends.iree.lower.schedule import Schedule
@@ -131,8 +131,9 @@ class _Entry:
         inputs = [self._receive(position, view) for position, view in enumerate(views)]
         buffers = {at: self._allocate(_bytes(result)) for at, result in enumerate(main.results) if program.in_place[at]}
         shapes = {at: list(map(self._size, main.results[at].shape)) for at in buffers}
-        status = self._allocate(I32.itemsize)
-        code.emit(f"hal.buffer.store<{status} : {BUFFER}>[{code.index(0)}] value({code.constant(0, I32)} : i32)")
+        status = self._allocate(STATUS_LENGTH * I32.itemsize)
+        for at in range(0, STATUS_LENGTH * I32.itemsize, I32.itemsize):
+            code.emit(f"hal.buffer.store<{status} : {BUFFER}>[{code.index(at)}] value({code.constant(0, I32)} : i32)")
         weights = code.effect(f"util.global.load @weights : {LIST}", opaque=LIST)
         slots = code.effect(f"util.list.create : {LIST}", opaque=LIST)
         arguments = [weights, slots, status, *inputs, *buffers.values(), *symbols, code.constant(threads)]

@@ -65,6 +65,7 @@ class _GpuCommands(Commands):
         sizes: Sequence[Value],
         places: Sequence[Place],
         *written: Place,
+        spare_groups: Value | None = None,
         counts: Sequence[Value] = (),
     ) -> None:
         """`counts` are the workgroups along each axis, if the kernel has a grid of its own."""

@@ -62,8 +62,8 @@ class GpuLibrary(Library):
             self._made[signature] = operands, [pair for pair in made if pair]
         first, pairs = self._made[signature]
         self.demands[node] = [demand for _, demand in pairs]
-        mine: dict[Tensor | None, Tensor] = dict(zip(first, operands, strict=True))
-        return [call._replace(buffers=[mine.get(tensor) for tensor in call.buffers]) for call, _ in pairs]
+        mine: dict[Tensor | str, Tensor] = dict(zip(first, operands, strict=True))
+        return [call._replace(buffers=[mine.get(key, key) for key in call.buffers]) for call, _ in pairs]
 
     def _make(self, node: Tensor, generate: Callable[[Kernel, Tensor], None]) -> tuple[Dispatch, Demand] | None:
         k = Kernel(self._target, self._stored)
@@ -71,8 +71,7 @@ class GpuLibrary(Library):
         if k.groups == 0:
             return None
         name, _ = self._kernels.setdefault(k.text(), (f"{generate.__name__}_{len(self._kernels)}", k.layout))
-        buffers = [None if isinstance(key, str) else key for key in k.buffers]
-        return Dispatch(name, k.groups, list(k.arguments), buffers), Demand(
+        return Dispatch(name, k.groups, list(k.arguments), list(k.buffers)), Demand(
             k.groups, [node.size, *k.counts], k.iterations
         )
 

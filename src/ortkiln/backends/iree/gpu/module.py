@@ -12,7 +12,7 @@ from ortkiln.backends.iree.gpu.library import GpuLibrary
 from ortkiln.backends.iree.gpu.prepare import prepare
 from ortkiln.backends.iree.gpu.schedule import GpuSchedule
 from ortkiln.backends.iree.gpu.targets import GpuTarget
-from ortkiln.backends.iree.lower.module import _layout
+from ortkiln.backends.iree.lower.module import describe_outputs
 from ortkiln.options import Options
 
 _FLAGS = (
@@ -38,5 +38,5 @@ def compile_program(
     job = Job(program, schedule.weights, f"{target.driver} {target.name}", _FLAGS, text)
     module, cached = compile_module(job, options, warn)
     reads = [len(node.attrs["symbols"]) for node in program.graph.main.walk() if node.op == "read"]
-    layout = {**_layout(program, schedule), "status_bytes": SIZES_OFFSET + 8 * max(reads, default=0)}
+    layout = {**describe_outputs(program, schedule), "status_bytes": SIZES_OFFSET + 8 * max(reads, default=0)}
     return Code(module, schedule.weights, layout), cached

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
+from ortkiln.backends.iree.kernels.expressions import Expression
 from ortkiln.backends.iree.kernels.kernel import RESULT, Kernel
 from ortkiln.backends.iree.kernels.memory import Memory
 from ortkiln.backends.iree.kernels.microkernel import Axis, accumulate, scalar_readers, unrolling
@@ -20,6 +22,7 @@ _LINE = 16  # words in a cache line
 # The rows of a block stay in the second-level cache while every panel passes. This is their number of words.
 _BLOCK = 64 * 1024
 _CHUNK, _CHUNKED_TILES = 48 * 1024, 16  # the words of weights in a chunk, and the tiles that share it
+_SHALLOW = 256  # words of depth
 _STEPS_AHEAD = 8  # how early weights are fetched from the second-level cache
 
 
@@ -152,9 +155,12 @@ class Dense:
 
             return emit
 
+        height = k.code.apply("min", left, self.height)
+        if dims.estimate(self.depth_size) <= _SHALLOW:
+            self._prefetch_epilogue(height)
         variant(heights)()
         is_last = k.size.holds(dims.equal(self.chunk_number, self.chunks - 1))
-        k.code.branch(is_last, lambda: self._finish(k.code.apply("min", left, self.height), sums))
+        k.code.branch(is_last, lambda: self._finish(height, sums))
 
     def _multiply(self, height: int, sums: Value, place: Dim, per_block: Dim, *, exact: bool) -> None:
         k, code, width = self.k, self.k.code, self.width
@@ -196,10 +202,33 @@ class Dense:
 
     def _finish(self, height: Value, sums: Value | int = 0) -> None:
         """Applies the formula in a loop over the tile, which keeps the code small and costs next to nothing."""
+        with self.k.widened(math.gcd(self.vectors, 4)):
+            self._apply_formula(height, sums)
+
+    def _epilogue_operands(self, column: Dim) -> tuple[list[Expression], Dim]:
+        """The extras at a column of the current row, and the result's offset there."""
+        extras = [self.k.expressions.operand(extra, (*self.index, column)) for extra in extras_of(self.node)]
+        return extras, (self.batch.dim * self.rows + self.row.dim) * self.columns + column
+
+    def _prefetch_epilogue(self, height: Value) -> None:
+        """A shallow product would spend much of its time waiting for the result's memory and a residual's."""
+        k, first = self.k, self.k.size(self.first_row.dim)
+        extras, offset = self._epilogue_operands(self.panel.dim * self.width)
+        places = [(k.buffer(RESULT, self.node.dtype), offset)]
+        for extra in extras:
+            if extra.kind == "load" and extra.dim == offset:
+                places.append((k.buffer(extra.payload, extra.dtype), offset))
+
+        def one_row() -> None:
+            for memory, start in places:
+                for at in range(0, self.width, 4 * _LINE // memory.dtype.itemsize):
+                    memory.prefetch(k.size(start + at), locality=2)
+
+        k.loop(self.row, first, first + height, one_row)
+
+    def _apply_formula(self, height: Value, sums: Value | int) -> None:
         k, code, node = self.k, self.k.code, self.node
-        column = self.column.dim + k.lane.dim
-        extras = [k.expressions.operand(extra, (*self.index, column)) for extra in extras_of(node)]
-        offset = (self.batch.dim * self.rows + self.row.dim) * self.columns + column
+        extras, offset = self._epilogue_operands(self.column.dim + k.lane.dim)
         first_row, first_column = k.size(self.first_row.dim), k.size(self.panel.dim * self.width)
         stop = code.apply("min", first_column + self.width, k.size(self.columns))
 

@@ -28,6 +28,7 @@ def accumulate_dot(code: Code, isa: InstructionSet, dot: Dot, total: Value, a: V
     """`total` plus the products of the numbers in each word of `a` and of `b`. Nothing saturates."""
     if dot is Dot.FLOAT:
         return code.multiply_add(a, b, total)
+    a, b = code.bitcast(a, I32), code.bitcast(b, I32)
     if not has_instruction(isa, dot):
         return spelled_out(code, dot, total, a, b)
     parts = [reinterpret(code, words, dot.element, dot.group) for words in (a, b)]

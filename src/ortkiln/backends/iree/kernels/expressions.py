@@ -11,7 +11,7 @@ from ortkiln.graph import dims
 from ortkiln.graph.core import ELEMENTWISE, I64, VIEWS, DType, Tensor
 from ortkiln.graph.dims import Atom, Dim, Shape
 from ortkiln.graph.evaluate import constant_value
-from ortkiln.graph.indexing import broadcast_index, ravel, source_index
+from ortkiln.graph.indexing import beneath_views, broadcast_index, ravel, source_index
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -97,10 +97,7 @@ class Expressions:
 
     def position(self, indices: Tensor, index: Shape, size: Dim) -> tuple[Dim, Expression | None]:
         """An element of a tensor of indices, clamped to `size`, and as it was if that can make a difference."""
-        raw = self.operand(indices, index)
-        counter = indices
-        while counter.op in VIEWS:
-            counter = counter.args[0]
+        raw, counter = self.operand(indices, index), beneath_views(indices)
         if raw.kind == "size" and counter.op == "iota" and dims.at_most(counter.shape[0], size) == 1:
             return raw.dim, None
         last, zero = self.make("size", I64, dim=size - 1), self.make("size", I64)

@@ -9,6 +9,7 @@ from typing import Any
 from ortkiln.backends.iree import transcendental
 from ortkiln.backends.iree.kernels.expressions import Expression, Expressions
 from ortkiln.backends.iree.kernels.memory import Memory
+from ortkiln.backends.iree.kernels.waiting import count_busy, wait_while_busy
 from ortkiln.backends.iree.mlir import Code, Value
 from ortkiln.backends.iree.sizes import THREADS, Sizes
 from ortkiln.graph import dims
@@ -19,11 +20,13 @@ from ortkiln.targets import Target
 
 # Keys of the buffers that a kernel writes. Those that it reads have their tensors as keys.
 RESULT, STATUS = "result", "status"
+BUSY = "busy"  # the status again, for its count of busy workers, which orders no dispatches
 
 MOST_ARGUMENTS = 32  # IREE limits a dispatch's arguments. Further sizes come in a table, which is bound last.
 _NO_PIPELINE = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
 # A workgroup should get about this many simple vector operations, or waking a worker for it does not pay.
 _GRAIN = 4096
+_GRAINS_TO_WAIT = 4  # With less work, no worker waits long enough to fall asleep.
 
 
 class Kernel:
@@ -35,11 +38,26 @@ class Kernel:
         self.arguments: dict[Dim, Value] = {}  # sizes that the host works out
         self.groups: Dim = 1
         self.mask: Value | None = None
+        self._is_spare: Value | None = None  # whether this workgroup is one past `groups`, if it may have such
         self._local: set[Atom] = set()
         self.size = Sizes(self.code, self._resolve)
         self.expressions = Expressions(stored, self.symbol)
-        self.lane = self.symbol(self.lanes - 1)
-        self.code.known[self.lane] = self.code.constant(range(self.lanes), I64, self.lanes)
+        self.lane = self._new_lane()
+
+    def _new_lane(self) -> Atom:
+        lane = self.symbol(self.lanes - 1)
+        self.code.known[lane] = self.code.constant(range(self.lanes), I64, self.lanes)
+        return lane
+
+    @contextmanager
+    def widened(self, registers: int) -> Iterator[None]:
+        """Meanwhile a vector spans several registers. Their instructions alternate, which hides latencies."""
+        narrow = self.lanes, self.lane
+        with self.code.region():
+            self.lanes *= registers
+            self.lane = self._new_lane()
+            yield
+        self.lanes, self.lane = narrow
 
     def pinned(self, value: Value) -> Value:
         """The same number, with its origin hidden from LLVM.
@@ -97,7 +115,19 @@ class Kernel:
             code.pure(f"arith.index_cast {index} : index to i64")
             for index in [code.effect(f"hal.interface.workgroup.{name}[0] : index") for name in ("id", "count")]
         )
-        return self.pinned(total * group / groups), self.pinned(total * (group + 1) / groups)
+        after = group + 1
+        if dims.bounds(wanted)[1] >= _GRAINS_TO_WAIT:
+            count_busy(self.buffer(BUSY, I32), 1)
+            groups = self.argument(self.groups)
+            self._is_spare = group >= groups
+            group, after = code.apply("min", group, groups), code.apply("min", after, groups)
+        return self.pinned(total * group / groups), self.pinned(total * after / groups)
+
+    def end(self) -> None:
+        if self._is_spare:
+            status = self.buffers[BUSY]
+            count_busy(status, -1)
+            self.code.branch(self._is_spare, lambda: wait_while_busy(status, self.target.architecture))
 
     def loop(
         self,
@@ -269,6 +299,8 @@ class Kernel:
 
     def combine(self, kind: str, a: Value, b: Any) -> Value:
         """A step of a reduction."""
+        if a.dtype.kind == "f" and kind in ("min", "max"):
+            a, b = b, a  # The first operand is tested for NaN, which the running result should not wait for.
         return self.code.apply({"min": "and", "max": "or"}[kind] if a.dtype == BOOL else kind, a, b)
 
     def fold_lanes(self, kind: str, vector: Value) -> Value:

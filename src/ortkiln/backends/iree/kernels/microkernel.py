@@ -10,6 +10,7 @@ from ortkiln.backends.iree.kernels.expressions import Expression
 from ortkiln.backends.iree.kernels.kernel import Kernel
 from ortkiln.backends.iree.mlir import Value
 from ortkiln.graph import dims
+from ortkiln.graph.core import I32
 from ortkiln.graph.dims import Atom, Dim
 from ortkiln.targets import Dot
 
@@ -29,7 +30,7 @@ def scalar_readers(
     The part of each address that stays fixed is computed here, outside the loops.
     """
     if element.kind != "load":  # a tensor that is filled with one number
-        return [lambda: k.value(element)] * len(rows)
+        return [lambda: _as_word(k, k.value(element), dot)] * len(rows)
     memory, moving = k.buffer(element.payload, element.dtype), {axis.symbol for axis in depth}
 
     def reader(place: Dim) -> Callable[[], Value]:
@@ -39,6 +40,13 @@ def scalar_readers(
         return lambda: memory.load_words(base + k.size(rest), dot)
 
     return [reader(place) for place in rows]
+
+
+def _as_word(k: Kernel, value: Value, dot: Dot) -> Value:
+    if dot is Dot.FLOAT:
+        return value
+    field = k.code.cast(k.code.bitcast(value, f"u{value.dtype.itemsize}"), I32)
+    return field * sum(1 << at for at in range(0, 32, 32 // dot.group))
 
 
 def accumulate(

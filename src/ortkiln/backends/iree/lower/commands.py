@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ortkiln.backends.iree.mlir import Code, Value
@@ -60,6 +60,7 @@ class Commands:
         self._any_queue = code.constant(-1)
         self._read: set[Hashable] = set()
         self._written: set[Hashable] = set()
+        self._held: Callable[[bool], None] | None = None  # records the latest dispatch, once its successor is known
         self.current = self._begin()
 
     def _begin(self) -> Value:
@@ -71,6 +72,7 @@ class Commands:
         self._code.emit(f"hal.command_buffer.{op}<{self.current} : {_COMMANDS}> {rest}")
 
     def barrier(self) -> None:
+        self._record_held(is_last=True)
         if self._written:
             stages = 'source("Dispatch|Transfer|CommandRetire") target("CommandIssue|Dispatch|Transfer")'
             self._record("execution_barrier", f'{stages} flags("None")')
@@ -80,6 +82,7 @@ class Commands:
         read, written = {place.memory for place in reads}, {place.memory for place in writes}
         if not self._written.isdisjoint(read | written) or not self._read.isdisjoint(written):
             self.barrier()
+        self._record_held(is_last=False)
         self._read |= read
         self._written |= written
 
@@ -90,17 +93,29 @@ class Commands:
         sizes: Sequence[Value],
         places: Sequence[Place],
         *written: Place,
+        spare_groups: Value | None = None,
     ) -> None:
+        """It gets the spare workgroups if a barrier follows it."""
         code, (executable, function) = self._code, entry
         self._order(places, written)
-        halves = ", ".join(map(str, self._halves(sizes)))
-        bindings = ", ".join(f"({place.buffer} : {BUFFER})[{code.index(0)}, {code.index(-1)}]" for place in places)
-        self._record(
-            "dispatch",
-            f"target({executable} : !hal.executable)[{function}] "
-            f"workgroups([{code.index(groups)}, {code.index(1)}, {code.index(1)}]) "
-            f'{f"constants([{halves}]) " if sizes else ""}bindings([{bindings}]) flags("None")',
-        )
+
+        def record(is_last: bool) -> None:
+            count = groups + spare_groups if is_last and spare_groups else groups
+            halves = ", ".join(map(str, self._halves(sizes)))
+            bindings = ", ".join(f"({place.buffer} : {BUFFER})[{code.index(0)}, {code.index(-1)}]" for place in places)
+            self._record(
+                "dispatch",
+                f"target({executable} : !hal.executable)[{function}] "
+                f"workgroups([{code.index(count)}, {code.index(1)}, {code.index(1)}]) "
+                f'{f"constants([{halves}]) " if sizes else ""}bindings([{bindings}]) flags("None")',
+            )
+
+        self._held = record
+
+    def _record_held(self, *, is_last: bool) -> None:
+        held, self._held = self._held, None
+        if held:
+            held(is_last)
 
     def write(self, numbers: Sequence[Value], target: Place) -> None:
         """Puts int64 numbers at the start of a buffer."""
@@ -129,6 +144,7 @@ class Commands:
     def submit(self) -> None:
         """Runs what has been recorded, and waits for it."""
         code, device = self._code, f"{self._device} : !hal.device"
+        self._record_held(is_last=False)
         self._record("finalize")
         nothing = code.pure(f"util.null : {_FENCE}", opaque=_FENCE)
         done = code.effect(f'hal.fence.create device({device}) flags("None") : {_FENCE}', opaque=_FENCE)

@@ -11,7 +11,7 @@ from contextlib import nullcontext
 
 from ortkiln.backends.interface import Program
 from ortkiln.backends.iree.convention import CHECK_FAILED
-from ortkiln.backends.iree.kernels.kernel import MOST_ARGUMENTS, STATUS
+from ortkiln.backends.iree.kernels.kernel import BUSY, MOST_ARGUMENTS, RESULT, STATUS
 from ortkiln.backends.iree.lower.commands import BUFFER, LIST, Commands, Place
 from ortkiln.backends.iree.lower.library import Library
 from ortkiln.backends.iree.lower.reuse import reusable_inputs
@@ -179,18 +179,21 @@ class Host:
         if node.size == 0:
             return
         for step, call in enumerate(self._library.dispatches(node)):
-            places = [written if tensor is None else self._place(tensor) for tensor in call.buffers]
+            own = {RESULT: written, STATUS: written, BUSY: Place(self._status.buffer, None)}
+            places = [own[key] if isinstance(key, str) else self._place(key) for key in call.buffers]
             entry, sizes = Library.load(self._code, call.name), [self._size(size) for size in call.sizes]
             if further := sizes[MOST_ARGUMENTS:]:
                 slot = self._take_slot(8 * len(further))
                 places.append(self._reserve(slot, self._size(8 * len(further))))
                 self._commands.write(further, places[-1])
                 self._free_slots.append(slot)
-            groups = self._size(call.groups)
+            groups, spare = self._size(call.groups), None
             if step == 0 and node in self._reusable:  # it copies the input, unless that is the result's buffer
                 same = f"util.cmp.eq {self._places[self._reusable[node]].buffer}, {written.buffer} : {BUFFER}"
                 groups = self._code.where(self._code.effect(same, BOOL), 0, groups)
-            self._commands.dispatch(entry, groups, sizes[:MOST_ARGUMENTS], places, written)
+            elif BUSY in call.buffers:
+                spare = self._size(dims.maximum(dims.minimum(call.groups, THREADS.dim) - 1, 0))
+            self._commands.dispatch(entry, groups, sizes[:MOST_ARGUMENTS], places, written, spare_groups=spare)
 
     def _copy_to_slots(self, tensors: Sequence[Tensor], slots: Sequence[int]) -> None:
         for tensor, slot in zip(tensors, slots, strict=True):

@@ -35,7 +35,7 @@ class Dispatch(NamedTuple):
     name: str
     groups: Dim
     sizes: Sequence[Dim]
-    buffers: Sequence[Tensor | None]  # None for the one that it writes
+    buffers: Sequence[Tensor | str]  # as in `Kernel.buffers`
 
 
 class Library:
@@ -51,16 +51,16 @@ class Library:
         if signature not in self._generated:
             self._generated[signature] = operands, [self._generate(node, make) for make in GENERATORS[node.op]]
         first, dispatches = self._generated[signature]
-        mine: dict[Tensor | None, Tensor] = dict(zip(first, operands, strict=True))
-        return [call._replace(buffers=[mine.get(tensor) for tensor in call.buffers]) for call in dispatches]
+        mine: dict[Tensor | str, Tensor] = dict(zip(first, operands, strict=True))
+        return [call._replace(buffers=[mine.get(key, key) for key in call.buffers]) for call in dispatches]
 
     def _generate(self, node: Tensor, make: Callable[[Kernel, Tensor], None]) -> Dispatch:
         kernel = Kernel(self.target, self._stored)
         # The tuned kernels keep the flushing: subnormals are slow, and below what their sums can resolve.
         with nullcontext() if node.op in PORTABLE else keeping_subnormals(kernel.code, self.target.architecture):
             make(kernel, node)
-        buffers = [None if isinstance(key, str) else key for key in kernel.buffers]
-        return Dispatch(self.add(node.op, kernel), kernel.groups, list(kernel.arguments), buffers)
+        kernel.end()
+        return Dispatch(self.add(node.op, kernel), kernel.groups, list(kernel.arguments), list(kernel.buffers))
 
     def add(self, stem: str, kernel: Kernel) -> str:
         """The name of the kernel, or of an earlier one with the same text."""

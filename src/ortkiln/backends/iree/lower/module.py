@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from ortkiln.backends.interface import Code, Program
 from ortkiln.backends.iree.compiler import Job, compile_module
@@ -14,6 +15,7 @@ from ortkiln.backends.iree.lower.library import Library
 from ortkiln.backends.iree.lower.prepare import prepare
 from ortkiln.backends.iree.lower.reuse import reusable_inputs
 from ortkiln.backends.iree.lower.schedule import Schedule
+from ortkiln.backends.iree.lower.work import serial_up_to
 from ortkiln.graph.indexing import underlying
 from ortkiln.options import Options
 from ortkiln.targets import Target
@@ -35,7 +37,12 @@ def compile_program(
     standalone = partial(_standalone_text, program, schedule, target, options) if program.timeline is None else None
     job = Job(program, schedule.weights, target.name, FLAGS, lambda: module_text(program, schedule, target), standalone)
     module, cached = compile_module(job, options, warn)
-    return Code(module, schedule.weights, _layout(program, schedule)), cached
+    layout = {
+        **describe_outputs(program, schedule),
+        "inputs": len(program.graph.main.parameters),
+        "serial_up_to": serial_up_to(program.graph, schedule),
+    }
+    return Code(module, schedule.weights, layout), cached
 
 
 def schedule_program(program: Program, target: Target, options: Options) -> Schedule:
@@ -56,7 +63,7 @@ def _standalone_text(program: Program, schedule: Schedule, target: Target, optio
     return make_standalone(program, schedule, target, options.threads or os.cpu_count() or 1).text
 
 
-def _layout(program: Program, schedule: Schedule) -> dict[str, list[list[int]]]:
+def describe_outputs(program: Program, schedule: Schedule) -> dict[str, Any]:
     main, reusable = program.graph.main, reusable_inputs(program, schedule)
     given = enumerate(underlying(result) for at, result in enumerate(main.results) if program.in_place[at])
     return {

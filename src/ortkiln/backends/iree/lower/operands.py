@@ -1,4 +1,4 @@
-"""Chooses the instruction for a `dense` node, and brings its operands into the types and order that this needs."""
+"""Chooses the instruction for a product, and brings its operands into the types and order that this needs."""
 
 from __future__ import annotations
 
@@ -7,17 +7,21 @@ from collections.abc import Callable
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, I8, I32, U8, VIEWS, Tensor
-from ortkiln.graph.indexing import ravel, source_index
+from ortkiln.graph.indexing import beneath_views, ravel, source_index
 from ortkiln.graph.source import ElementType
 from ortkiln.operators import storage
 from ortkiln.targets import Dot, InstructionSet
+
+_LEAST_QUERIES, _LEAST_COLUMNS = 32, 256
 
 
 def choose_dot(node: Tensor, isa: InstructionSet, *, bfloat16: bool) -> Dot:
     a, b = node.args[:2]
     if a.dtype == F32:
-        # Only weights are worth it: they are converted once.
-        return Dot.BFLOAT16 if bfloat16 and b.is_constant and Dot.BFLOAT16 in isa.dots else Dot.FLOAT
+        # Only weights are worth it, as they are converted once. Copying windows out takes many columns to pay.
+        unfolds = not _is_in_words(a, Dot.BFLOAT16) and dims.estimate(a.size) > dims.estimate(beneath_views(a).size)
+        pays = b.is_constant and (not unfolds or dims.estimate(b.shape[-1]) >= _LEAST_COLUMNS)
+        return Dot.BFLOAT16 if bfloat16 and pays and Dot.BFLOAT16 in isa.dots else Dot.FLOAT
     # x86's own product of bytes saturates at 16 bits, so without VNNI they are widened.
     return next((dot for dot in (Dot.UINT8_INT8, Dot.INT8) if dot in isa.dots), Dot.INT16)
 
@@ -47,12 +51,40 @@ def convert_operands(g: Graph, node: Tensor, dot: Dot) -> Tensor:
     return g.node("dense", [a, b, *extras], node.shape, node.dtype, **attrs)
 
 
+def convert_attention(g: Graph, node: Tensor, isa: InstructionSet, *, bfloat16: bool) -> Tensor:
+    """The same node with the attribute `dot`. In bfloat16, each word of the values holds those of two keys."""
+    q, keys, values, *extras = node.args
+    queries, head, count = *q.shape[-2:], keys.shape[-2]
+    # A few queries would not pay for converting a cache of keys.
+    many = queries == count or dims.bounds(queries)[0] >= _LEAST_QUERIES
+    if not (bfloat16 and Dot.BFLOAT16 in isa.dots and many and head % 2 == 0):
+        return g.node("attention", node.args, node.shape, node.dtype, **node.attrs, dot=Dot.FLOAT)
+
+    def narrow(x: Tensor) -> Tensor:
+        return storage.narrow(g, x, ElementType.BFLOAT16)
+
+    axis, pairs = values.rank - 2, dims.ceil_div(count, 2)
+    values = g.pad(values, [0] * values.rank, [0] * axis + [dims.maximum(2 * pairs - count, 0), 0])
+    shape = (*values.shape[:axis], pairs, values.shape[-1])
+    steps = (*[1] * axis, 2, 1)
+    low, high = (
+        g.cast(narrow(g.node("slice", [values], shape, F32, starts=(*[0] * axis, first, 0), steps=steps)), I32)
+        for first in (0, 1)
+    )
+    operands = [q, _left_operand(g, keys, 0, narrow), low | high << 16, *extras]
+    return g.node("attention", operands, node.shape, node.dtype, **node.attrs, dot=Dot.BFLOAT16)
+
+
 def _left_operand(g: Graph, a: Tensor, missing: dims.Dim, convert: Callable[[Tensor], Tensor]) -> Tensor:
     """A convolution's windows stay a view wherever they can."""
     if missing == 0 and _is_contiguous(a):
         return g.beneath_views(a, convert)
     padded = g.pad(convert(a), [0] * a.rank, [0] * (a.rank - 1) + [missing])
     return g.node("cast", [padded], padded.shape, padded.dtype)  # no view, so it is stored as it stands
+
+
+def _is_in_words(x: Tensor, dot: Dot) -> bool:
+    return x.shape[-1] % dot.group == 0 and _is_contiguous(x)
 
 
 def _is_contiguous(x: Tensor) -> bool:

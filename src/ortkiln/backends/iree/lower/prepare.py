@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ortkiln.backends.iree.kernels import attention, block_dense, dense, winograd
-from ortkiln.backends.iree.lower.operands import choose_dot, convert_operands
+from ortkiln.backends.iree.lower.operands import choose_dot, convert_attention, convert_operands
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import ELEMENTWISE, VIEWS, Tensor
 from ortkiln.graph.fused import PORTABLE, Formula, has_fused_type
 from ortkiln.graph.rewriting import Uses, prune, rewrite
-from ortkiln.targets import Dot, Target
+from ortkiln.targets import Target
 
 _MOST_TAPS = 49
+_LONG_ROW, _LONG_FOLD = 64, 16384  # elements
 
 
 def prepare(g: Graph, target: Target, *, bfloat16: bool) -> None:
@@ -24,7 +27,7 @@ def prepare(g: Graph, target: Target, *, bfloat16: bool) -> None:
     def expand(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
         return PORTABLE[node.op](g, node) if node.op in PORTABLE and not has_kernel(node) else None
 
-    def pack_dense(node: Tensor) -> Tensor:
+    def pack_dense(node: Tensor, *, bfloat16: bool) -> Tensor:
         assert isa
         return dense.pack(g, convert_operands(g, node, choose_dot(node, isa, bfloat16=bfloat16)), isa)
 
@@ -34,15 +37,18 @@ def prepare(g: Graph, target: Target, *, bfloat16: bool) -> None:
                 return _sum_of_products(g, node)
             node = g.node("dense", node.args, node.shape, node.dtype, **node.attrs, formula=Formula())
         if isa and node.op == "dense":
-            # Winograd's transforms would multiply bfloat16's rounding errors.
-            exact = choose_dot(node, isa, bfloat16=bfloat16) is Dot.FLOAT
-            fewer = winograd.rewrite_convolution(g, node, pack_dense) if exact else None
-            return pack_dense(node) if fewer is None else fewer
+            # Winograd's transforms would multiply bfloat16's rounding errors, and it gains more than bfloat16 does.
+            fewer = winograd.rewrite_convolution(g, node, partial(pack_dense, bfloat16=False))
+            return pack_dense(node, bfloat16=bfloat16) if fewer is None else fewer
+        if node.op == "reduce" and _has_few_long_folds(node):
+            return _reduce_rows_first(g, node)
         if node.op == "reduce" and _folds_small_windows(node):
             return g.node("fold", node.args, node.shape, node.dtype, **node.attrs)
         if isa and node.op == "block_dense":
             return block_dense.pack(g, node, isa)
-        return attention.pack(g, node) if node.op == "attention" else None
+        if isa and node.op == "attention":
+            return attention.pack(g, convert_attention(g, node, isa, bfloat16=bfloat16))
+        return None
 
     rewrite(g, expand)
     rewrite(g, pack)
@@ -58,6 +64,21 @@ def _folds_small_windows(node: Tensor) -> bool:
     while x.op != "window" and x.op in VIEWS | ELEMENTWISE:
         x = max(x.args, key=lambda arg: dims.estimate(arg.size))
     return x.op == "window"
+
+
+def _has_few_long_folds(node: Tensor) -> bool:
+    """Workers divide a reduction's results among them, so one result would occupy only one."""
+    [x], axes = node.args, node.attrs["axes"]
+    if node.is_constant or node.size != 1 or x.rank - 1 not in axes:
+        return False
+    rows, length = dims.estimate(dims.product(x.shape[:-1])), dims.estimate(x.shape[-1])
+    return rows > 1 and length >= _LONG_ROW and rows * length >= _LONG_FOLD
+
+
+def _reduce_rows_first(g: Graph, node: Tensor) -> Tensor:
+    [x] = node.args
+    rows = g.node("reduce", [x], (*x.shape[:-1], 1), node.dtype, **{**node.attrs, "axes": (x.rank - 1,)})
+    return g.node("reduce", [rows], node.shape, node.dtype, **node.attrs)
 
 
 def _sum_of_products(g: Graph, node: Tensor) -> Tensor:

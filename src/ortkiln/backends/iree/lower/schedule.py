@@ -10,7 +10,7 @@ from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import ELEMENTWISE, FUSIBLE, TRANSCENDENTAL, VIEWS, Tensor
 from ortkiln.graph.folding import SMALL
 from ortkiln.graph.fused import extras_of
-from ortkiln.graph.indexing import keeps_order, reshape_groups, underlying
+from ortkiln.graph.indexing import beneath_views, keeps_order, reshape_groups, underlying
 
 _FREE = VIEWS | {"iota", "dims"}
 
@@ -18,12 +18,6 @@ _FREE = VIEWS | {"iota", "dims"}
 _CHEAP, _CHEAP_IF_SMALL = 3, 24
 _MAX_BUFFERS, _MAX_DEPTH = 28, 40  # of one fused expression
 _REPEATEDLY = "repeatedly"
-
-
-def _beneath_views(tensor: Tensor) -> Tensor:
-    while tensor.op in VIEWS:
-        tensor = tensor.args[0]
-    return tensor
 
 
 def _is_literal(tensor: Tensor) -> bool:
@@ -150,7 +144,7 @@ def _must_be_stored(node: Tensor) -> Iterator[Tensor]:
         yield from map(underlying, node.args)
     elif node.op in ("dense", "attention", "argsort"):
         strided = node.args[1:3] if node.op == "attention" else node.args[:1]
-        yield from (source for source in map(_beneath_views, strided) if not _is_literal(source))
+        yield from (source for source in map(beneath_views, strided) if not _is_literal(source))
     if node.op == "dense":
         yield node.args[1]
     elif node.op == "block_dense":
