@@ -1,31 +1,47 @@
 #include "interpreter.h"
 
-#include <locale.h>
 #include <stddef.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "environment.h"
 #include "system.h"
 
-// Python's stable ABI, found at run time so that one build serves every Python version.
-#define PYTHON_FUNCTIONS(X)                                       \
-  X(char*, PyBytes_AsString, (void*))                             \
-  X(void, PyErr_SetInterrupt, (void))                             \
-  X(void, PyErr_WriteUnraisable, (void*))                         \
-  X(void*, PyEval_SaveThread, (void))                             \
-  X(int, PyGILState_Ensure, (void))                               \
-  X(void, PyGILState_Release, (int))                              \
-  X(void*, PyImport_ImportModule, (const char*))                  \
+// Python's PyPreConfig and PyStatus, whose layouts date from 3.8.
+typedef struct {
+  int kind, parse_argv, isolated, use_environment, configure_locale, coerce_c_locale, coerce_c_locale_warn;
+#ifdef _WIN32
+  int legacy_windows_fs_encoding;
+#endif
+  int utf8_mode, dev_mode, allocator;
+  int room_to_grow[16];
+} PreConfig;
+
+typedef struct {
+  int failed;
+  const char *function, *message;
+  int exit_code;
+} Status;
+
+// Found at run time, so that one build serves every Python version.
+#define PYTHON_FUNCTIONS(X)                                             \
+  X(char*, PyBytes_AsString, (void*))                                   \
+  X(void, PyErr_SetInterrupt, (void))                                   \
+  X(void, PyErr_WriteUnraisable, (void*))                               \
+  X(void*, PyEval_SaveThread, (void))                                   \
+  X(int, PyGILState_Ensure, (void))                                     \
+  X(void, PyGILState_Release, (int))                                    \
+  X(void*, PyImport_ImportModule, (const char*))                        \
   X(void*, PyObject_CallMethod, (void*, const char*, const char*, ...)) \
-  X(void*, PySys_GetObject, (const char*))                        \
-  X(void*, PyUnicode_DecodeFSDefault, (const char*))              \
-  X(void*, PyUnicode_EncodeFSDefault, (void*))                    \
-  X(void, Py_DecRef, (void*))                                     \
-  X(wchar_t*, Py_DecodeLocale, (const char*, size_t*))            \
-  X(const char*, Py_GetVersion, (void))                           \
-  X(void, Py_InitializeEx, (int))                                 \
-  X(int, Py_IsInitialized, (void))                                \
+  X(void, PyPreConfig_InitPythonConfig, (PreConfig*))                   \
+  X(void*, PySys_GetObject, (const char*))                              \
+  X(void*, PyUnicode_DecodeFSDefault, (const char*))                    \
+  X(void*, PyUnicode_EncodeFSDefault, (void*))                          \
+  X(void, Py_DecRef, (void*))                                           \
+  X(wchar_t*, Py_DecodeLocale, (const char*, size_t*))                  \
+  X(const char*, Py_GetVersion, (void))                                 \
+  X(void, Py_InitializeEx, (int))                                       \
+  X(int, Py_IsInitialized, (void))                                      \
+  X(Status, Py_PreInitialize, (const PreConfig*))                       \
   X(void, Py_SetProgramName, (const wchar_t*))
 
 #define DECLARE(result, name, parameters) result(*name) parameters;
@@ -40,7 +56,7 @@ void kiln_interrupt_python(void) { python.PyErr_SetInterrupt(); }
 // Returns whether the library, or the process if that is NULL, has all the functions.
 static bool bind_python(void* library) {
   bool complete = true;
-#define BIND(result, name, parameters)                                \
+#define BIND(result, name, parameters)                                  \
   python.name = (result(*) parameters)kiln_find_symbol(library, #name); \
   complete = complete && python.name;
   PYTHON_FUNCTIONS(BIND)
@@ -72,15 +88,16 @@ static const char* finish_step(void* result) {
 }
 
 // Leaves this thread with the GIL. Python is never finalised: extension modules do not survive a restart.
-static void initialize(void* library, const char* executable) {
-  // Python sets the locale to learn the encoding of paths. In UTF-8 mode it does not need it afterwards.
-  char locale[256];
-  snprintf(locale, sizeof(locale), "%s", setlocale(LC_CTYPE, NULL));
-  int* utf8_mode = kiln_find_symbol(library, "Py_UTF8Mode");
-  if (utf8_mode) *utf8_mode = 1;
+static const char* initialize(const char* executable) {
+  PreConfig config;
+  python.PyPreConfig_InitPythonConfig(&config);
+  config.configure_locale = 0;  // The locale is the host's.
+  config.utf8_mode = 1;
+  Status status = python.Py_PreInitialize(&config);
+  if (status.failed) return kiln_problem("ortkiln cannot start Python: %s", status.message);
   python.Py_SetProgramName(python.Py_DecodeLocale(executable, NULL));  // Python finds its venv from this.
   python.Py_InitializeEx(/* install signal handlers */ 0);
-  setlocale(LC_CTYPE, locale);
+  return NULL;
 }
 
 static const char* prepare(const char* site) {
@@ -100,10 +117,9 @@ static const char* start_python(void) {
   static KilnEnvironment environment;
   const char* problem = kiln_find_environment(&environment);
   if (problem) return problem;
-  void* library = NULL;
   if (!is_linked) {
     // Shared, because extension modules expect Python's functions in the process.
-    library = kiln_load_library(environment.libpython, true);
+    void* library = kiln_load_library(environment.libpython, true);
     if (!library) return kiln_problem("ortkiln cannot load '%s': %s", environment.libpython, kiln_system_error());
     if (!bind_python(library)) return kiln_problem("'%s' is not Python's library", environment.libpython);
   }
@@ -113,7 +129,8 @@ static const char* start_python(void) {
   }
   if (python.Py_IsInitialized()) return NULL;  // The host had loaded it privately.
 
-  initialize(library, environment.executable);
+  problem = initialize(environment.executable);
+  if (problem) return problem;
   problem = prepare(environment.site);
   python.PyEval_SaveThread();
   return problem;

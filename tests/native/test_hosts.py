@@ -39,7 +39,7 @@ def install_copy(folder):
 
 
 def dependency_folders():
-    return [folder for folder in sys.path if Path(folder).name == "site-packages"]
+    return [folder for folder in sys.path if any(Path(folder).glob("*.dist-info"))]
 
 
 def test_the_example_finds_its_environment_with_no_python_on_the_path(example, model):
