@@ -11,8 +11,9 @@ ORT_RELEASES = ("1.24", "newest")
 # What depends on ONNX Runtime's or Python's version, and one path through each stage of the compiler.
 CORE_TESTS = (
     "tests/provider",
-    "tests/planner/test_partitioning.py",
     "tests/backends/test_runtime.py",
+    "tests/deployment/test_compiled_models.py",
+    "tests/deployment/test_fixture.py",
     "tests/native",
     "tests/packaging/test_drop_in.py",
 )
