@@ -59,7 +59,9 @@ def test_scalars_empty_tensors_and_sizes_from_data(convert):
 
 
 def test_types_that_numpy_lacks(convert):
-    model = parse("g (int4[3] x, bfloat16[3] h) => (bfloat16[3] y, int4[3] z) { y = Cast<to=16>(x) z = Cast<to=22>(h) }")
+    model = parse(
+        "g (int4[3] x, bfloat16[3] h) => (bfloat16[3] y, int4[3] z) { y = Cast<to=16>(x) z = Cast<to=22>(h) }"
+    )
     x, h = (np.array([1, -2, 7], helper.tensor_dtype_to_np_dtype(t)) for t in (TensorProto.INT4, TensorProto.BFLOAT16))
 
     assert passes(convert(model, {"x": x, "h": h}, outputs=[h, x]))

@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 import signal
@@ -185,6 +186,22 @@ def test_a_function_is_run_again_when_its_meaning_changes(run, old, new, changes
     assert run(step(PIPELINE)).built
 
     assert bool(run(step(PIPELINE.replace(old, new))).built) == changes
+
+
+def test_a_helper_in_the_users_own_package_is_watched(run, tmp_path, monkeypatch):
+    (file := tmp_path / "folder_without_init/words.py").parent.mkdir()
+    file.write_text("def word(): return 'a'")
+    monkeypatch.syspath_prepend(tmp_path)
+    exec(
+        "import folder_without_init.words\ndef write(out): out.write_text(folder_without_init.words.word())",
+        scope := {},
+    )
+    step = build.rule(scope["write"])("a")
+    assert run(step).built and run(step).unchanged
+
+    file.write_text("def word(): return 'other'")
+    importlib.reload(sys.modules["folder_without_init.words"])
+    assert run(step).outputs[0].read_text() == "other"
 
 
 def test_arguments_count_by_value_and_paths_by_content(run, source):

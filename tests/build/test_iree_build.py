@@ -1,7 +1,7 @@
 import subprocess
 import sys
 
-PIPELINE = '''
+PIPELINE = """
 from pathlib import Path
 
 import iree.build
@@ -23,7 +23,7 @@ def fail(output):
 @iree.build.entrypoint
 def models():
     model = iree.build.fetch_http(name="m.onnx", url=(HERE / "m.onnx").as_uri())
-    late = write("late", write("early", text="func.func private @f()"))
+    late = write("late", write("early", text="func.func @f() { return }"))
     source = write("empty.mlir", write("first", text="// A remark.\\n"), late)
     return [*build.compile("m", model), build.check("m.json", "m.onnx"), iree.build.compile(name="e", source=source)[0]]
 
@@ -32,7 +32,7 @@ def models():
 def broken():
     fine = write("fine")
     return [write("after", fine, write("next", fail("bad"))), write("other", fine)]
-'''
+"""
 
 
 def test_our_rules_run_beside_iree_builds_own(out, tmp_path, save_model):
@@ -49,7 +49,7 @@ def test_our_rules_run_beside_iree_builds_own(out, tmp_path, save_model):
     first = command()
     assert first.returncode == 1 and "ValueError: no luck" in first.stderr, first.stderr
     assert sorted(path.name for path in (out / "genfiles/broken").iterdir()) == ["fine", "other"]
-    assert (out / "genfiles/models/empty.mlir").read_text() == "// A remark.\nfunc.func private @f()"
+    assert (out / "genfiles/models/empty.mlir").read_text() == "// A remark.\nfunc.func @f() { return }"
     assert list(out.glob("bin/models/*.vmfb")), first.stderr
     made = (compiled := out / "bin/models/m.iree-cpu.onnx").stat().st_mtime_ns
 

@@ -156,7 +156,10 @@ def test_a_dask_cluster_compiles(out, tmp_path, save_model):
 
     models = [save_model(tmp_path / f"{weight}.onnx", weight) for weight in (2, 3)]
     quiet = {"dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0", "dashboard": False}}
-    with LocalCluster(n_workers=1, threads_per_worker=2, host="127.0.0.1", **quiet) as cluster, Client(cluster) as client:
+    with (
+        LocalCluster(n_workers=1, threads_per_worker=2, host="127.0.0.1", **quiet) as cluster,
+        Client(cluster) as client,
+    ):
         report = ortkiln.compile_many(models, out, executor=client.get_executor())
         assert client.submit(sum, [1, 2]).result() == 3  # It is still open.
 

@@ -62,7 +62,7 @@ class Builder:
                 result.set_result(known)
             else:
                 self._submit(job, result)
-        except (Error, OSError, BrokenExecutor) as error:
+        except Exception as error:  # A file, an argument or the executor may fail in any way.
             result.set_result(StepResult(step.name, output, "failed", _describe(error)))
         return result
 

@@ -49,7 +49,7 @@ def _read(data_set: Path, kind: str, declared: Sequence[onnx.ValueInfoProto]) ->
         raise InputError(f"one of the model's {kind}s is a sequence, a map or an optional; only tensors are supported")
     if len(files) != len(names):
         raise InputError(f"{data_set} has {len(files)} {kind} files, and the model needs {len(names)}")
-    arrays = list(map(read_tensor, files))
+    arrays = list(map(read_tensor, files, names))
     own = [onnx.load_tensor(file).name for file in files]
     return dict(zip(own if sorted(own) == sorted(names) else names, arrays, strict=True))
 

@@ -13,6 +13,7 @@ import onnxruntime as ort
 
 from ortkiln.backends.interface import Program
 from ortkiln.backends.iree.compiler import run_compiler
+from ortkiln.backends.iree.cpu import CpuBackend
 from ortkiln.backends.iree.lower.module import schedule_program
 from ortkiln.backends.iree.standalone import Standalone, make_standalone, storage_name, type_name
 from ortkiln.build import cases
@@ -112,7 +113,7 @@ def _standalone(graph: SourceGraph, traced: Trace, options: Options, threads: in
         raise ModelError("one of the model's outputs is a constant")
     shapes = tuple(traced.shapes[name] for name in graph.outputs)
     program = Program(g, shapes, tuple(g.is_early(*shape) for shape in shapes))
-    fuse(g)
+    fuse(g, rotary=CpuBackend.fuses_rotary)
     return make_standalone(program, schedule_program(program, target, options), target, threads, types)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copyreg
 import site
 import sys
-import sysconfig
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path, PurePath
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ortkiln.artifacts.archive import digest
-from ortkiln.build.contents import content_digest, text_digest
+from ortkiln.build.contents import text_digest
 from ortkiln.build.steps import Step
 
 _PLAIN = (type(None), bool, int, float, complex, str, range)
@@ -58,7 +57,7 @@ class _Describer:
             names = value.co_names, value.co_varnames, value.co_argcount, value.co_kwonlyargcount
             return self.describe((value.co_code, value.co_consts, value.co_exceptiontable, names))
         if isinstance(value, ModuleType):
-            return value.__name__, _version(value.__name__) or content_digest(Path(value.__file__ or ""))
+            return value.__name__, _version(value.__name__)
         if isinstance(value, FunctionType | type):
             # A library's decorator gives its wrapper the user's module, so a function's own globals tell whose it is.
             module = value.__globals__.get("__name__") if isinstance(value, FunctionType) else value.__module__
@@ -69,7 +68,13 @@ class _Describer:
 
 
 def _function_parts(function: FunctionType) -> object:
-    named = {name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__}
+    names, scopes, named = list(_names(function.__code__)), [function.__globals__], []
+    for scope in scopes:  # It grows by the user's own modules, whose attributes the code names in the same way.
+        for value in (scope[name] for name in names if name in scope):
+            named.append(value)
+            is_own_module = isinstance(value, ModuleType) and not _version(value.__name__)
+            if is_own_module and not any(vars(value) is seen for seen in scopes):
+                scopes.append(vars(value))
     cells = [cell.cell_contents for cell in function.__closure__ or () if cell != type(cell)()]
     return function.__code__, function.__defaults__, function.__kwdefaults__, cells, named
 
@@ -108,11 +113,8 @@ def _version(module: str | None) -> str | None:
     name = (module or "").partition(".")[0]
     if name in sys.stdlib_module_names:
         return sys.version
-    package = sys.modules.get(name)
-    if package is None or name == "__main__":
-        return None
-    file = getattr(package, "__file__", None)  # a namespace package has none
-    folders = (sysconfig.get_path("purelib"), *site.getsitepackages(), site.getusersitepackages())
-    if name == "ortkiln" or file is None or any(map(Path(file).is_relative_to, folders)):
-        return str(getattr(package, "__version__", "installed"))
+    file = getattr(sys.modules.get(module or ""), "__file__", None)
+    folders = (*site.getsitepackages(), site.getusersitepackages())
+    if name == "ortkiln" or (file and name != "__main__" and any(map(Path(file).is_relative_to, folders))):
+        return str(getattr(sys.modules.get(name), "__version__", "installed"))
     return None
