@@ -51,11 +51,11 @@ def test_each_data_set_passes_and_a_wrong_value_fails(convert, rng):
 
 
 def test_scalars_empty_tensors_and_sizes_from_data(convert):
-    model = parse("""g (int8[4] x, float[0, 2] e, double s) => (int64[1, N] i, bool[4] b, float[0, 2] f, double t) {
+    model = parse("""g (int32[4] x, float[0, 2] e, double s) => (int64[1, N] i, bool[4] b, float[0, 2] f, double t) {
         i = NonZero(x)  b = Cast<to = 9>(x)  f = Neg(e)  t = Sqrt(s)
     }""")
 
-    assert passes(convert(model, {"x": np.int8([0, -1, 0, 3]), "e": np.zeros((0, 2), "f4"), "s": np.array(-1.0)}))
+    assert passes(convert(model, {"x": np.int32([0, -1, 0, 3]), "e": np.zeros((0, 2), "f4"), "s": np.array(-1.0)}))
 
 
 def test_types_that_numpy_lacks(convert):
