@@ -59,7 +59,6 @@ class LoadedProgram:
         allocate: Allocate,
     ) -> None:
         gpu = self._gpu
-        gpu._check_process()
         with self._lock:
             start = time.perf_counter()
             targets = [
