@@ -124,6 +124,17 @@ def test_changing_shapes_and_failed_runs_leave_no_arrays(rng, mx):
     assert mx.get_active_memory() - before < 2**20
 
 
+def test_a_session_frees_its_weights_at_once(rng, mx):
+    model = parse("g (float[1, 512] x) => (float[1, 512] y) { y = MatMul(x, w) }", w=normal(rng, 512, 512))
+    session = our_session(model)
+    gc.collect()
+    before = mx.get_active_memory()
+
+    del session
+
+    assert before - mx.get_active_memory() >= 2**20
+
+
 def test_the_pool_of_freed_buffers_is_emptied_when_it_outgrows_a_run(mx, monkeypatch, spy):
     from ortkiln.backends.mlx.device import CacheKeeper
 
