@@ -5,13 +5,14 @@ import onnxruntime as ort
 import pytest
 
 import ortkiln
+from helpers import our_session
 from ortkiln.backends.iree import discovery
 from ortkiln.backends.iree.discovery import GpuInfo, list_gpus, parse_report
 from ortkiln.cli import main
 from ortkiln.planner.report import observe
 from ortkiln.provider import registration
 from ortkiln.provider.ranking import rank_devices
-from provider.support import SUPPORTED, SUPPORTED_RESULT, X, create, needs_ort, parse, run_script
+from provider.support import SUPPORTED, SUPPORTED_RESULT, X, needs_ort, parse, run_script
 
 needs_vulkan = pytest.mark.skipif(not list_gpus("vulkan"), reason="there is no Vulkan device")
 needs_mlx = pytest.mark.skipif(not registration.has_mlx(), reason="MLX is not installed")
@@ -103,14 +104,9 @@ def test_the_short_form_passes_over_a_rasteriser(options):
 
 
 @pytest.mark.parametrize("driver", ["local-task", pytest.param("vulkan", marks=needs_vulkan)])
-def test_a_device_id_that_the_driver_lacks_is_an_error(driver, capsys):
-    try:
-        create(SUPPORTED, driver=driver, device_id="99")
-        message = capsys.readouterr().out  # Older releases print it, and fall back.
-    except Exception as error:
-        message = str(error)
-
-    assert "device_id" in message and "99" in message
+def test_a_device_id_that_the_driver_lacks_is_an_error(driver):
+    with pytest.raises(Exception, match=r"device_id\W+(is )?99"):
+        our_session(parse(SUPPORTED), driver=driver, device_id=99)
 
 
 def test_registering_is_quiet_and_loads_no_driver(tmp_path, monkeypatch):

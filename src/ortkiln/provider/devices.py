@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from functools import cache
+from importlib import import_module
 
-from ortkiln.backends.iree.discovery import all_gpus
+from ortkiln.backends.iree.discovery import GpuInfo, all_gpus
 from ortkiln.errors import BackendUnavailable
 from ortkiln.provider.api import Pointer, address_of, api, check, encode, ep_api, ffi, get, make_pairs, shim
 from ortkiln.provider.memory import Home
@@ -14,6 +16,7 @@ from ortkiln.provider.registration import MLX_NAME
 # Programs written for onnxruntime-ep-iree make "gpu" tensors on CPU devices too. A device that has an allocator gets
 # its inputs and outputs copied at each run, so those allocators belong to devices of another factory.
 _MEMORY_NAME = "ortkiln.memory"
+_NO_DRIVER_SECONDS = 0.01  # in which the search for GPUs ends if no driver is installed
 
 _offered: dict[int, Offered] = {}  # by the address of an OrtHardwareDevice
 _homes: dict[int, Home] = {}  # by the address of an OrtMemoryInfo
@@ -34,10 +37,12 @@ def create_devices(factory: Pointer, name: str, capacity: int) -> list[Pointer]:
         numbers = range(len(rank_devices([], capacity)))
         return [_create_device(factory, _hardware(number, None), {}, _memory_info(number, None)) for number in numbers]
     devices = []
-    for number, device in enumerate([Offered("mlx")] if is_mlx(name) else rank_devices(all_gpus(), capacity)):
+    for number, device in enumerate([Offered("mlx")] if is_mlx(name) else rank_devices(_find_gpus(), capacity)):
         memory_info = device.gpu and _memory_info(number, (device.driver, device.gpu.index))
-        options = {"device_id": str(device.device_id)}
-        devices.append(_create_device(factory, _hardware(number, device), options, memory_info))
+        # ONNX Runtime matches any provider's `device_id` with this key. A default for the option would serve too, but
+        # it logs a warning whenever the user overrides one.
+        metadata = {"cuda_device_id": str(device.device_id)}
+        devices.append(_create_device(factory, _hardware(number, device), metadata, memory_info))
     return devices
 
 
@@ -51,9 +56,20 @@ def home_of(memory_info: Pointer) -> Home:
     return _homes[address_of(memory_info)]
 
 
-def _create_device(factory: Pointer, hardware: Pointer, options: dict[str, str], memory_info: Pointer) -> Pointer:
-    with make_pairs(options) as defaults:
-        device = get("void*", ep_api.CreateEpDevice, factory, hardware, ffi.NULL, defaults)
+def _find_gpus() -> tuple[GpuInfo, ...]:
+    """Drivers are slow to load, so this imports meanwhile what the first session would."""
+    search = threading.Thread(target=all_gpus)
+    search.start()
+    search.join(_NO_DRIVER_SECONDS)
+    if search.is_alive():
+        import_module("ortkiln.provider.provider")
+    search.join()
+    return all_gpus()
+
+
+def _create_device(factory: Pointer, hardware: Pointer, metadata: dict[str, str], memory_info: Pointer) -> Pointer:
+    with make_pairs(metadata) as pairs:
+        device = get("void*", ep_api.CreateEpDevice, factory, hardware, pairs, ffi.NULL)
     if memory_info:
         check(ep_api.EpDevice_AddAllocatorInfo(device, memory_info))
     return device

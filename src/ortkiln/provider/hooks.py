@@ -38,9 +38,8 @@ def create_provider(provider: int, name: Pointer, hardware: Pointer, session_opt
     from ortkiln.provider.provider import Provider
     from ortkiln.provider.settings import read_entries, read_settings
 
-    device = devices.read_device(hardware)
-    entries = read_entries(session_options, decode(name), device)
-    settings = read_settings(device, entries, logger)
+    entries = read_entries(session_options, decode(name))
+    settings = read_settings(devices.read_device(hardware), entries, logger)
     _providers[provider] = Provider(decode(name), settings, Contexts(entries))
     _homes[provider] = memory.find_home(settings.driver, settings.options.device_id)
 

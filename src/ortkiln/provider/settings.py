@@ -49,7 +49,7 @@ def read_settings(device: Offered, entries: Mapping[str, str], logger: Pointer) 
     )
 
 
-def read_entries(session_options: Pointer, name: str, device: Offered) -> dict[str, str]:
+def read_entries(session_options: Pointer, name: str) -> dict[str, str]:
     """A session's entries, with the options that the user gave the provider `name` under the prefix of IREE's."""
     pairs = get("void*", api.GetSessionOptionsConfigEntries, session_options)
     try:
@@ -57,8 +57,6 @@ def read_entries(session_options: Pointer, name: str, device: Offered) -> dict[s
     finally:
         api.ReleaseKeyValuePairs(pairs)
     prefix = f"ep.{name.lower()}."
-    if entries.get(prefix + "device_id") == str(device.device_id):  # ONNX Runtime adds the device's own.
-        del entries[prefix + "device_id"]
     own = {OPTION_PREFIX + key[len(prefix) :]: entries[key] for key in entries if key.lower().startswith(prefix)}
     if is_mlx(name):
         entries = {key: value for key, value in entries.items() if not key.lower().startswith(OPTION_PREFIX)}
