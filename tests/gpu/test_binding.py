@@ -1,6 +1,7 @@
 """Tensors that live on a device."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -133,6 +134,30 @@ def test_a_cache_grows_on_the_device_from_nothing(rng):
 
 
 @needs_vulkan
+def test_attention_updates_a_cache_that_stays_on_the_device(rng):
+    model = parse(
+        """g (float[1, 1, 32] q, float[1, 1, 16] k, float[1, 1, 16] v, float[1, 1, 4, 16] keys,
+              float[1, 1, 4, 16] values, int32[1] past, int32 total)
+              => (float[1, 1, 32] y, float[1, 1, 4, 16] new_keys, float[1, 1, 4, 16] new_values) {
+            y, new_keys, new_values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(
+                q, k, v, keys, values, past, total)
+        }"""
+    )
+    session, reference, y = our_session(model, driver="vulkan"), cpu_session(model), empty((1, 1, 32))
+    cache = {name: np.zeros((1, 1, 4, 16), np.float32) for name in ("keys", "values")}
+    keys, values = map(on_device, cache.values())
+
+    for past in range(3):
+        step = {name: normal(rng, 1, 1, size) for name, size in zip("qkv", (32, 16, 16), strict=True)}
+        step |= {"past": np.int32([past]), "total": np.array(past + 1, np.int32)}
+        inputs = {name: on_device(array) for name, array in step.items()} | {"keys": keys, "values": values}
+        with copies(0, 0):
+            run_bound(session, inputs, {"y": y, "new_keys": keys, "new_values": values})
+        expected, cache["keys"], cache["values"] = reference.run(None, step | cache)
+        assert_same([y.numpy(), keys.numpy(), values.numpy()], [expected, *cache.values()])
+
+
+@needs_vulkan
 def test_tensors_between_partitions_stay_on_the_device(rng):
     """From the second run on, ONNX Runtime packs them into one allocation."""
     model = parse(
@@ -240,15 +265,31 @@ def test_released_tensors_leave_nothing_on_the_device(rng):
 
 
 @needs_vulkan
+def test_runs_reuse_buffers_and_those_of_several_threads_stay_apart(rng, monkeypatch):
+    session, inputs = our_session(parse(SCALE, w=WEIGHTS), driver="vulkan"), normal(rng, 40, 2, 300)
+
+    with ThreadPoolExecutor(4) as threads:
+        outputs = list(threads.map(lambda x: session.run(None, {"x": x})[0], inputs))
+    monkeypatch.delattr(hardware.Gpu, "allocate")
+
+    assert_same(outputs, list(inputs * WEIGHTS))
+    assert_same(session.run(None, {"x": inputs[0]}), outputs[:1])
+
+
+@needs_vulkan
 def test_a_tensor_that_does_not_fit_is_an_error():
     with pytest.raises(Exception, match="has no room for a tensor of"):
         ort.copy_tensors([empty([2**37])], [empty([2**37])])
 
 
 @needs_vulkan
-def test_sessions_and_tensors_on_a_gpu_outlive_the_interpreter_and_refuse_a_fork(tmp_path):
+def test_sessions_and_tensors_on_a_gpu_outlive_registration_and_interpreter_and_refuse_a_fork(tmp_path):
     script = """
         import os
+        ortkiln.register()
+        earlier = open_session("vulkan")
+        ort.unregister_execution_provider_library("IREE")
+        assert_works(earlier)
         ortkiln.register()
         sys.session = open_session("vulkan")
         device = next(d.device for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == "vulkan")
@@ -263,14 +304,3 @@ def test_sessions_and_tensors_on_a_gpu_outlive_the_interpreter_and_refuse_a_fork
         assert not hasattr(os, "fork") or os.waitpid(child, 0)[1] == 0
     """
     run_script(script, tmp_path)
-
-
-@needs_vulkan
-def test_a_gpu_serves_again_after_unregistering(tmp_path):
-    script = """
-        for _ in range(2):
-            ortkiln.register()
-            assert_works(open_session("vulkan"))
-            ort.unregister_execution_provider_library("IREE")
-    """
-    assert run_script(script, tmp_path).stderr == ""

@@ -8,7 +8,6 @@ device are real: a session on the CPU gives its kernels any bound tensor as it i
 from __future__ import annotations
 
 import itertools
-import threading
 import warnings
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -17,9 +16,10 @@ import numpy as np
 from ortkiln.backends.iree.discovery import GPU_DRIVERS
 from ortkiln.errors import InputError
 from ortkiln.provider.api import Pointer, address_of, ffi, shim
+from ortkiln.provider.pool import Lease
 
 if TYPE_CHECKING:
-    from ortkiln.backends.iree.hardware import DeviceArray, Gpu
+    from ortkiln.backends.iree.hardware import DeviceArray
     from ortkiln.graph.source import Array
 
 # Where tensors live: on a GPU, by its driver and its index, or else in host memory.
@@ -43,23 +43,9 @@ class Span(NamedTuple):
     size: int
 
 
-class _Block:
-    """An allocation on a GPU. It takes memory at its first use, when a failure can be reported."""
-
-    def __init__(self, home: tuple[str, int], size: int) -> None:
-        self.home, self.size = home, size
-        self._array: DeviceArray | None = None
-        self._lock = threading.Lock()
-
-    def array(self) -> DeviceArray:
-        with self._lock:
-            self._array = self._array or open_home(self.home).allocate((self.size,), np.uint8)
-            return self._array
-
-
 _allocators: dict[tuple[int, Home], Pointer] = {}  # by the address of an OrtMemoryInfo
 _homes: dict[int, Home] = {}  # by the address of an allocator
-_blocks: dict[int, _Block] = {}  # by number
+_blocks: dict[int, Lease] = {}  # by number
 _on_host: dict[int, Array] = {}  # by address, as is the next
 _copied: set[int] = set()
 _counter = itertools.count()
@@ -67,12 +53,6 @@ _counter = itertools.count()
 
 def find_home(driver: str, index: int | None) -> Home:
     return (driver, index or 0) if driver in GPU_DRIVERS else None
-
-
-def open_home(home: tuple[str, int]) -> Gpu:
-    from ortkiln.backends.iree.hardware import open_gpu  # Registering the provider must not load IREE's runtime.
-
-    return open_gpu(*home)
 
 
 def find_allocator(memory_info: Pointer, home: Home) -> Pointer:
@@ -92,7 +72,7 @@ def allocate(allocator: int, size: int) -> int:
         address = array.ctypes.data + -array.ctypes.data % _ALIGNMENT
         _on_host[address] = array
         return address
-    block = _Block(home, size)
+    block = Lease(home, size)
     for count in itertools.islice(_counter, len(_NUMBERS)):
         number = _NUMBERS[count % len(_NUMBERS)]
         if _blocks.setdefault(number, block) is block:

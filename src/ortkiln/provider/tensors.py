@@ -10,6 +10,7 @@ import numpy as np
 from ortkiln.graph.source import Array, ElementType, TensorData
 from ortkiln.provider import memory
 from ortkiln.provider.api import Pointer, address_of, api, check, ffi, get, shim
+from ortkiln.provider.pool import Lease, open_home
 
 _COPY_LIMIT = 1024  # bytes
 # The C API numbers types in the order in which it gained them, which for these is not ONNX's.
@@ -48,7 +49,8 @@ class GpuAccess:
     """
 
     def __init__(self, home: tuple[str, int]) -> None:
-        self._gpu = memory.open_home(home)
+        self._home, self._gpu = home, open_home(home)
+        self._leases: list[Lease] = []
         self._copied_outputs: dict[int, Any] = {}  # by their addresses
 
     def read(self, tensor: Pointer) -> TensorData:
@@ -73,11 +75,12 @@ class GpuAccess:
         address, (_, storage, packed) = address_of(tensor.data), _TYPES[tensor.type]
         if not tensor.size or not memory.is_on_gpu(address):
             return view_array(tensor, shape, tensor.data), False
-        stored = (tensor.size,) if packed else shape
         whole, offset, _ = memory.locate(address, tensor.size)
-        if isinstance(whole, np.ndarray) or offset or whole.gpu is not self._gpu:
-            return self._gpu.allocate(stored, storage), True
-        return replace(whole, shape=stored, dtype=np.dtype(storage)), False
+        assert not isinstance(whole, np.ndarray)
+        if is_copy := offset > 0 or whole.gpu is not self._gpu:
+            self._leases.append(Lease(self._home, tensor.size))
+            whole = self._leases[-1].array()
+        return replace(whole, shape=(tensor.size,) if packed else shape, dtype=np.dtype(storage)), is_copy
 
 
 def read_constant(value: Pointer) -> TensorData | None:
