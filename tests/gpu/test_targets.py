@@ -24,7 +24,7 @@ TARGETS = [
 
 def transformer(rng):
     return parse(
-        """g (int64[1, 40] ids, float[1, 1, 1, 40] mask) => (float[1, 40, 32] y) {
+        """g (int64[1, 40] ids, float[40, 40] mask) => (float[1, 40, 32] y) {
             x = Gather(table, ids)
             q = MatMul(x, w)
             a = Attention<q_num_heads = 2, kv_num_heads = 2>(q, x, x, mask)
@@ -77,7 +77,7 @@ def test_models_compile_whole(rng, tmp_path, monkeypatch, make, driver, arch, pr
 
 @pytest.mark.skipif(not list_gpus("vulkan"), reason="there is no Vulkan device")
 def test_a_transformer_runs_on_vulkan(rng):
-    mask = np.where(np.arange(40) < 33, 0, np.finfo(np.float32).min).astype(np.float32).reshape(1, 1, 1, 40)
+    mask = np.where(np.tri(40), 0, np.finfo(np.float32).min).astype(np.float32)
     feed = {"ids": rng.integers(0, 50, (1, 40)), "mask": mask}
 
     assert_matches_reference(transformer(rng), feed, tolerance=(1e-4, 1e-4), options={"driver": "vulkan"})

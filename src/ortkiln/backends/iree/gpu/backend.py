@@ -73,10 +73,8 @@ class GpuBackend:
             return f"it passes more than {MOST_BINDINGS} tensors, the limit of a GPU kernel"
         if node.op == "extern" and math.prod(node.attrs["call"].workgroup_size) > _MOST_HIP_THREADS:
             return f"its workgroup_size has more than {_MOST_HIP_THREADS} threads, the limit of HIP"
-        if node.op not in FUSIBLE and dims.bounds(node.size)[0] > self.target.most_elements(node.dtype):
-            return (
-                f"a tensor has more than {self.target.most_elements(node.dtype):,} elements, the limit on this device"
-            )
+        if node.op not in FUSIBLE and dims.bounds(node.size)[0] > (most := self.target.most_elements(node.dtype)):
+            return f"a tensor has more than {most:,} elements, the limit on this device"
         return None
 
     def build(self, program: Program) -> Compiled:

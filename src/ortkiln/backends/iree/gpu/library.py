@@ -71,9 +71,8 @@ class GpuLibrary(Library):
         if k.groups == 0:
             return None
         name, _ = self._kernels.setdefault(k.text(), (f"{generate.__name__}_{len(self._kernels)}", k.layout))
-        return Dispatch(name, k.groups, list(k.arguments), list(k.buffers)), Demand(
-            k.groups, [node.size, *k.counts], k.iterations
-        )
+        demand = Demand(k.groups, [node.size, *k.counts], k.iterations)
+        return Dispatch(name, k.groups, list(k.arguments), list(k.buffers)), demand
 
     def text(self) -> str:
         texts, step = list(self._kernels), 1 if self._target.is_spirv else _KERNELS_PER_EXECUTABLE

@@ -8,9 +8,10 @@ from ortkiln.backends.iree.gpu.kernels.scattering import collides_often
 from ortkiln.backends.iree.gpu.targets import MOST_READS
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import F16, F32, I32, I64, VIEWS, Tensor
+from ortkiln.graph.core import F16, F32, I32, I64, Tensor
 from ortkiln.graph.dims import Shape
 from ortkiln.graph.fused import PORTABLE, Formula, extras_of, has_fused_type, softmax
+from ortkiln.graph.indexing import beneath_views
 from ortkiln.graph.rewriting import Uses, prune, rewrite
 
 # A reduction with few results is shared among more teams, as long as each gets this many terms.
@@ -72,8 +73,7 @@ def _product(g: Graph, node: Tensor, precision: str) -> Tensor:
 
 
 def _is_widened_half(x: Tensor) -> bool:
-    while x.op in VIEWS:
-        x = x.args[0]
+    x = beneath_views(x)
     return x.op == "cast" and x.args[0].dtype == F16
 
 

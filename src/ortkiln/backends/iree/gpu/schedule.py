@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from ortkiln.backends.iree.gpu.targets import MOST_READS
 from ortkiln.backends.iree.lower.schedule import Schedule
-from ortkiln.graph.core import VIEWS, Tensor
+from ortkiln.graph.core import Tensor
+from ortkiln.graph.indexing import beneath_views
 
 _CHEAP = 4  # a chain of up to this many simple operations costs less than a pass over memory
 
@@ -16,9 +17,7 @@ class GpuSchedule(Schedule):
         """Products, softmax and normalization read an element of their operands several times."""
         for node in self._nodes:
             if node.op in ("product", "softmax", "normalize"):
-                for operand in node.args if node.op == "product" else node.args[:1]:
-                    while operand.op in VIEWS:
-                        operand = operand.args[0]
+                for operand in map(beneath_views, node.args if node.op == "product" else node.args[:1]):
                     if not operand.is_constant and self._cost.get(operand, 0) > _CHEAP:
                         self.stored.add(operand)
         return super()._store_shared()
