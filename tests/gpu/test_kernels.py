@@ -186,7 +186,9 @@ def test_a_loop_that_the_software_driver_would_cut_short_is_an_error():
     if not list_gpus("vulkan")[0].is_software:
         pytest.skip("only Mesa's software driver limits loops")
     model = parse(
-        'g (float[1] x, int64[N] at, float[N] new) => (float[1] y) { y = ScatterElements<reduction = "add">(x, at, new) }'
+        """g (float[1] x, int64[N] at, float[N] new) => (float[1] y) {
+            y = ScatterElements<reduction = "add">(x, at, new)
+        }"""
     )
     session = our_session(model, driver="vulkan")
 
