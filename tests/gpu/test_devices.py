@@ -89,18 +89,23 @@ def test_every_device_has_the_identity_of_onnxruntime_ep_iree():
         assert (device.type == ort.OrtHardwareDeviceType.GPU) == is_gpu == bool(device.metadata["iree.device_path"])
 
 
+@needs_vulkan
 @short_form
-@pytest.mark.parametrize("options", [{}, {"device_id": "0"}])
-def test_the_short_form_passes_over_a_rasteriser(options):
-    if options and not all(gpu.is_software for gpu in discovery.all_gpus()):
-        pytest.skip("this machine has a real GPU")
-    ortkiln.register()
-    from ortkiln.provider import hooks
-
-    session = ort.InferenceSession(parse(SUPPORTED).SerializeToString(), providers=[("IREE", options)])
-
-    assert session.get_providers()[0] == "IREE"
-    assert list(hooks._providers.values())[-1]._settings.driver == "local-task"
+def test_the_short_form_takes_a_gpu_only_when_asked_and_never_a_rasteriser(tmp_path):
+    script = """
+        from dataclasses import replace
+        from ortkiln.backends.iree import discovery, hardware
+        found = discovery.list_gpus("vulkan")[0]
+        pretended = [found]
+        discovery.all_gpus = lambda: tuple(pretended)
+        for software, options, on_gpu in [(1, {}, 0), (1, {"device_id": 0}, 0), (0, {}, 0), (0, {"device_id": 0}, 1)]:
+            pretended[0] = replace(found, is_software=bool(software))
+            ortkiln.register()
+            assert_works(session := ort.InferenceSession(open_session()._model_path, providers=[("IREE", options)]))
+            assert (session.get_providers()[0], len(hardware._gpus)) == ("IREE", on_gpu)
+            ort.unregister_execution_provider_library("IREE")
+    """
+    run_script(script, tmp_path)
 
 
 @pytest.mark.parametrize("driver", ["local-task", pytest.param("vulkan", marks=needs_vulkan)])
