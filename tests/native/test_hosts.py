@@ -107,7 +107,7 @@ def test_the_last_resort_runs_in_pythons_onnx_runtime_beside_the_hosts(host, add
     result = run(host, LIBRARY, adder, "ep.iree.compile_timeout", "0.001", ORTKILN_CACHE_DIR=tmp_path)
 
     assert result.stdout == "ok\n"
-    assert "compile_timeout" in result.stderr
+    assert "the CPU provider runs it for them" in result.stderr
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has neither signal")
