@@ -10,6 +10,8 @@ from helpers import our_session
 from ortkiln import build
 from ortkiln.build import many, rules
 from ortkiln.cli import main
+from ortkiln.session.engines import Engines
+from ortkiln.session.model import load_model
 
 X = np.ones(512, np.float32)
 
@@ -127,13 +129,12 @@ def test_rules_chain_and_targets_have_options_of_their_own(run, out, tmp_path, s
 
 
 def test_a_mismatch_fails_the_check(run, tmp_path, save_model, monkeypatch):
-    from ortkiln.backends.iree.runtime import LoadedProgram
-
-    monkeypatch.setattr(LoadedProgram, "run", lambda self, inputs, sizes, outputs, allocate: outputs[0].fill(7))
+    wrong = load_model(save_model(tmp_path / "wrong.onnx", 3))
+    monkeypatch.setattr(Engines, "ours", lambda engines, model, **_: engines.reference(wrong))
 
     [failure] = run(build.check("m.json", save_model(tmp_path / "a.onnx"))).failed
 
-    assert "differ from the CPU provider's: 'y'" in failure.error
+    assert "'y' differs from the CPU provider's" in failure.error
 
 
 def test_the_command_lists_failures(out, tmp_path, save_model, capsys):

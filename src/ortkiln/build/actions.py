@@ -12,15 +12,15 @@ from typing import Any
 from ortkiln.backends.selection import DRIVERS
 from ortkiln.build.steps import Refusal
 from ortkiln.errors import CompileError, Error, InputError, ModelError
-from ortkiln.session.checking import check
+from ortkiln.session.checking import check, describe_mismatch
 from ortkiln.session.compiling import compile
 from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.session.model import load_model
 
 Samples = Mapping[str, Any] | Path | None
 
-# The compiler and the machine can fail for reasons that pass: time, memory or disk space.
-_PASSING_FAULTS = ("the compiler", "did not compile", "alloc")
+# Compiling and running can fail for reasons that pass: time, memory, disk space or a device's state.
+_PASSING_FAULTS = ("the compiler", "did not compile", "alloc", "differs from the CPU provider's")
 
 
 def compile_model(output: Path, *, model: Path | bytes, backend: str, samples: Samples, **options: Any) -> None:
@@ -32,9 +32,8 @@ def check_model(output: Path, *, model: Path | bytes, backend: str, samples: Sam
     with _lasting_failures(backend):
         report = check(model, _read_samples(model, samples), backend, **options)
     if not report.ok:
-        wrong = "; ".join(f"{result.name!r}: {result.problem}" for result in report.outputs if result.problem)
         node = f". The first node to diverge is {report.divergence.node}" if report.divergence else ""
-        raise Error(f"outputs differ from the CPU provider's: {wrong}{node}")
+        raise Error(describe_mismatch(report) + node)
     outputs = [asdict(result) for result in report.outputs]
     output.write_text(json.dumps({"backend": report.backend, "share": report.plan.share, "outputs": outputs}, indent=2))
 
