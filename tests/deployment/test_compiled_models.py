@@ -7,6 +7,7 @@ import pytest
 
 from compiled_models import attributes, compile_to_bytes, compile_to_file, embedded_archive, load, session_options
 from helpers import assert_same, cpu_session, normal, parse
+from provider.support import needs_ort
 
 W = np.arange(64 * 300, dtype=np.float32).reshape(64, 300) % 7 - 3
 DENSE = parse("g (float[N, 64] x) => (float[N, 300] y) { p = MatMul(x, w)  y = Relu(p) }", w=W)
@@ -92,6 +93,7 @@ def test_partitions_share_weights_across_cpu_nodes_and_keep_their_types(rng, tmp
     assert (len(session.plan.partitions), len(session.plan.declined)) == (2, 1)
 
 
+@needs_ort(27, "a node whose body reads outer values is declined")
 def test_control_flow_is_stored_whole(rng, remove_compiler):
     model = parse(
         """g (int64 n, float[N] x) => (float[N] y) {
@@ -110,7 +112,7 @@ def test_control_flow_is_stored_whole(rng, remove_compiler):
 
 def test_a_body_that_was_left_out_is_not_compiled_at_load(rng, remove_compiler, capfd):
     model = mixed(
-        """g (bool c, float[N, 64] x) => (float[N, 300] y) { p = MatMul(x, w)
+        """g (bool c, float[N, 64] x) => (float[N, 300] y) { m = MatMul(x, w)  p = Neg(m)
             y = If(c) <then_branch = t () => (float[N, 300] a) { q = MatMul(x, w)  a = Add(q, p) },
                        else_branch = e () => (float[N, 300] b) { b = ai.onnx.ml.Binarizer(p) }> }""",
         w=W,

@@ -26,6 +26,7 @@ _BODY_REASON = "it is in the body of a node that is not compiled whole"
 _CAPTURE_REASON = "its body reads outer values, which ONNX Runtime passes to a provider only from release 1.27"
 _LATE_REASON = "it is in a function that ONNX Runtime expanded after the compiled model's nodes were written"
 _LEFT_OUT_REASON = "it was left out when the model was compiled"
+_UNTYPED_REASON = "a body reads its result, whose type ONNX Runtime writes into a compiled model only from 1.31"
 
 
 class Provider:
@@ -143,8 +144,13 @@ class Provider:
             return [], []
         if reason := self._reason_to_take_nothing(offer):
             return [], [Decline(node.label, node.op_type, reason) for node in free]
-        barred = [node for node in free if node.implicit_inputs and ort_release() < (1, 27)]
-        declines = [Decline(node.label, node.op_type, _CAPTURE_REASON) for node in barred]
+        barred = {node: _CAPTURE_REASON for node in free if node.implicit_inputs and ort_release() < (1, 27)}
+        return self._plan_without(offer, free, barred)
+
+    def _plan_without(
+        self, offer: Offer, free: Sequence[SourceNode], barred: dict[SourceNode, str]
+    ) -> tuple[list[Partition], list[Decline]]:
+        declines = [Decline(node.label, node.op_type, reason) for node, reason in barred.items()]
         if len(barred) == len(free):
             return [], declines
         taken = frozenset(node.id for node in offer.graph.nodes if node in offer.owners or node in barred)
@@ -154,6 +160,8 @@ class Provider:
         except Exception as error:
             self._warn_of_bug(error)
             return [], [Decline(node.label, node.op_type, f"ortkiln failed: {error!r}") for node in free]
+        if self._settings.exports and ort_release() < (1, 31) and (untyped := _read_by_bodies(offer, plan.partitions)):
+            return self._plan_without(offer, free, barred | dict.fromkeys(untyped, _UNTYPED_REASON))
         return plan.partitions, [*declines, *plan.declined]
 
     def _reason_to_take_nothing(self, offer: Offer) -> str | None:
@@ -167,3 +175,10 @@ class Provider:
     def _warn_of_bug(self, error: Exception) -> None:
         details = "".join(traceback.format_exception(error)).rstrip()
         self._settings.warn(f"A bug in ortkiln leaves a graph on the CPU provider. Please report it:\n{details}")
+
+
+def _read_by_bodies(offer: Offer, partitions: Sequence[Partition]) -> list[SourceNode]:
+    """The partitions' nodes whose results go into the body of a node that stays outside them."""
+    claimed = {node.id for partition in partitions for node in partition.graph.nodes}
+    read = {name for node in offer.graph.nodes if node.id not in claimed for name in node.implicit_inputs}
+    return [node for node in offer.graph.nodes if node.id in claimed and read.intersection(node.outputs)]
