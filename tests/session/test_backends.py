@@ -77,6 +77,7 @@ def test_names_are_read_as_people_type_them(spelling):
         (3, "not 3"),
         (["fastest", "cpu"], "cannot be one of a list"),
         ("CUDAExecutionProvider", "use backend='cuda', with cuda=CudaOptions"),
+        ("plugins/libonnxruntime_providers_cuda.so", "use backend='cuda'"),
         (["TensorrtExecutionProvider", "cpu"], "use backend='tensorrt'"),
     ],
 )
@@ -122,6 +123,7 @@ def test_a_built_in_provider_is_found_by_name_and_its_declined_nodes_are_named(d
 
 
 def test_a_plugin_is_loaded_by_path_and_gets_its_options(dense, x):
+    ortkiln.register()
     library = Path(ortkiln.get_library_path())
 
     session = Session(dense, library)

@@ -55,7 +55,7 @@ def profile(
         feeds = complete_inputs(loaded.proto, given, dims)
         ours = replace(engines, sample_inputs=feeds).ours(loaded, timeline=timeline)
     result = measure_profile(ours, timeline, feeds)
-    if not timeline and ours.backend != DEFAULT_BACKEND:
+    if not result.kernels and ours.backend != DEFAULT_BACKEND:
         result = measure_node_profile(engines.only(ours.backend), loaded, feeds)
 
     total = result.kernel_seconds

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from dataclasses import dataclass
 from importlib import import_module
@@ -36,7 +37,10 @@ class Provider:
             else:
                 settings.add_provider(self.name, options)  # which loads the vendor's libraries
         except Exception as error:  # ONNX Runtime's exceptions share no base.
-            raise BackendUnavailable(f"{self.name} does not start: {one_line(error)}") from error
+            # For a library that it cannot load, ONNX Runtime logs the cause and raises only this.
+            is_logged = "Provider configuration is not supported" in str(error)
+            reason = "a driver or library that it needs is missing, which ONNX Runtime's log names"
+            raise BackendUnavailable(f"{self.name} does not start: {reason if is_logged else one_line(error)}") from error
 
 
 def own_provider(backend: str) -> Provider:
@@ -50,7 +54,10 @@ def own_provider(backend: str) -> Provider:
 def other_provider(backend: str) -> Provider:
     """For a vendor's back end, the name of any provider, or the path of a plugin library."""
     if is_library(backend):
-        provider = _load_library(Path(backend).expanduser())
+        path = Path(backend).expanduser()
+        # Some plugins name their provider after their registration, and so would pass for another.
+        refuse_as_custom(name := re.sub(r"^(lib)?(onnxruntime_(providers|ep)_)?|\..*", "", path.name))
+        provider = _load_library(path, name)
         refuse_as_custom(provider.name)
         return provider
     wanted = short_name(VENDORS[backend][0] if backend in VENDORS else backend)
@@ -58,10 +65,11 @@ def other_provider(backend: str) -> Provider:
         return found
     if find_spec(module := _plugin_module(wanted)):
         try:
-            library = import_module(module).get_library_path()
+            plugin = import_module(module)
+            library, name = plugin.get_library_path(), plugin.get_ep_name()
         except Exception as error:  # It is another project's code.
             raise BackendUnavailable(f"cannot use the plugin {module}: {one_line(error)}") from error
-        _load_library(Path(library))
+        _load_library(Path(library), name)
         if found := _find_loaded(wanted):
             return found
     here = ", ".join(ort.get_available_providers())
@@ -102,7 +110,7 @@ def _find_loaded(wanted: str) -> Provider | None:
     return next((Provider(name) for name in ort.get_available_providers() if short_name(name) == wanted), None)
 
 
-def _load_library(path: Path) -> Provider:
+def _load_library(path: Path, name: str) -> Provider:
     if not path.is_file():
         raise BackendUnavailable(f"cannot load the provider library {path}: no such file")
     path = path.resolve()
@@ -113,10 +121,10 @@ def _load_library(path: Path) -> Provider:
     with _registering:
         if not its_devices():
             try:
-                ort.register_execution_provider_library(str(path), str(path))
+                ort.register_execution_provider_library(name, str(path))
             except Exception as error:
                 raise BackendUnavailable(f"cannot load the provider library {path}: {one_line(error)}") from error
             if not its_devices():
-                ort.unregister_execution_provider_library(str(path))
+                ort.unregister_execution_provider_library(name)
                 raise BackendUnavailable(f"the provider library {path} finds no device on this machine")
         return _of_first_provider(its_devices())
