@@ -1,8 +1,10 @@
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import ortkiln
@@ -132,6 +134,22 @@ def test_a_plugin_is_loaded_by_path_and_gets_its_options(dense, x):
     np.testing.assert_array_equal(session.run({"x": x})["y"], 2 * x)
     with pytest.raises(ortkiln.Error, match="option 'precision' is 'odd'"):
         Session(dense, str(library), provider_options={"precision": "odd"})
+
+
+def test_an_installed_plugin_package_is_registered_on_demand(dense, tmp_path):
+    """Our library takes the name under which it is registered, so it can stand for another project's."""
+    onnx.save(dense, tmp_path / "model.onnx")
+    (tmp_path / "onnxruntime_ep_acme.py").write_text(
+        "from ortkiln import get_library_path\ndef get_ep_name(): return 'AcmeExecutionProvider'"
+    )
+    program = (
+        "import ortkiln; session = ortkiln.Session('model.onnx', 'Acme');"
+        "print(session.backend, session.plan.share, session.run({'x': [[1, 2, 3, 4]]})['y'].sum())"
+    )
+
+    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
+
+    assert result.stdout == "Acme 1.0 20.0\n", result.stderr
 
 
 def test_a_file_that_is_no_plugin_is_passed_over(dense, tmp_path):

@@ -153,7 +153,27 @@ def test_other_failures_leave_nothing(dense, tmp_path):
         ortkiln.compile(dense, output, sample_inputs={"x": np.ones((1, 5), "f4")})
     with pytest.raises(ortkiln.CompileError, match="takes no node: StringConcat"):
         ortkiln.compile(parse("g (string[1] s) => (string[1] t) { t = StringConcat(s, s) }"), output)
+    with pytest.raises(ortkiln.CompileError, match="takes no node: MatMul"):
+        ortkiln.compile(dense, output, "azure")
     assert files(tmp_path) == {}
+
+
+def test_dims_are_fixed_in_the_output(dense, tmp_path):
+    report = ortkiln.compile(dense, tmp_path / "out.onnx", dims={"batch": 3})
+
+    assert report.checked
+    assert Session(report.output).prepare().outputs["y"].shape == (3, 4)
+
+
+def test_a_model_for_an_absent_gpu_is_written_and_asks_for_that_gpu(dense, tmp_path):
+    if any(device.backend == "iree-hip" and device.name for device in ortkiln.devices()):
+        pytest.skip("this machine has an AMD GPU")
+
+    report = ortkiln.compile(dense, tmp_path / "out.onnx", "iree-hip", target_arch="gfx1100")
+
+    assert (report.plan.share, report.checked) == (1, False)
+    with pytest.raises(ortkiln.BackendUnavailable, match="no hip device"):
+        Session(report.output)
 
 
 @pytest.mark.parametrize(

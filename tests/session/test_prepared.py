@@ -11,8 +11,10 @@ from ortkiln.session.backends.capture import capturing, device_work
 from ortkiln.session.serving.buffers import CudaGraph, allocate
 
 
-@pytest.mark.parametrize("backend", ["iree-cpu", "cpu", "IREE"])
+@pytest.mark.parametrize("backend", ["iree-cpu", "cpu", "IREE", "iree-vulkan", "mlx"])
 def test_each_run_reads_and_writes_the_same_aligned_arrays(dense, x, backend):
+    if any(device.backend == backend and not device.usable for device in ortkiln.devices()):
+        pytest.skip(f"this machine cannot use {backend}")
     prepared = Session(dense, backend, dims={"batch": 3}).prepare()
     y = prepared.outputs["y"]
 

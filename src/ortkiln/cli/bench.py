@@ -36,7 +36,7 @@ def bench(
         engines = select_engines(backend, parse_provider_options(option, threads), progress)
         loaded = load_model(build_encoder() if model is None else model)
         reference = engines.reference(loaded)
-        feeds = complete_inputs(loaded.proto, {}, dims)
+        feeds = complete_inputs(loaded.proto, {}, {**engines.dims, **dims})
         run_reference(reference, feeds)  # Bad sizes should show before a compilation, not after.
         ours = replace(engines, sample_inputs=feeds).ours(loaded)
     # The spinner's thread would compete with the engines, so it has stopped by now.

@@ -9,6 +9,7 @@ from ortkiln.cli.arguments import Backend, Json, ModelArgument, Options, parse_p
 from ortkiln.cli.output import counted, describe_placement, print_fallbacks, print_json, print_table, say, show_progress
 from ortkiln.planner.report import Plan
 from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
+from ortkiln.session.explaining import explain_model
 from ortkiln.session.model import load_model
 
 
@@ -18,7 +19,7 @@ def explain(
     """Show what runs where, which fusions fired, and why."""
     with show_progress() as progress:
         engines = select_engines(backend, parse_provider_options(option), progress)
-        ours = engines.ours(load_model(model), quiet=True)
+        ours = explain_model(load_model(model), engines)
     plan = ours.plan
     if json:
         backends = {"backend": ours.backend, "fallback_events": list(map(asdict, ours.fallback_events))}

@@ -52,7 +52,7 @@ def profile(
     with show_progress() as progress:
         engines = select_engines(backend, parse_provider_options(option, threads), progress)
         given, dims, loaded = read_inputs(inputs), parse_dims(dim), load_model(model)
-        feeds = complete_inputs(loaded.proto, given, dims)
+        feeds = complete_inputs(loaded.proto, given, {**engines.dims, **dims})
         ours = replace(engines, sample_inputs=feeds).ours(loaded, timeline=timeline)
     result = measure_profile(ours, timeline, feeds)
     if not result.kernels and ours.backend != DEFAULT_BACKEND:

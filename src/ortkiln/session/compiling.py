@@ -73,6 +73,7 @@ def compile(
 def compile_model(model: Model, output: Path, engines: Engines, *, overwrite: bool, side_file: bool) -> CompileReport:
     started, output = time.perf_counter(), output.expanduser().absolute()
     _require_free(output, model, overwrite)
+    model.require_dims(engines.dims)
     if read_origin(model.source):
         raise ModelError(f"cannot compile {model}: it is compiled already; compile its source")
 
@@ -88,6 +89,8 @@ def compile_model(model: Model, output: Path, engines: Engines, *, overwrite: bo
             check, note = _verify(model, Model(staged), engines.only(backend), backend)
             if backend not in DRIVERS and check:
                 plan = check.plan
+            if plan.declined and not plan.partitions and all(node.reason != TOO_SMALL for node in plan.declined):
+                raise CompileError(f"it takes no node: {describe_declined(plan)}")
             side_files = _publish(staged, output, model, overwrite)
         return CompileReport(output, side_files, name, plan, check, note, time.perf_counter() - started)
 
@@ -117,8 +120,6 @@ def _export(model: Model, staged: Path, engines: Engines, backend: str, side_fil
             raise CompileError(one_line(error)) from error
         staged.unlink(missing_ok=True)
         return _export(model, staged, engines, backend, side_file=True)
-    if plan.declined and not plan.partitions and all(decline.reason != TOO_SMALL for decline in plan.declined):
-        raise CompileError(f"it takes no node: {describe_declined(plan)}")
     return backend if driver else name, plan
 
 

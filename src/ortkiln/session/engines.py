@@ -13,7 +13,7 @@ import onnxruntime as ort
 from ortkiln.backends.selection import DRIVERS, open_backend
 from ortkiln.backends.timeline import Timeline
 from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, Error, ModelError, OptionError
-from ortkiln.options import MAX_THREADS, parse_options, parse_switch
+from ortkiln.options import MAX_THREADS, parse_named, parse_options, parse_switch
 from ortkiln.planner.report import Plan, observe
 from ortkiln.provider.cores import usable_cores
 from ortkiln.session.backends.capture import device_work
@@ -226,16 +226,22 @@ def select_engines(
     selection = parse_backend(backend)
     given = {name.strip().lower(): value for name, value in options.items() if value is not None}
     vendors = {name: kind.of(given.pop(name), name) for name, (_, kind) in VENDORS.items() if name in given}
-    custom = given.pop("provider_options", {})
-    if not isinstance(custom, Mapping):
-        raise OptionError(f"option 'provider_options' must be a mapping, not {type(custom).__name__}")
+    custom = {key: str(value) for key, value in _pop_mapping(given, "provider_options").items()}
+    sizes = _pop_mapping(given, "dims").items()
+    dims = {name: parse_named(f"dimension {name!r}", between(0, 2**63 - 1), str(size).strip()) for name, size in sizes}
     execution = Execution(**{entry.name: given.pop(entry.name, None) for entry in fields(Execution)})  # type: ignore[arg-type]
     texts = {name: str(value) for name, value in given.items()}
     threads = parse_options(texts).threads or usable_cores()
     if selection.required and selection.names[0] not in NAMES:
         other_provider(selection.names[0])
-    custom_texts = {str(key): str(value) for key, value in custom.items()}
-    return Engines(selection, texts, threads, execution, vendors, custom_texts, progress=progress)
+    return Engines(selection, texts, threads, execution, vendors, custom, dims, progress=progress)
+
+
+def _pop_mapping(options: dict[str, object], name: str) -> dict[str, object]:
+    given = options.pop(name, {})
+    if not isinstance(given, Mapping):
+        raise OptionError(f"option {name!r} must be a mapping, not {type(given).__name__}")
+    return {str(key): value for key, value in given.items()}
 
 
 def _ignore(warning: str) -> None:

@@ -15,7 +15,7 @@ from ortkiln.graph.source import Array
 from ortkiln.session.values import Values, is_extension_array
 
 
-def read_tensor(path: Path, name: str) -> Array:
+def read_tensor(path: Path, name: str = "") -> Array:
     """A .npy file, a `TensorProto` in a .pb file, or an .npz file's array of this name, or its only one."""
     suffix = path.suffix.lower()
     if suffix == ".npz":

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from ortkiln.errors import ModelError
+from ortkiln.errors import ModelError, OptionError
 
 if TYPE_CHECKING:
     import onnx
@@ -39,6 +39,22 @@ class Model:
             return onnx.load_from_string(self.source.read_bytes() if isinstance(self.source, Path) else self.source)
         except DecodeError as error:
             raise ModelError(f"cannot load {self}: it is not an ONNX model") from error
+
+    def input_sizes(self) -> list[tuple[str, int | str]]:
+        """Each dimension of an input, with the input's name. A dynamic one is its own name, which may be empty."""
+        return [
+            (value.name, dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param)
+            for value in self.proto.graph.input
+            for dim in value.type.tensor_type.shape.dim
+        ]
+
+    def require_dims(self, names: Iterable[str]) -> None:
+        """ONNX Runtime ignores the override of a dimension that the model lacks."""
+        for name in names:
+            known = dict.fromkeys(size for _, size in self.input_sizes() if size and isinstance(size, str))
+            if name not in known:
+                listed = ", ".join(map(repr, known)) or "none"
+                raise OptionError(f"the model has no dynamic dimension {name!r}; its names are {listed}")
 
     def files(self) -> list[Path]:
         """The model's file and those of its external data."""

@@ -21,6 +21,7 @@ from ortkiln.session.runner import one_line
 # Plugins are packaged as the module onnxruntime_ep_NAME. These are not named as their providers are.
 _PACKAGES = {"nvtensorrtrtx": "nv_tensorrt_rtx"}
 _registering = threading.Lock()
+_libraries: dict[str, Path] = {}  # those that this module registered, by the name of their provider
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ class Provider:
             # For a library that it cannot load, ONNX Runtime logs the cause and raises only this.
             is_logged = "Provider configuration is not supported" in str(error)
             reason = "a driver or library that it needs is missing, which ONNX Runtime's log names"
-            raise BackendUnavailable(f"{self.name} does not start: {reason if is_logged else one_line(error)}") from error
+            raise BackendUnavailable(
+                f"{self.name} does not start: {reason if is_logged else one_line(error)}"
+            ) from error
 
 
 def own_provider(backend: str) -> Provider:
@@ -69,7 +72,7 @@ def other_provider(backend: str) -> Provider:
             library, name = plugin.get_library_path(), plugin.get_ep_name()
         except Exception as error:  # It is another project's code.
             raise BackendUnavailable(f"cannot use the plugin {module}: {one_line(error)}") from error
-        _load_library(Path(library), name)
+        _load_library(Path(library), name, reuse=False)
         if found := _find_loaded(wanted):
             return found
     here = ", ".join(ort.get_available_providers())
@@ -97,7 +100,9 @@ def _plugin_module(wanted: str) -> str:
 
 
 def _plugin_devices() -> list[ort.OrtEpDevice]:
-    return [device for device in ort.get_ep_devices() if "library_path" in device.ep_metadata]
+    """ONNX Runtime 1.24 gives no device a library path, and counts only built-in providers as available."""
+    available = ort.get_available_providers()
+    return [d for d in ort.get_ep_devices() if "library_path" in d.ep_metadata or d.ep_name not in available]
 
 
 def _of_first_provider(devices: list[ort.OrtEpDevice]) -> Provider:
@@ -110,21 +115,27 @@ def _find_loaded(wanted: str) -> Provider | None:
     return next((Provider(name) for name in ort.get_available_providers() if short_name(name) == wanted), None)
 
 
-def _load_library(path: Path, name: str) -> Provider:
+def _load_library(path: Path, name: str, *, reuse: bool = True) -> Provider:
+    """Without `reuse` it needs a provider of this `name`, and not just any from the library."""
     if not path.is_file():
         raise BackendUnavailable(f"cannot load the provider library {path}: no such file")
     path = path.resolve()
 
-    def its_devices() -> list[ort.OrtEpDevice]:
-        return [device for device in _plugin_devices() if Path(device.ep_metadata["library_path"]).resolve() == path]
-
     with _registering:
-        if not its_devices():
-            try:
-                ort.register_execution_provider_library(name, str(path))
-            except Exception as error:
-                raise BackendUnavailable(f"cannot load the provider library {path}: {one_line(error)}") from error
-            if not its_devices():
-                ort.unregister_execution_provider_library(name)
-                raise BackendUnavailable(f"the provider library {path} finds no device on this machine")
-        return _of_first_provider(its_devices())
+        known = _plugin_devices()
+        if devices := [d for d in known if path == _library_of(d) and (reuse or d.ep_name == name)]:
+            return _of_first_provider(devices)
+        try:
+            ort.register_execution_provider_library(name, str(path))
+        except Exception as error:
+            raise BackendUnavailable(f"cannot load the provider library {path}: {one_line(error)}") from error
+        if not (devices := _plugin_devices()[len(known) :]):
+            ort.unregister_execution_provider_library(name)
+            raise BackendUnavailable(f"the provider library {path} finds no device on this machine")
+        _libraries[devices[0].ep_name] = path
+        return _of_first_provider(devices)
+
+
+def _library_of(device: ort.OrtEpDevice) -> Path | None:
+    path = device.ep_metadata.get("library_path")
+    return Path(path).resolve() if path else _libraries.get(device.ep_name)

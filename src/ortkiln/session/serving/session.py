@@ -13,11 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from ortkiln.errors import Error, InputError, OptionError
-from ortkiln.options import parse_named
 from ortkiln.planner.report import Plan
 from ortkiln.session.backends.compiled import read_origin
 from ortkiln.session.backends.names import BackendLike
-from ortkiln.session.backends.vendors import between
 from ortkiln.session.engines import Engines, select_engines
 from ortkiln.session.model import Model, ModelLike, load_model
 from ortkiln.session.runner import FallbackEvent
@@ -50,13 +48,11 @@ class Session:
         profiling: bool | str | os.PathLike[str] | None = None,
         **options: object,
     ) -> None:
-        engines = select_engines(backend, options | {"threads": threads})
-        engines = replace(
-            engines, dims=_parse_dims(dims or {}), sample_inputs=sample_inputs or {}, own_config=_OWN_CONFIG
-        )
+        engines = select_engines(backend, options | {"threads": threads, "dims": dims})
+        engines = replace(engines, sample_inputs=sample_inputs or {}, own_config=_OWN_CONFIG)
         self._profile_prefix = _parse_profiling(profiling)
         loaded = load_model(model)
-        _check_dims(loaded, engines.dims)
+        loaded.require_dims(engines.dims)
         _check_cuda_graph(loaded, engines)
         if self._profile_prefix:
             # Each back end that is tried starts a file, and only the one that runs should be left.
@@ -143,12 +139,6 @@ class Session:
         return names
 
 
-def _parse_dims(dims: Mapping[str, int]) -> dict[str, int]:
-    if not isinstance(dims, Mapping):
-        raise OptionError(f"dims must map names to sizes, not be {type(dims).__name__}")
-    return {name: parse_named(f"dimension {name!r}", between(0, 2**63 - 1), str(dims[name]).strip()) for name in dims}
-
-
 def _parse_profiling(profiling: object) -> Path | None:
     if not isinstance(profiling, bool | str | os.PathLike | None):
         raise OptionError(f"option 'profiling' must be True or the start of a path, not {profiling!r}")
@@ -157,23 +147,6 @@ def _parse_profiling(profiling: object) -> Path | None:
     text = _PROFILE_NAME if isinstance(profiling, bool) else os.fspath(profiling)
     prefix = Path(text).expanduser().absolute()
     return prefix / _PROFILE_NAME if prefix.is_dir() or text.endswith(("/", os.sep)) else prefix
-
-
-def _input_sizes(model: Model) -> list[tuple[str, int | str]]:
-    """Each dimension of an input, with the input's name. A dynamic one is its own name, which may be empty."""
-    return [
-        (value.name, dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param)
-        for value in model.proto.graph.input
-        for dim in value.type.tensor_type.shape.dim
-    ]
-
-
-def _check_dims(model: Model, dims: Mapping[str, int]) -> None:
-    """ONNX Runtime ignores a name that the model lacks."""
-    known = dict.fromkeys(size for _, size in _input_sizes(model) if size and isinstance(size, str)) if dims else {}
-    for name in dims.keys() - known.keys():
-        names = ", ".join(map(repr, known)) or "none"
-        raise OptionError(f"the model has no dynamic dimension {name!r}; its names are {names}")
 
 
 def _check_cuda_graph(model: Model, engines: Engines) -> None:
@@ -188,7 +161,7 @@ def _check_cuda_graph(model: Model, engines: Engines) -> None:
         return
     if engines.execution.parallel_execution:
         raise OptionError("cuda_graph needs sequential execution, but parallel_execution is on")
-    for name, size in _input_sizes(model):
+    for name, size in model.input_sizes():
         if isinstance(size, str) and size not in engines.dims:
             raise OptionError(
                 f"cuda_graph needs fixed shapes, but input {name!r} has the size {size or '?'!r}; set dims"
