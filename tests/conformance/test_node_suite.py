@@ -8,6 +8,7 @@ import pytest
 
 import node_suite
 from helpers import parse
+from ortkiln.backends.iree.discovery import list_gpus
 from workers import isolated_map
 
 
@@ -19,6 +20,13 @@ def test_a_spread_of_the_listed_cases_is_whole_when_compiled(run_script, back_en
     summary = run_script("tests/node_suite.py", "--spread", 250, "--jobs", 2, *back_end_flags)
 
     assert summary.startswith("250 cases: 250 whole")
+
+
+@pytest.mark.skipif(not list_gpus("vulkan"), reason="there is no Vulkan device")
+def test_a_spread_of_the_listed_cases_is_whole_on_vulkan(run_script):
+    summary = run_script("tests/node_suite.py", "--driver", "vulkan", "--spread", 30, "--jobs", 2)
+
+    assert summary.startswith("30 cases: 30 whole")
 
 
 def test_the_list_reads_back_as_written(tmp_path, monkeypatch):
