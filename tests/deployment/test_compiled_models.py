@@ -210,3 +210,11 @@ def test_onnx_runtime_can_ask_whether_a_model_fits():
 
     assert verdict() == "EP_SUPPORTED_OPTIMAL"
     assert verdict(target_cpu="riscv64") == "EP_SUPPORTED_PREFER_RECOMPILATION"
+
+
+def test_a_weight_that_onnx_runtime_has_copied_is_stored_once(rng):
+    text = "g (float[N, 64] x) => (float[N, 300] y) { p = MatMul(x, w)  q = MatMul(x, tied)  y = Max(p, q) }"
+    data = compile_to_bytes(model := parse(text, w=W, tied=W.copy()))
+
+    assert len(data) < 1.5 * W.nbytes
+    assert_runs_as(load(data), model, {"x": normal(rng, 2, 64).round()})

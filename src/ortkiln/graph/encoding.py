@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ortkiln.artifacts.archive import Buffer
+from ortkiln.artifacts.archive import Buffer, digest
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
@@ -23,12 +23,13 @@ Json: TypeAlias = Any
 
 
 class Encoder:
-    """An array's memory is stored once, however many graphs and expressions use it."""
+    """Equal bytes are stored once: ONNX Runtime's folding copies weights, as when a tied embedding is reshaped."""
 
     def __init__(self) -> None:
         self.buffers: list[Buffer] = []
         self.atoms: list[Json] = []
-        self._buffer_numbers: dict[tuple[int, int], int] = {}  # by address and length
+        self.digests: dict[bytes, int] = {}  # of the arrays, with their positions in `buffers`
+        self._known: dict[tuple[int, int], tuple[int, Array]] = {}  # by address and length; the array keeps them valid
         self._atom_numbers: dict[Atom, int] = {}
 
     def buffer(self, data: Buffer) -> int:
@@ -38,9 +39,11 @@ class Encoder:
     def array(self, array: Array) -> int:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         memory = data.ctypes.data, data.nbytes
-        if memory not in self._buffer_numbers:
-            self._buffer_numbers[memory] = self.buffer(data.data)
-        return self._buffer_numbers[memory]
+        if memory not in self._known:
+            if (contents := digest([data.data])) not in self.digests:
+                self.digests[contents] = self.buffer(data.data)
+            self._known[memory] = self.digests[contents], data
+        return self._known[memory][0]
 
     def tensor(self, tensor: TensorData) -> Json:
         return [int(tensor.type), tensor.shape, self.array(tensor.array)]
@@ -52,7 +55,7 @@ class Encoder:
             "outputs": graph.outputs,
             "values": {name: [value.type, value.shape] for name, value in graph.values.items()},
             "constants": {name: self.tensor(tensor) for name, tensor in graph.constants.items()},
-            "opsets": dict(sorted(graph.opsets.items())),
+            "opsets": graph.used_opsets(),
         }
 
     def _node(self, node: SourceNode) -> Json:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import onnx
@@ -20,8 +20,7 @@ def to_model(graph: SourceGraph) -> onnx.ModelProto:
 
     Declared shapes can be wrong, so it has none, except on the inputs and outputs of bodies: Loop and Scan need those.
     """
-    domains = {"", *_domains(graph)}
-    opsets = [helper.make_opsetid(domain, version) for domain, version in graph.opsets.items() if domain in domains]
+    opsets = [helper.make_opsetid(domain, version) for domain, version in graph.used_opsets().items()]
     ir_version = max(_MIN_IR_VERSION, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
     model = onnx.ModelProto(ir_version=ir_version, opset_import=opsets, producer_name="ortkiln")
     _write_graph(model.graph, "main", graph, outer=None)
@@ -35,14 +34,6 @@ def exported_name(name: str) -> str:
 
 def _raw(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
-
-
-def _domains(graph: SourceGraph) -> Iterator[str]:
-    for node in graph.nodes:
-        yield node.domain
-        for value in node.attributes.values():
-            if isinstance(value, SourceGraph):
-                yield from _domains(value)
 
 
 def _write_graph(proto: onnx.GraphProto, name: str, graph: SourceGraph, outer: Mapping[str, TensorData] | None) -> None:

@@ -125,3 +125,11 @@ class SourceGraph:
     values: Mapping[str, ValueInfo]  # every name that a node, `inputs` or `outputs` mentions
     constants: Mapping[str, TensorData]  # with those of outer graphs that it reads
     opsets: Mapping[str, int]
+
+    def used_opsets(self) -> dict[str, int]:
+        """ONNX Runtime lists every domain that the process happens to have registered."""
+        domains = {"", *(node.domain for node in self.nodes)}
+        for value in (value for node in self.nodes for value in node.attributes.values()):
+            if isinstance(value, SourceGraph):
+                domains.update(value.used_opsets())
+        return {domain: self.opsets[domain] for domain in sorted(domains) if domain in self.opsets}

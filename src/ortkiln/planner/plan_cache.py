@@ -29,7 +29,7 @@ def find_plan(graph: SourceGraph, settings: Settings, taken: Set[int], nested: b
     key = make_key(
         {
             "graph": json.dumps(encoder.graph(graph)),
-            "weights": digest(encoder.buffers).hex(),
+            "weights": digest(encoder.digests).hex(),
             "offer": repr((sorted(taken), nested, settings.allow_fallback, settings.exports)),
             "options": repr([item for item in vars(settings.options).items() if item[0] not in _WITHOUT_EFFECT]),
             **settings.backend.identity,

@@ -1,0 +1,44 @@
+"""What a release has written, every later one must open."""
+
+import json
+
+import numpy as np
+import pytest
+
+from compiled_models import embedded_archive, load
+from format_fixture import CONVENTION, MODEL, SOURCE, compile_source, describe_convention
+from helpers import assert_same, cpu_session, normal
+from ortkiln.backends.iree.compiler import runtime_version
+from ortkiln.planner.records import CODE_VERSION
+from ortkiln.targets import find_target
+
+
+def assert_answers(session, rng):
+    for rows, whole in [([2, 0, -1], True), ([1, 1], False)]:
+        feed = {"x": normal(rng, 3, 9), "rows": np.array(rows), "whole": np.array(whole)}
+        assert_same(session.run(None, feed), cpu_session(SOURCE).run(None, feed))
+    with pytest.raises(Exception, match="Gather node 'pick'"):
+        session.run(None, feed | {"rows": np.array([3])})
+
+
+@pytest.mark.parametrize("load_compiled", [1, 0])
+def test_the_first_release_s_model_opens_whole(rng, load_compiled):
+    assert_answers(load(MODEL, load_compiled=load_compiled), rng)
+
+
+def test_its_code_runs_as_it_is_for_as_long_as_its_version_is_current(rng, remove_compiler):
+    code = embedded_archive(MODEL.read_bytes()).content["code"]
+    if (code["version"], code["made_for"]["runtime"]) != (CODE_VERSION, runtime_version()):
+        pytest.skip("its code is of an earlier version")
+    if not find_target("x86-64").runs_here:
+        pytest.skip("its code is for x86-64")
+    remove_compiler()
+
+    assert_answers(load(MODEL), rng)
+
+
+def test_the_convention_does_not_change_without_its_version():
+    recorded, now = json.loads(CONVENTION.read_text()), describe_convention(compile_source())
+
+    advice = "stored code would be misread: raise CODE_VERSION, then run tests/format_fixture.py"
+    assert {name: now.get(name) for name in recorded} == recorded, advice
