@@ -23,9 +23,9 @@ def programs(monkeypatch):
             self.runs = []
             loaded.append(self)
 
-        def run(self, inputs, sizes, *rest):
-            self.runs.append((inputs[0].shape[:2], tuple(sizes)))
-            super().run(inputs, sizes, *rest)
+        def run_at(self, spans, sizes, *rest):
+            self.runs.append(tuple(sizes))
+            super().run_at(spans, sizes, *rest)
 
     monkeypatch.setattr(runtime, "LoadedProgram", Watched)
     return loaded
@@ -39,11 +39,7 @@ def test_the_first_match_wins_and_the_generic_program_serves_the_rest(rng, progr
         assert_same(session.run(None, feed), cpu_session(DENSE).run(None, feed))
 
     # The static program is told no size, and the stepped one counts in sixteens.
-    assert [program.runs for program in programs] == [
-        [((1, 64), ())],
-        [((2, 64), (2, 4)), ((1, 16), (1, 1))],
-        [((1, 17), (1, 17)), ((1, 80), (1, 80)), ((1, 0), (1, 0))],
-    ]
+    assert [program.runs for program in programs] == [[()], [(2, 4), (1, 1)], [(1, 17), (1, 80), (1, 0)]]
 
 
 @pytest.mark.parametrize("stored", [False, True])
