@@ -12,6 +12,10 @@ BUILD_SETTINGS = (
     "-Ccmake.define.CMAKE_C_COMPILER=gcc",
     "-Ccmake.define.CMAKE_C_FLAGS=-fsanitize=address -fno-omit-frame-pointer",
 )
+PYTEST_ARGUMENTS = (
+    "--capture=sys",  # or a report would be lost with the captured output
+    "--ignore=tests/provider/test_many_sessions.py",  # It measures memory, which the sanitizer holds back.
+)
 
 
 def main() -> None:
@@ -20,9 +24,9 @@ def main() -> None:
     libraries = [subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip() for name in PRELOADED]
     environment = SideEnvironment("asan")
     environment.install(build_settings=BUILD_SETTINGS)
-    # Python keeps memory until exit by design, and a report must not be lost with pytest's captured output.
+    # Python keeps memory until exit by design.
     variables = {"LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0:abort_on_error=1"}
-    sys.exit(not environment.test(["tests/provider"], ["--capture=sys", *sys.argv[1:]], **variables))
+    sys.exit(not environment.test(["tests/provider"], [*PYTEST_ARGUMENTS, *sys.argv[1:]], **variables))
 
 
 if __name__ == "__main__":
