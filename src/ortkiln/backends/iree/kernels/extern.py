@@ -50,5 +50,5 @@ def call_function(k: Kernel, call: ExternCall, buffers: int) -> Import:
         code.emit(f"func.call @{call.name}({', '.join(map(str, arguments))}) : {signature}")
 
     with keeping_subnormals(code, k.target.architecture):
-        code.loop(*k.share(total, _COST), 1, run)
+        code.loop(*k.share(total, _COST, has_spares=False), 1, run)
     return Import(f"func.func private @{call.name}{signature} attributes {{hal.import.static}}", call.code)

@@ -101,10 +101,11 @@ class Kernel:
             yield
         self.mask = outer
 
-    def share(self, count: Dim, cost: Dim, per_worker: Dim = 4) -> tuple[Value, Value]:
+    def share(self, count: Dim, cost: Dim, per_worker: Dim = 4, *, has_spares: bool = True) -> tuple[Value, Value]:
         """Divides `count` items of `cost` operations among workgroups, and returns this one's range.
 
-        With several workgroups for each worker, one that starts late or is slow delays the others less.
+        With several workgroups for each worker, one that starts late or is slow delays the others less. For
+        spare workgroups, see `waiting`; a kernel that may have them must call `end`.
         """
         wanted = dims.ceil_div(count * dims.maximum(cost, 1), _GRAIN)
         # A whole number for each worker, once there are enough for all.
@@ -116,7 +117,7 @@ class Kernel:
             for index in [code.effect(f"hal.interface.workgroup.{name}[0] : index") for name in ("id", "count")]
         )
         after = group + 1
-        if dims.bounds(wanted)[1] >= _GRAINS_TO_WAIT:
+        if has_spares and dims.bounds(wanted)[1] >= _GRAINS_TO_WAIT:
             count_busy(self.buffer(BUSY, I32), 1)
             groups = self.argument(self.groups)
             self._is_spare = group >= groups
