@@ -114,6 +114,17 @@ def test_reductions_and_scans_of_short_and_long_lines(rng):
     matches(model, *feeds)
 
 
+def test_branches_that_differ_only_in_an_offset_stay_apart(rng):
+    model = parse(
+        """g (float[3, 4, 5] x) => (float[3, 6, 7] y, bool[3, 6, 7] z) {
+            y = Pad<mode = "wrap">(x, pads)  b = Cast<to = 9>(x)  z = Pad<mode = "edge">(b, pads)
+        }""",
+        pads=[0, 1, 1, 0, 1, 1],
+    )
+
+    matches(model, {"x": rng.integers(0, 3, (3, 4, 5)).astype(np.float32)})
+
+
 def test_sorting_is_stable(rng):
     model = parse("g (float[M, N] x) => (float[M, 5] best, int64[M, 5] at) { best, at = TopK(x, k) }", k=[5])
 

@@ -42,9 +42,10 @@ class ThreadCode(Code):
             return self.pure(f"arith.index_castui {value} : {value.type} to index", opaque="index")
         return super().index(value)
 
-    def hidden(self, x: Value) -> Value:
-        bits = self.bitcast(x, f"i{x.dtype.itemsize}")
-        return self.bitcast(bits ^ self.cast(self._zero(), bits.dtype), x.dtype)
+    def hidden(self, x: Value, op: str = "xor") -> Value:
+        """`x`, by way of `op` with the zero."""
+        bits = self.bitcast(x, f"i{x.dtype.itemsize}") if x.dtype.kind == "f" else x
+        return self.bitcast(self.apply(op, bits, self.cast(self._zero(), bits.dtype)), x.dtype)
 
     def _unless_literal(self, x: Value) -> Value:
         return x if x.name in self._literals else self.hidden(x)
@@ -89,6 +90,25 @@ class ThreadCode(Code):
             return [counter + step, *(body(counter, *values) or ())]
 
         return self.repeat(lambda counter, *_: counter < stop, iteration, [self.spread(start, 0, I32), *carried])[1:]
+
+    def branch(
+        self,
+        condition: Value,
+        then: Callable[[], Sequence[Value] | None],
+        otherwise: Callable[[], Sequence[Value] | None] | None = None,
+    ) -> list[Value]:
+        """The arms end in different instructions.
+
+        IREE merges arms that differ only in their operands, and its SPIR-V then takes one arm's operands for both.
+        """
+        if otherwise is None:
+            return super().branch(condition, then)
+
+        def marked(results: Sequence[Value] | None, op: str) -> list[Value]:
+            assert results
+            return [self.hidden(results[0], op), *results[1:]]
+
+        return super().branch(condition, lambda: marked(then(), "or"), lambda: marked(otherwise(), "xor"))
 
     def barrier(self) -> None:
         """Waits for the whole workgroup, and for what it has written to shared memory."""
