@@ -21,12 +21,12 @@
     if (failure) return failure; \
   } while (0)
 
-// Sessions can outlive the interpreter, and calling a hook then would crash. A hook that Ctrl-C cuts short runs again,
-// so that, as with the CPU provider, the caller gets KeyboardInterrupt and no other error. A second Ctrl-C gives up.
-#define CALL_HOOK(status, name, ...)                                                                        \
-  do {                                                                                                      \
-    (status) = kiln_python_is_running() ? kiln_hooks.name(__VA_ARGS__) : kiln_fail("Python has exited");    \
-    if ((status) == (void*)KILN_INTERRUPTED) (status) = kiln_defer_interrupt(kiln_hooks.name(__VA_ARGS__)); \
+// Sessions can outlive the interpreter, and calling a hook then would crash. A hook that Ctrl-C cuts short fails, and
+// Python's side replaces the error that ONNX Runtime then raises.
+#define CALL_HOOK(status, name, ...)                                                                     \
+  do {                                                                                                   \
+    (status) = kiln_python_is_running() ? kiln_hooks.name(__VA_ARGS__) : kiln_fail("Python has exited"); \
+    if ((status) == (void*)KILN_INTERRUPTED) (status) = kiln_fail("ortkiln: interrupted");               \
   } while (0)
 
 #define RETURN_HOOK(name, ...)             \
@@ -36,17 +36,16 @@
     return status_;                        \
   } while (0)
 
-// For a callback that cannot report a failure.
-#define NOTIFY_HOOK(name, ...)                                           \
-  do {                                                                   \
-    void* status_ = NULL;                                                \
-    if (kiln_python_is_running()) CALL_HOOK(status_, name, __VA_ARGS__); \
-    if (status_) kiln_api->ReleaseStatus(status_);                       \
+// For a callback that cannot report a failure. If Ctrl-C cuts it short, it runs again.
+#define NOTIFY_HOOK(name, ...)                                                      \
+  do {                                                                              \
+    void* status_ = kiln_python_is_running() ? kiln_hooks.name(__VA_ARGS__) : NULL; \
+    if (status_ == (void*)KILN_INTERRUPTED) CALL_HOOK(status_, name, __VA_ARGS__);  \
+    if (status_) kiln_api->ReleaseStatus(status_);                                  \
   } while (0)
 
-// Both return an OrtStatus.
+// Returns an OrtStatus.
 void* kiln_fail(const char* message);
-void* kiln_defer_interrupt(void* result);
 
 // Slots of OrtEpFactory and OrtEp, from memory.c.
 void* kiln_create_shared_allocator(void* factory, void* memory_info, void* options, void** allocator);

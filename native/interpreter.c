@@ -25,7 +25,6 @@ typedef struct {
 // Found at run time, so that one build serves every Python version.
 #define PYTHON_FUNCTIONS(X)                                             \
   X(char*, PyBytes_AsString, (void*))                                   \
-  X(void, PyErr_SetInterrupt, (void))                                   \
   X(void, PyErr_WriteUnraisable, (void*))                               \
   X(void*, PyEval_SaveThread, (void))                                   \
   X(int, PyGILState_Ensure, (void))                                     \
@@ -50,8 +49,6 @@ static struct {
 } python;
 
 bool kiln_python_is_running(void) { return python.Py_IsInitialized(); }
-
-void kiln_interrupt_python(void) { python.PyErr_SetInterrupt(); }
 
 // Returns whether the library, or the process if that is NULL, has all the functions.
 static bool bind_python(void* library) {

@@ -11,6 +11,3 @@
 const char* kiln_import_provider(void** installed_entry);
 
 bool kiln_python_is_running(void);
-
-// Has Python raise KeyboardInterrupt when it next can.
-void kiln_interrupt_python(void);

@@ -40,12 +40,6 @@ void* kiln_fail(const char* message) {
   return kiln_api->CreateStatus(ORT_FAIL, message);
 }
 
-// An exception cannot cross ONNX Runtime, so have Python raise it again on the other side.
-void* kiln_defer_interrupt(void* result) {
-  kiln_interrupt_python();
-  return result == (void*)KILN_INTERRUPTED ? kiln_fail("interrupted") : result;
-}
-
 // Tensors
 
 void* kiln_describe(void* value, KilnTensor* tensor) {
@@ -161,9 +155,9 @@ static void* get_capability(void* self, void* graph, void* support) {
   if (provider->interrupted || !kiln_python_is_running()) return NULL;
   void* result = kiln_hooks.claim((uintptr_t)provider, graph, support, provider->layout_asked);
   if (result != (void*)KILN_INTERRUPTED) return result;
-  // Compiling is too slow to start again. Claim nothing more, so that the interrupt soon reaches the caller.
+  // ONNX Runtime ignores a failure here. Claim nothing more, so that the interrupt soon reaches the caller.
   provider->interrupted = provider->finished = true;
-  return kiln_defer_interrupt(NULL);
+  return NULL;
 }
 
 static void* compile(void* self, void** graphs, void** fused_nodes, size_t count, void** kernels, void** contexts) {

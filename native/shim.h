@@ -29,8 +29,8 @@ typedef struct {
   KilnTensor result;  // of the latest kiln_allocate_output
 } KilnCall;
 
-// The provider's Python side. `provider`, `kernel` and `allocator` are addresses, which Python uses as keys. Every
-// hook must be safe to call again after an interrupt.
+// The provider's Python side. `provider`, `kernel` and `allocator` are addresses, which Python uses as keys. A hook
+// that NOTIFY_HOOK calls must be safe to call again after an interrupt.
 typedef struct {
   void* (*list_factories)(const char* registration_name, void** factories, size_t* count);
   void* (*list_devices)(void* factory, const char* name, void** devices, size_t* count);

@@ -37,8 +37,8 @@ def test_the_key_covers_the_code_but_not_the_weights_or_threads(rng, tmp_path):
 
 SECOND_PROCESS = """
 import subprocess, sys, numpy as np, onnxruntime as ort, ortkiln
-subprocess.Popen = None
 ortkiln.register()
+subprocess.Popen = None
 options = ort.SessionOptions()
 options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
 options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -50,13 +50,6 @@ def test_a_report_gives_names_architectures_and_the_best_device_first():
     ]
 
 
-def test_a_broken_driver_does_not_hide_the_others(monkeypatch):
-    reports = {"--dump_devices=hip": entry("hip://GPU-c", "Radeon")}
-    monkeypatch.setattr(discovery, "_ask_drivers", reports.get)
-
-    assert [gpu.name for gpu in discovery.all_gpus.__wrapped__()] == ["Radeon"]
-
-
 def test_the_cpu_comes_first_and_every_driver_keeps_one_of_the_eight_places():
     ranked = rank_devices(gpus("vulkan", 8) + gpus("hip", 1) + gpus("cuda", 8), 8)
 
@@ -96,10 +89,8 @@ def test_the_short_form_takes_a_gpu_only_when_asked_and_never_a_rasteriser(tmp_p
         from dataclasses import replace
         from ortkiln.backends.iree import discovery, hardware
         found = discovery.list_gpus("vulkan")[0]
-        pretended = [found]
-        discovery.all_gpus = lambda: tuple(pretended)
         for software, options, on_gpu in [(1, {}, 0), (1, {"device_id": 0}, 0), (0, {}, 0), (0, {"device_id": 0}, 1)]:
-            pretended[0] = replace(found, is_software=bool(software))
+            discovery._gpus = (replace(found, is_software=bool(software)),)
             ortkiln.register()
             assert_works(session := ort.InferenceSession(open_session()._model_path, providers=[("IREE", options)]))
             assert (session.get_providers()[0], len(hardware._gpus)) == ("IREE", on_gpu)

@@ -77,19 +77,15 @@ def test_ctrl_c_stops_a_loop_and_the_session_works_until_exit(tmp_path):
         from ortkiln.backends.mlx.run import Run
 
         def interrupt_once(run, *arrays):
-            run.wait = wait.__get__(run)
+            Run.wait = wait
             time.sleep(0.2)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         wait, Run.wait = Run.wait, interrupt_once
         try:
-            try:
-                count(2**60)
-            finally:
-                time.sleep(0)  # Python raises the interrupt at its next chance.
+            count(2**60)
         except KeyboardInterrupt:
-            Run.wait = wait
             print(count(2))
         sys.kept = session
         atexit.register(lambda: print(count(3)))

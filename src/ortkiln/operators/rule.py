@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
+from ortkiln.forks import cached_property
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Declined, Tensor, require
 from ortkiln.graph.source import ElementType, SourceGraph, SourceNode

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeAlias
 
 from ortkiln.dim_specs import SizeRange
 from ortkiln.errors import InputError
+from ortkiln.forks import cached_property
 from ortkiln.graph import dims
 from ortkiln.graph.core import Check, Failure
 from ortkiln.graph.dims import Atom, Dim, Shape

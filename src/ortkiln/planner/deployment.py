@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Set
 from dataclasses import replace
-from functools import cached_property
 
 from ortkiln.artifacts.archive import Archive
 from ortkiln.backends.interface import Backend
 from ortkiln.backends.selection import open_backend
 from ortkiln.dim_specs import format_dim_specs
 from ortkiln.errors import ArtifactError, CompileError
+from ortkiln.forks import cached_property
 from ortkiln.graph.encoding import Decoder, Encoder, Json
 from ortkiln.graph.source import SourceGraph
 from ortkiln.options import Options, parse_options

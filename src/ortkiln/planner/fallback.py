@@ -10,6 +10,7 @@ import numpy as np
 import onnxruntime as ort
 
 from ortkiln.errors import InputError, ModelError
+from ortkiln.forks import ProcessBound
 from ortkiln.graph.source import Array, SourceGraph, TensorData
 
 if TYPE_CHECKING:
@@ -18,12 +19,13 @@ if TYPE_CHECKING:
 _LOG_FATAL_ONLY = 4
 
 
-class CpuRunner:
+class CpuRunner(ProcessBound):
     """Runs a graph as `Runner` does. Tensors travel by address, which also serves the types that NumPy lacks."""
 
     def __init__(self, graph: SourceGraph, threads: int = 0) -> None:
         from ortkiln.graph.export import exported_name, to_model
 
+        super().__init__()
         self._inputs = [exported_name(name) for name in graph.inputs]
         self._outputs = [exported_name(name) for name in graph.outputs]
         options = ort.SessionOptions()

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from ortkiln.backends.interface import Allocate, HostExecutable, RunFailure, SharedWeights
 from ortkiln.errors import CompileError
+from ortkiln.forks import ProcessLock
 from ortkiln.graph.source import SourceGraph, TensorData
 from ortkiln.planner.contract import Call, Contract, Shapes
 from ortkiln.planner.partition import Partition
@@ -69,7 +69,7 @@ class Runner:
         self._weights: SharedWeights = {}
         self._planned = [_Loaded(variant, self._weights) for variant in partition.variants]
         self._general: dict[_Signature, _Loaded | CpuRunner] = {}
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
 
     def run(self, inputs: Sequence[TensorData], allocate: Allocate) -> None:
         shapes = tuple([tensor.shape for tensor in inputs])
@@ -77,9 +77,10 @@ class Runner:
             if planned.try_run(inputs, shapes, allocate):
                 return
         signature = _signature(self._graph, shapes)
-        with self._lock:
-            if signature not in self._general:
-                self._general[signature] = self._make_general(signature)
+        if signature not in self._general:  # Only those runs wait that need a compilation.
+            with self._lock:
+                if signature not in self._general:
+                    self._general[signature] = self._make_general(signature)
         general = self._general[signature]
         if not isinstance(general, _Loaded):
             general.run(inputs, allocate)

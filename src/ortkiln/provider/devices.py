@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from functools import cache
 from importlib import import_module
 
@@ -16,7 +15,6 @@ from ortkiln.provider.registration import MLX_NAME
 # Programs written for onnxruntime-ep-iree make "gpu" tensors on CPU devices too. A device that has an allocator gets
 # its inputs and outputs copied at each run, so those allocators belong to devices of another factory.
 _MEMORY_NAME = "ortkiln.memory"
-_NO_DRIVER_SECONDS = 0.01  # in which the search for GPUs ends if no driver is installed
 
 _offered: dict[int, Offered] = {}  # by the address of an OrtHardwareDevice
 _homes: dict[int, Home] = {}  # by the address of an OrtMemoryInfo
@@ -57,14 +55,7 @@ def home_of(memory_info: Pointer) -> Home:
 
 
 def _find_gpus() -> tuple[GpuInfo, ...]:
-    """Drivers are slow to load, so this imports meanwhile what the first session would."""
-    search = threading.Thread(target=all_gpus)
-    search.start()
-    search.join(_NO_DRIVER_SECONDS)
-    if search.is_alive():
-        import_module("ortkiln.provider.provider")
-    search.join()
-    return all_gpus()
+    return all_gpus(meanwhile=lambda: import_module("ortkiln.provider.provider"))  # as the first session would
 
 
 def _create_device(factory: Pointer, hardware: Pointer, metadata: dict[str, str], memory_info: Pointer) -> Pointer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
 from collections.abc import Callable
 from types import TracebackType
@@ -11,6 +12,7 @@ from weakref import WeakValueDictionary
 from ortkiln.errors import Error
 from ortkiln.provider import devices, memory
 from ortkiln.provider.api import Pointer, address_of, api, decode, encode, ffi, shim
+from ortkiln.provider.interrupts import raise_in
 
 if TYPE_CHECKING:
     from ortkiln.provider.kernel import Kernel
@@ -94,7 +96,9 @@ def allocate(allocator: int, size: int, address: Pointer) -> None:
 
 
 def _to_status(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> Pointer:
-    if isinstance(error, KeyboardInterrupt):
+    if not isinstance(error, Exception):  # Ctrl-C, or a signal handler that exits
+        if caller := sys._getframe().f_back:
+            raise_in(caller, error)
         return None  # The callback then returns its preset result.
     if isinstance(error, Error):
         message = f"ortkiln: {error}"

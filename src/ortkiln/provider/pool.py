@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import threading
+import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ortkiln.errors import InputError
+from ortkiln.forks import ProcessLock
 
 if TYPE_CHECKING:
     from ortkiln.backends.iree.hardware import DeviceArray, Gpu
@@ -59,15 +61,15 @@ class Lease:
     def __init__(self, home: tuple[str, int], size: int) -> None:
         self._array: DeviceArray | None = None
         self._home, self.size = home, size
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
 
     def array(self) -> DeviceArray:
         with self._lock:
             self._array = self._array or self._pool.take(open_home(self._home), self.size)
             return self._array
 
-    def __del__(self) -> None:
-        if self._array:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._array and not is_finalizing():  # Modules are being emptied by then.
             self._pool.keep(self._array)
 
 

@@ -1,15 +1,14 @@
 """Makes the provider known to ONNX Runtime."""
 
-import threading
 from importlib.util import find_spec
 
 from ortkiln.errors import BackendUnavailable
+from ortkiln.forks import registering
 
 _EP_NAME = "IREE"
 MLX_NAME = "MLXExecutionProvider"
 INSTALL_MLX = "pip install 'ortkiln[mlx]'"
 _NAMES = {"iree": _EP_NAME, "mlx": MLX_NAME, MLX_NAME.lower(): MLX_NAME}
-_lock = threading.Lock()
 
 
 def get_ep_name() -> str:
@@ -49,6 +48,6 @@ def register(provider: str = "iree") -> None:
         raise BackendUnavailable(f"unknown provider {provider!r}; choose 'iree' or 'mlx'")
     if name == MLX_NAME and not has_mlx():
         raise BackendUnavailable(f"MLX is not installed; get it with: {INSTALL_MLX}")
-    with _lock:
+    with registering:
         if not any(device.ep_name == name for device in ort.get_ep_devices()):
             ort.register_execution_provider_library(name, get_library_path())

@@ -6,11 +6,11 @@ import os
 import posixpath
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from ortkiln.errors import ModelError, OptionError
+from ortkiln.forks import cached_property
 
 if TYPE_CHECKING:
     import onnx

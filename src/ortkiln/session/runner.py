@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import onnxruntime as ort
 
 from ortkiln.errors import InputError
+from ortkiln.forks import ProcessBound, cached_property
 from ortkiln.planner.report import Plan
 from ortkiln.session.backends.capture import device_work
 from ortkiln.session.values import Values, from_ort_value, is_extension_array, is_extension_type, to_ort_value
@@ -28,13 +29,14 @@ class FallbackEvent:
 
 
 @dataclass(frozen=True)
-class Runner:
+class Runner(ProcessBound):
     """A session whose failures are `InputError`s, and which handles every element type."""
 
     session: ort.InferenceSession
     plan: Plan = field(default_factory=Plan)
     backend: str = "cpu"
     fallback_events: tuple[FallbackEvent, ...] = ()
+    process: int = field(default_factory=os.getpid)
 
     def run(self, feeds: Values, names: Sequence[str] | None = None) -> Values:
         """The named outputs, or all."""

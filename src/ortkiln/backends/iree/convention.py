@@ -2,5 +2,6 @@
 
 CHECK_FAILED = "check failed:"  # an assertion's message, before the failure's position
 STACK_BYTES = 2**18  # the most that a kernel may put on the stack
-# The status is int32 numbers that start as 0: a failure's position plus 1, and a count of the busy workers.
-STATUS_BUSY, STATUS_LENGTH = 1, 2
+# The status is int32 numbers that start as 0: a failure's position plus 1, a count of the busy workers, and whether
+# long loops should call the debug sink, in which the caller handles signals.
+STATUS_BUSY, STATUS_SIGNALS, STATUS_LENGTH = 1, 2, 3

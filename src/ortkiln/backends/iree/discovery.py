@@ -8,19 +8,24 @@ from __future__ import annotations
 
 import re
 import subprocess
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from ortkiln.backends.iree.children import start_child
 from ortkiln.errors import BackendUnavailable
+from ortkiln.forks import ProcessLock
 
 # The best comes first: one card can appear under its vendor's driver and under Vulkan.
 GPU_DRIVERS = ("cuda", "hip", "metal", "vulkan")
 _VULKAN_TYPES = {"integrated-gpu": 1, "virtual-gpu": 2, "other": 3, "cpu": 4}  # those behind a discrete GPU
-_TIMEOUT = 30  # seconds; waking several idle GPUs can take ten
+_TIMEOUT, _SECOND_TIMEOUT = 30, 10  # seconds; waking several idle GPUs can take ten
+_NO_DRIVER_SECONDS = 0.01  # in which the search ends if no driver is installed
+
+_gpus: tuple[GpuInfo, ...] | None = None
+_searching = ProcessLock()
 
 
 @dataclass(frozen=True)
@@ -47,11 +52,22 @@ def find_gpu(driver: str, index: int) -> GpuInfo:
     return gpus[index]
 
 
-@cache
-def all_gpus() -> tuple[GpuInfo, ...]:
-    report = _ask_drivers("--dump_devices")
+def all_gpus(meanwhile: Callable[[], object] | None = None) -> tuple[GpuInfo, ...]:
+    """The first call asks the drivers. If any is installed, that is slow, and it calls `meanwhile`."""
+    global _gpus
+    with _searching:
+        if _gpus is None:
+            _gpus = _search(meanwhile)
+        return _gpus
+
+
+def _search(meanwhile: Callable[[], object] | None = None) -> tuple[GpuInfo, ...]:
+    report = _ask_drivers("--dump_devices", _TIMEOUT, meanwhile)
     if report is None:  # One broken driver must not hide the others.
-        report = "\n".join(_ask_drivers(f"--dump_devices={driver}") or "" for driver in GPU_DRIVERS)
+        reports = {driver: _ask_drivers(f"--dump_devices={driver}", _SECOND_TIMEOUT) for driver in GPU_DRIVERS}
+        for driver in (driver for driver in GPU_DRIVERS if reports[driver] is None):
+            warnings.warn(f"the {driver} driver crashed or did not answer, so ortkiln lists no GPU of it", stacklevel=1)
+        report = "\n".join(filter(None, reports.values()))
     return tuple(gpu for driver in GPU_DRIVERS for gpu in parse_report(report, driver))
 
 
@@ -75,13 +91,26 @@ def _architecture(details: Mapping[str, str]) -> str | None:
     return None
 
 
-def _ask_drivers(flag: str) -> str | None:
-    """None if the tool failed."""
+def _ask_drivers(flag: str, timeout: float, meanwhile: Callable[[], object] | None = None) -> str | None:
+    """None if the tool crashed or hung. A frozen program may lack it, and then has no GPUs."""
+    try:
+        with start_child([*_tool(), flag]) as child:
+            if meanwhile:
+                try:
+                    child.wait(_NO_DRIVER_SECONDS)
+                except subprocess.TimeoutExpired:
+                    meanwhile()
+            report = child.communicate(timeout=timeout)[0].decode(errors="replace")
+    except subprocess.TimeoutExpired:
+        return None
+    except OSError:
+        return ""
+    # For a single driver, the status 1 says only that it is not installed.
+    return report if child.returncode == 0 or (child.returncode == 1 and "=" in flag) else None
+
+
+def _tool() -> list[str]:
     package = find_spec("iree._runtime_libs")
-    if package and package.origin:
-        command = [str(Path(package.origin).with_name("iree-run-module")), flag]
-        with suppress(OSError, subprocess.SubprocessError):
-            return subprocess.run(
-                command, input="", capture_output=True, errors="replace", timeout=_TIMEOUT, check=True
-            ).stdout
-    return None
+    if not package or not package.origin:
+        raise FileNotFoundError
+    return [str(Path(package.origin).with_name("iree-run-module"))]

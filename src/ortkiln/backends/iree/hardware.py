@@ -17,6 +17,7 @@ from ortkiln.backends.iree.discovery import find_gpu
 from ortkiln.backends.iree.discovery import list_gpus as list_gpus
 from ortkiln.backends.iree.extension import iree
 from ortkiln.errors import BackendUnavailable, InputError
+from ortkiln.forks import ProcessBound, ProcessLock
 from ortkiln.graph.source import Array
 
 _ON_DEVICE = int(iree.MemoryType.DEVICE_LOCAL), int(iree.BufferUsage.DEFAULT)
@@ -28,7 +29,7 @@ _STAGING_BYTES = 2**24  # Larger tensors travel in pieces.
 _WORD = 16  # Shaders read narrow types by the word, and no driver makes an empty buffer.
 
 _gpus: dict[GpuInfo, Gpu] = {}
-_opening = threading.Lock()
+_opening = ProcessLock()
 iree.disable_leak_checker()  # or tensors that are alive at exit print a long report
 
 
@@ -55,24 +56,24 @@ class DeviceArray:
         return array
 
 
-class Gpu:
+class Gpu(ProcessBound):
     """An open device. Its transfers have ended when they return, and are safe from several threads.
 
     Offsets are in bytes. Each transfer ignores shapes and types.
     """
 
     def __init__(self, info: GpuInfo) -> None:
+        super().__init__()
         self.info = info
         self.uploads = self.downloads = 0  # of tensors that are not empty
         self.instance = iree.VmInstance()
         self.device = iree.create_hal_driver(info.driver).create_device_by_uri(f"{info.driver}://{info.path}")
-        self._process = os.getpid()
         # Drivers import only some host memory, Vulkan's only whole pages, and pinning some for each transfer is slow.
         self._staging = self.device.allocator.allocate_buffer(*_ON_HOST, _STAGING_BYTES)
         self._staging_lock = threading.Lock()
 
     def allocate(self, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
-        self._check_process()
+        self.check_process()
         size = math.prod(shape) * np.dtype(dtype).itemsize
         try:
             buffer = self.device.allocator.allocate_buffer(*_ON_DEVICE, max(size + -size % _WORD, _WORD))
@@ -84,7 +85,7 @@ class Gpu:
         """Copies all of `array` to `into`, or to a new tensor."""
         into = into or self.allocate(array.shape, array.dtype)
         data = _bytes_of(np.ascontiguousarray(array))
-        self._check_process()
+        self.check_process()
         with self._staging_lock:
             self.uploads += bool(data.size)
             for start in range(0, data.size, _STAGING_BYTES):
@@ -96,7 +97,7 @@ class Gpu:
     def download(self, source: DeviceArray, into: Array, offset: int = 0) -> None:
         """Fills `into`, which must be contiguous."""
         data = _bytes_of(into)
-        self._check_process()
+        self.check_process()
         with self._staging_lock:
             self.downloads += bool(data.size)
             for start in range(0, data.size, _STAGING_BYTES):
@@ -108,7 +109,7 @@ class Gpu:
         self, source: DeviceArray, into: DeviceArray, start: int = 0, offset: int = 0, size: int | None = None
     ) -> None:
         """Copies all of `source`, or `size` bytes of it from `start` on, to `offset` in `into`."""
-        self._check_process()
+        self.check_process()
         size = source.nbytes if size is None else size
         if size and (source.buffer is not into.buffer or start != offset):
             self._transfer(source.buffer, start, into.buffer, offset, size)
@@ -122,8 +123,8 @@ class Gpu:
         self.device.queue_execute(commands, [], [(done, 1)])  # It takes one, although its docstring says a list.
         done.wait(1)
 
-    def _check_process(self) -> None:
-        if os.getpid() != self._process:  # The driver's threads are gone, and waiting for them would never end.
+    def check_process(self) -> None:
+        if os.getpid() != self.process:  # The driver's threads are gone, and waiting for them would never end.
             raise BackendUnavailable(f"{self.info.name} was opened before this process was forked; spawn it instead")
 
 

@@ -31,7 +31,7 @@ from ortkiln.targets import Target
 _AXES = 8
 _RECORD = 4 + _AXES
 _CAPACITY = 2**19  # records in one run; the pages of the unused ones are never touched
-_COUNT = 1  # the position of the number of records, in the first record's place
+_COUNT = 2  # the position of the number of records, in the first record's place
 _IDLE_READINGS = 8  # back to back, so that even a program of one kernel shows what a reading costs
 
 

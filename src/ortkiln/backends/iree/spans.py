@@ -28,6 +28,10 @@ def unpack_spans(packed: bytes) -> list[Span]:
     return list(zip(numbers[::2], numbers[1::2], strict=True))
 
 
+def count_bytes(packed: bytes) -> int:
+    return sum(memoryview(packed).cast("Q")[1::2])
+
+
 def memory_at(address: int, size: int) -> memoryview:
     """It is writable, because IREE imports no other memory."""
     return _MEMORY[address - 1 : address - 1 + size] if size else _NOTHING

@@ -1,11 +1,10 @@
-"""Finds `iree-compile` and its library, and runs it as a child that never outlives its use."""
+"""Finds `iree-compile` and its library, and runs it."""
 
 from __future__ import annotations
 
 import importlib.util
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
+from ortkiln.backends.iree.children import start_child
 from ortkiln.errors import CompileError, OptionError
 from ortkiln.options import COMPILER_LIBRARY, Options
 
@@ -59,14 +59,14 @@ def run_tool(arguments: Sequence[str], source: bytes, options: Options) -> bytes
     timeout = options.compile_timeout
     try:
         # The compiler's own temporary files go in a folder of ours, so that a killed compiler leaves none behind.
-        with tempfile.TemporaryDirectory(prefix="ortkiln-") as folder:
+        with _temporary_folder() as folder:
             environment = os.environ | {"TMPDIR": folder, "TMP": folder}
             if options.compiler_lib_path:  # these would be searched before the tool's own folder
                 for name in ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"):
                     environment[name] = os.pathsep.join(filter(None, [folder, environment.get(name)]))
             # Not a pipe: in a C host, writing to a compiler that has ended would kill the process with SIGPIPE.
             (source_file := Path(folder, "source")).write_bytes(source)
-            with _child([*command(options, Path(folder)), *arguments], source_file, environment) as child:
+            with start_child([*command(options, Path(folder)), *arguments], source_file, environment) as child:
                 output, diagnostics = child.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         raise CompileError(f"the compiler did not finish within compile_timeout ({timeout:g} s)") from None
@@ -95,40 +95,13 @@ def command(options: Options, folder: Path) -> list[str]:
 
 
 @contextmanager
-def _child(arguments: Sequence[str], source: Path, environment: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
-    pipe, (watched, held) = subprocess.PIPE, os.pipe()
-    with (
-        os.fdopen(watched, "rb"),
-        os.fdopen(held, "wb"),
-        source.open("rb") as stdin,
-        subprocess.Popen(
-            arguments,
-            stdin=stdin,
-            stdout=pipe,
-            stderr=pipe,
-            env=environment,
-            pass_fds=[watched] if sys.platform == "linux" else [],
-        ) as child,
-    ):
-        try:
-            if sys.platform == "linux":
-                _kill_at_hangup(watched, child.pid)
-            yield child
-        finally:
-            child.kill()
-            child.wait()
-
-
-def _kill_at_hangup(pipe: int, process: int) -> None:
-    """Has Linux kill a process when the other end of its pipe closes, as it does even if ours is killed.
-
-    PR_SET_PDEATHSIG would need Python code between fork and exec, which can deadlock beside threads.
-    """
-    import fcntl
-
-    fcntl.fcntl(pipe, fcntl.F_SETOWN, process)
-    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+def _temporary_folder() -> Iterator[str]:
+    """A process that is forked meanwhile would remove a `TemporaryDirectory` when it exits."""
+    folder = tempfile.mkdtemp(prefix="ortkiln-")
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _describe_failure(status: int, diagnostics: str) -> str:

@@ -4,35 +4,41 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
-from typing import Any
+from weakref import WeakValueDictionary
 
-from ortkiln.backends.iree.convention import STACK_BYTES
+from ortkiln.backends.iree.callers import ROOMY_STACK_BYTES, with_room
 from ortkiln.backends.iree.extension import iree
+from ortkiln.forks import ProcessLock
 
 # A worker that spins for longer after a run holds the core that the caller needs.
 _SPIN_MICROSECONDS = 20
 
-_flags_lock = threading.Lock()
 
+class Pool:
+    """A CPU device, whose workers end with it. Without workers, the caller runs the kernels itself."""
 
-@cache
-def open_device(threads: int, process: int) -> tuple[Any, Any]:
-    """Sessions with the same number of threads share their workers. A forked process needs its own.
-
-    With one thread, the caller runs the kernels itself.
-    """
-    with _flags_lock:
+    def __init__(self, workers: int) -> None:
         iree.parse_flags(
-            f"--task_topology_group_count={threads}",
+            f"--task_topology_group_count={max(workers, 1)}",
             f"--task_worker_spin_us={_SPIN_MICROSECONDS}",
-            f"--task_worker_stack_size={2 * STACK_BYTES}",
+            f"--task_worker_stack_size={ROOMY_STACK_BYTES}",
         )
-        device = iree.create_hal_driver("local-task" if threads > 1 else "local-sync").create_default_device()
-        return iree.VmInstance(), device
+        self.device = iree.create_hal_driver("local-task" if workers else "local-sync").create_default_device()
+        self.instance = iree.VmInstance()
+
+
+_pools: WeakValueDictionary[tuple[int, int], Pool] = WeakValueDictionary()
+_opening = ProcessLock()  # IREE's flags are global.
+
+
+def open_pool(workers: int) -> Pool:
+    """Sessions with the same number of workers share them. A forked process needs its own."""
+    key = workers, os.getpid()
+    with _opening:
+        pool = _pools[key] = _pools.get(key) or with_room(lambda: Pool(workers))
+    return pool
 
 
 @contextmanager
@@ -42,14 +48,14 @@ def waking_gently() -> Iterator[None]:
     A caller that IREE has woken spins until the worker that woke it has returned. If Linux gives the caller that
     worker's core, as it often does when all cores work, that lasts a whole time slice of over a millisecond.
     """
-    changed = False
-    if sys.platform == "linux":
-        with suppress(OSError):  # a sandbox may forbid it
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-                changed = True
+    is_ordinary = False
     try:
+        if sys.platform == "linux":
+            with suppress(OSError):  # a sandbox may forbid it
+                if is_ordinary := os.sched_getscheduler(0) == os.SCHED_OTHER:
+                    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         yield
     finally:
-        if changed:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        if is_ordinary:
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

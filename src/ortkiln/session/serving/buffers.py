@@ -6,7 +6,6 @@ import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -83,7 +82,10 @@ def bind(runner: Runner, buffers: Buffers) -> Callable[[], object]:
     binding = runner.session.io_binding()
     _bind_on_host(binding.bind_input, buffers.inputs, buffers.types)
     _bind_on_host(binding.bind_output, buffers.outputs, buffers.types)
-    run = partial(runner.session.run_with_iobinding, binding)
+
+    def run() -> None:
+        runner.session.run_with_iobinding(binding)
+
     if runner.backend in (CPU, "iree-cpu"):
         return run
 

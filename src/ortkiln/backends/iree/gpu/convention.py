@@ -10,5 +10,5 @@ FEWEST_ITERATIONS = 65000
 TOO_LARGE = "tensor too large"
 TOO_LONG = "loop too long"
 
-# The status is memory that both sides reach. It holds a failure's number, then the sizes that the host is reading.
-SIZES_OFFSET = 8
+# The status is memory that both sides reach. It starts as the CPU's, then holds the sizes that the host is reading.
+SIZES_OFFSET = 16

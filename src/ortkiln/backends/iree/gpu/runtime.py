@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from ortkiln.backends.interface import Allocate, Code, RunFailure, SharedWeights
-from ortkiln.backends.iree.convention import CHECK_FAILED
+from ortkiln.backends.iree.callers import SignalSink, caller
+from ortkiln.backends.iree.convention import CHECK_FAILED, STATUS_LENGTH, STATUS_SIGNALS
 from ortkiln.backends.iree.extension import iree
 from ortkiln.backends.iree.gpu.convention import FEWEST_ITERATIONS, MOST_ELEMENTS, TOO_LARGE, TOO_LONG
 from ortkiln.backends.iree.hardware import DeviceArray, Gpu
 from ortkiln.backends.timeline import Invocation, Timeline
 from ortkiln.errors import InputError
+from ortkiln.forks import ProcessBound, ProcessLock
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.source import Array
 from ortkiln.graph.structure import constant_keys
@@ -30,13 +31,16 @@ _LIMITS = {
 }
 
 
-class LoadedProgram:
+class LoadedProgram(ProcessBound):
     """Runs take turns. They would anyway on the device's queue, and so one set of intermediates serves them all."""
 
     def __init__(self, code: Code, shared: SharedWeights, gpu: Gpu, timeline: Timeline | None) -> None:
+        super().__init__()
+        gpu.check_process()
         self._gpu, self._timeline = gpu, timeline
         module = iree.VmModule.copy_buffer(gpu.instance, code.module)
-        self._machine = iree.VmContext(gpu.instance, [iree.create_hal_module(gpu.instance, gpu.device), module])
+        self._signals = SignalSink()
+        self._machine = iree.VmContext(gpu.instance, [self._signals.hal_module(gpu.instance, gpu.device), module])
         self._main = module.lookup_function("main")
         self._weights, self._slots = iree.VmVariantList(len(code.weights)), iree.VmVariantList(0)
         for key, weight in zip(constant_keys(code.weights), code.weights, strict=True):
@@ -45,11 +49,11 @@ class LoadedProgram:
             self._weights.push_ref(shared[key].buffer)
         size = code.layout["status_bytes"]
         self._status_buffer = gpu.device.allocator.allocate_buffer(_STATUS_MEMORY, _STATUS_USAGE, size)
-        self._status = self._status_buffer.map().asarray([1], np.dtype(np.int32))
+        self._status = self._status_buffer.map().asarray([STATUS_LENGTH], np.dtype(np.int32))
         self._returned, self._reusable = code.layout["returned"], dict(code.layout["reusable"])
         self._most_iterations = FEWEST_ITERATIONS if gpu.info.is_software else 2**62
         self._stand_ins: dict[int, DeviceArray] = {}  # for the arguments that are not on the device, by position
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
 
     def run(
         self,
@@ -59,6 +63,7 @@ class LoadedProgram:
         allocate: Allocate,
     ) -> None:
         gpu = self._gpu
+        gpu.check_process()
         with self._lock:
             start = time.perf_counter()
             targets = [
@@ -109,11 +114,12 @@ class LoadedProgram:
             arguments.push_ref(buffer)
         for size in (*sizes, self._most_iterations):
             arguments.push_int(size)
-        self._status[0] = 0
+        self._status[0], self._status[STATUS_SIGNALS] = 0, caller.handles_signals
         stopped = None
         try:
             self._machine.invoke(self._main, arguments, results)
         except Exception as error:
+            self._signals.raise_caught()
             stopped = error
         if self._status[0]:  # a bad value that an earlier kernel found comes first
             raise RunFailure(int(self._status[0]) - 1)

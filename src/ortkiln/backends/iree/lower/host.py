@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from ortkiln.backends.interface import Program
-from ortkiln.backends.iree.convention import CHECK_FAILED
+from ortkiln.backends.iree.convention import CHECK_FAILED, STATUS_SIGNALS
 from ortkiln.backends.iree.kernels.kernel import BUSY, MOST_ARGUMENTS, RESULT, STATUS
 from ortkiln.backends.iree.lower.commands import BUFFER, LIST, Commands, Place
 from ortkiln.backends.iree.lower.library import Library
@@ -20,7 +20,7 @@ from ortkiln.backends.iree.mlir import Code, Value
 from ortkiln.backends.iree.profiling import Stopwatch
 from ortkiln.backends.iree.sizes import THREADS, Sizes
 from ortkiln.graph import dims
-from ortkiln.graph.core import BOOL, EFFECTS, I64, Block, Branch, Loop, Tensor
+from ortkiln.graph.core import BOOL, EFFECTS, I32, I64, Block, Branch, Loop, Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.indexing import underlying
 
@@ -246,6 +246,7 @@ class Host:
 
             def flush() -> list[Value]:
                 commands.flush()
+                self._let_signals_in()
                 return [commands.current]
 
             due = code.equal((index + 1) & (_ITERATIONS_PER_SUBMISSION - 1), 0)
@@ -260,6 +261,11 @@ class Host:
         )
         code.known.update({size.outer: value for size, value in zip(flow.varying, sizes, strict=True)})
         return self._in_slots(slots)
+
+    def _let_signals_in(self) -> None:
+        code, place = self._code, self._code.index(STATUS_SIGNALS * I32.itemsize)
+        wanted = code.effect(f"hal.buffer.load<{self._status.buffer} : {BUFFER}>[{place}] : i32", I32)
+        code.branch(wanted > 0, lambda: code.emit('"hal.buffer_view.trace"() {key = "signals"} : () -> ()'))
 
     def _carry(self, parameters: Sequence[Tensor], results: Sequence[Tensor], slots: Sequence[int]) -> list[int]:
         """Makes an iteration's results the next one's parameters. Returns the spare slots that this took."""

@@ -1,0 +1,54 @@
+"""Runs IREE's tools as child processes that never outlive their use."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from ortkiln.forks import spawning
+
+_SECONDS_TO_DIE = 2  # A process that is stuck in a driver may never.
+
+
+@contextmanager
+def start_child(
+    arguments: Sequence[str], source: Path = Path(os.devnull), environment: Mapping[str, str] | None = None
+) -> Iterator[subprocess.Popen[bytes]]:
+    """It reads the file `source`, writes to two pipes, and is killed at the end of the block."""
+    pipe, (watched, held) = subprocess.PIPE, os.pipe()
+    with os.fdopen(watched, "rb"), os.fdopen(held, "wb"), source.open("rb") as stdin, ExitStack() as stack:
+        with spawning:
+            inherited = [watched] if sys.platform == "linux" else []
+            child = subprocess.Popen(
+                arguments, stdin=stdin, stdout=pipe, stderr=pipe, env=environment, pass_fds=inherited
+            )
+            stack.callback(_end, child)
+        if sys.platform == "linux":
+            _kill_at_hangup(watched, child.pid)
+        yield child
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    child.kill()
+    for stream in filter(None, (child.stdout, child.stderr)):
+        stream.close()
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(_SECONDS_TO_DIE)
+
+
+def _kill_at_hangup(pipe: int, process: int) -> None:
+    """Has Linux kill a process when the other end of its pipe closes, as it does even if ours is killed.
+
+    PR_SET_PDEATHSIG would need Python code between fork and exec, which can deadlock beside threads.
+    """
+    import fcntl
+
+    with suppress(ProcessLookupError):  # It has ended, in a host that ignores SIGCHLD.
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, process)
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
