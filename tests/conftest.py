@@ -21,6 +21,7 @@ hypothesis.settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--interpret", action="store_true", help="run core graphs in NumPy instead of compiling them")
+    parser.addoption("--full-load", action="store_true", help="run tests/server at full size")
 
 
 @pytest.fixture(scope="session", autouse=True)
