@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 
 from compiled_models import embedded_archive, load
@@ -11,6 +12,14 @@ from helpers import assert_same, cpu_session, normal
 from ortkiln.backends.iree.compiler import runtime_version
 from ortkiln.planner.records import CODE_VERSION
 from ortkiln.targets import find_target
+from provider.support import needs_ort
+
+
+def read_fixture():
+    """ONNX Runtime stamps what it writes with its own newest IR version, which older releases refuse."""
+    model = onnx.load(MODEL)
+    model.ir_version = SOURCE.ir_version
+    return model
 
 
 def assert_answers(session, rng):
@@ -23,7 +32,7 @@ def assert_answers(session, rng):
 
 @pytest.mark.parametrize("load_compiled", [1, 0])
 def test_the_first_release_s_model_opens_whole(rng, load_compiled):
-    assert_answers(load(MODEL, load_compiled=load_compiled), rng)
+    assert_answers(load(read_fixture(), load_compiled=load_compiled), rng)
 
 
 def test_its_code_runs_as_it_is_for_as_long_as_its_version_is_current(rng, remove_compiler):
@@ -34,9 +43,10 @@ def test_its_code_runs_as_it_is_for_as_long_as_its_version_is_current(rng, remov
         pytest.skip("its code is for x86-64")
     remove_compiler()
 
-    assert_answers(load(MODEL), rng)
+    assert_answers(load(read_fixture()), rng)
 
 
+@needs_ort(27, "a node whose body reads outer values is declined")
 def test_the_convention_does_not_change_without_its_version():
     recorded, now = json.loads(CONVENTION.read_text()), describe_convention(compile_source())
 
