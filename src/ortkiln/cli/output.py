@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -15,6 +16,8 @@ from rich.text import Text
 from ortkiln.planner.report import Plan
 from ortkiln.session.engines import Progress
 from ortkiln.session.runner import FallbackEvent
+
+_UNLIMITED_WIDTH = 2**20
 
 
 def plain(text: str) -> str:
@@ -34,7 +37,8 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     table = Table(*(Column(header, overflow="fold") for header in headers), box=box.SIMPLE_HEAD, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(plain(str(cell))) for cell in row))
-    Console().print(table)
+    # A file or a pipe has no width to keep to, and whoever searches it needs each row on one line.
+    Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
 
 
 def print_json(document: object) -> None:

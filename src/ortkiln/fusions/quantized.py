@@ -12,6 +12,7 @@ from ortkiln.graph.rewriting import Uses
 from ortkiln.operators.quantized.integer import integer_contract
 
 _LONGEST = 2**31 // (255 * 255)  # sums of more products could overflow
+_MOST_VIEWS = 32  # between a dequantization and its product
 
 
 class _Quantized(NamedTuple):
@@ -37,10 +38,10 @@ def fuse_quantized(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
     return g.cast(sums, F32) * (g.reshape(a.scale, ()) * scale)
 
 
-def _parts(g: Graph, x: Tensor) -> _Quantized | None:
+def _parts(g: Graph, x: Tensor, views: int = _MOST_VIEWS) -> _Quantized | None:
     """`x` as `(steps - zero) * scale`. The parameters are single values, or have the shape of `x`."""
     if x.op in VIEWS or (x.op == "pad" and scalar_value(x.args[1]) == 0):
-        inner = _parts(g, x.args[0])
+        inner = _parts(g, x.args[0], views - 1) if views else None
         if inner is None or (x.op == "pad" and (inner.zero.size, inner.scale.size) != (1, 1)):
             return None
         fill = [g.reshape(inner.zero, ())] if x.op == "pad" else []

@@ -297,10 +297,14 @@ class Graph(Recorder):
 
     def beneath_views(self, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
         """An elementwise function of `x`, applied before the views that `x` is, which may repeat elements."""
-        if x.op not in VIEWS:
-            return function(x)
-        source = self.beneath_views(x.args[0], function)
-        return self.node(x.op, [source], x.shape, source.dtype, **x.attrs)
+        views = []
+        while x.op in VIEWS:
+            views.append(x)
+            x = x.args[0]
+        result = function(x)
+        for view in reversed(views):
+            result = self.node(view.op, [result], view.shape, result.dtype, **view.attrs)
+        return result
 
     def _check_sizes(self, sizes: Sequence[Dim]) -> None:
         for size in sizes:

@@ -28,8 +28,11 @@ def to_model(graph: SourceGraph) -> onnx.ModelProto:
 
 
 def exported_name(name: str) -> str:
-    """The name that a value or node has in the model: bytes that are not UTF-8 are escaped, as protobuf demands."""
-    return _raw(name).decode("utf-8", "backslashreplace")
+    """The name that a value or node has in the model: bytes that are not UTF-8 are escaped, as protobuf demands.
+
+    So is what only looks like an escape, or two names could become one.
+    """
+    return _raw(name).replace(rb"\x", rb"\x5cx").decode("utf-8", "backslashreplace")
 
 
 def _raw(text: str) -> bytes:

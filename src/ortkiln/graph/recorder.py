@@ -31,6 +31,7 @@ class Recorder:
         self._seen: dict[Hashable, Tensor | None] = {}  # what the enclosing blocks have made or checked, in order
         self._constants: dict[Hashable, Tensor] = {}
         self._symbol_count = 0
+        self._early: set[Atom] = set()  # the input symbols again, for look-up
 
     def new_symbol(self, low: int = 0, high: int = dims.MAX_SIZE) -> Atom:
         self._symbol_count += 1
@@ -39,11 +40,12 @@ class Recorder:
     def input_size(self, low: int = 0, high: int = dims.MAX_SIZE) -> Dim:
         """A new size that the caller gives with each run."""
         self.input_symbols.append(self.new_symbol(low, high))
+        self._early.add(self.input_symbols[-1])
         return self.input_symbols[-1].dim
 
     def is_early(self, *sizes: Dim) -> bool:
         """Whether these follow from the inputs' shapes, and so are known before the program runs."""
-        return dims.symbols_of(sizes).issubset(self.input_symbols)
+        return dims.symbols_of(sizes) <= self._early
 
     def leaf(self, op: str, shape: Sequence[Dim], dtype: DType, content: Any = None) -> Tensor:
         require(len(shape) <= MAX_RANK, f"a tensor has rank {len(shape)}; the limit is {MAX_RANK}")

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 
 from ortkiln.errors import CompileError
-from ortkiln.graph import dims
-from ortkiln.graph.core import VIEWS, Tensor
 from ortkiln.graph.source import ElementType, SourceGraph, SourceNode
+from ortkiln.graph.structure import describe_structure
 from ortkiln.operators.tracer import INTERNAL_ERROR, Trace, trace
+from ortkiln.planner import worth
 from ortkiln.planner.kernel_objects import attach_objects
 from ortkiln.planner.partition import Partition, compile_partition
 from ortkiln.planner.partitioning import Cutter, group_nodes
 from ortkiln.planner.report import Decline, report_progress
 from ortkiln.planner.settings import Settings
-
-# Entering a partition costs about as much as this many elementwise results.
-_WORTHWHILE_WORK = 100_000
-TOO_SMALL = "it is in a group between other providers' nodes that is too small to gain from"
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,10 @@ class GraphPlan:
 def plan_graph(
     graph: SourceGraph, settings: Settings, taken: Set[int] = frozenset(), nested: bool = False
 ) -> GraphPlan:
-    """Plans the nodes that are not `taken`. A `nested` graph is the body of a control-flow node."""
+    """Plans the nodes that are not `taken`.
+
+    A `nested` graph is the body of a control-flow node. Its partitions get no programs, as most end up in their holder's.
+    """
     graph = attach_objects(graph, settings)
     reasons = dict.fromkeys(taken, "another provider runs it")
     if (obstacle := settings.backend.obstacle) and not settings.exports:
@@ -42,6 +41,9 @@ def plan_graph(
     partitions = []
     groups = _find_groups(graph, reasons, settings, nested=nested)
     for number, (source, traced) in enumerate(groups, 1):
+        if nested:
+            partitions.append(Partition(source, ()))
+            continue
         report_progress(f"Compiling partition {number} of {len(groups)} ({len(source.nodes)} nodes)")
         try:
             partitions.append(compile_partition(source, traced, settings))
@@ -73,20 +75,42 @@ def _find_groups(
             return [(whole, overall)] if whole.nodes else []
         claimed = {node.id for node in graph.nodes} - reasons.keys()
         free = {id_ for id_ in claimed if all(node.op in ("dims", "check") for node in overall.nodes[id_])}
-        cutter, groups, small, known = Cutter(graph, overall.shapes, overall.names), [], [], len(reasons)
-        for nodes in group_nodes(graph, claimed, free):
-            if settings.allow_fallback and not _pays(nodes, overall):
-                small += nodes
-                continue
-            source = cutter.cut(nodes)
-            groups.append((source, traced := trace(source, limits=settings.backend)))
+        cutter, known = Cutter(graph, overall.shapes, overall.names), len(reasons)
+        groups, passed_over = _choose(group_nodes(graph, claimed, free), overall, cutter, settings)
+        for source, traced in groups:
             # What was known in the whole graph, such as an axis, may be mere data for a partition.
             reasons.update(traced.declined)
             if settings.exports:
                 reasons.update(_find_unwritable(source))
         if len(reasons) == known:
-            reasons.update({node.id: TOO_SMALL for node in small})
+            reasons.update(passed_over)
             return groups
+
+
+def _choose(
+    groups: Sequence[Sequence[SourceNode]], overall: Trace, cutter: Cutter, settings: Settings
+) -> tuple[list[tuple[SourceGraph, Trace]], dict[int, str]]:
+    """The groups with the most work that the limits allow, in their order, and why each other node is passed over."""
+    work = [worth.estimate_work(nodes, overall) for nodes in groups]
+    chosen: dict[int, tuple[SourceGraph, Trace]] = {}
+    passed_over: dict[int, str] = {}
+    programs: set[object] = set()
+    for rank, at in enumerate(sorted(range(len(groups)), key=lambda at: -work[at])):
+        nodes, may_leave = groups[at], not worth.is_indispensable(groups[at])
+        if settings.allow_fallback and work[at] < worth.WORTHWHILE_WORK:
+            passed_over |= {node.id: worth.TOO_SMALL for node in nodes}
+            continue
+        if rank < worth.MOST_PARTITIONS or not may_leave:
+            traced = trace(source := cutter.cut(nodes), limits=settings.backend)
+            # Through the cache, partitions of one structure share a compilation.
+            shares = settings.options.cache and len(groups) > worth.MOST_PROGRAMS
+            program = describe_structure(traced.graph) if shares else at
+            if program in programs or len(programs) < worth.MOST_PROGRAMS or not may_leave:
+                programs.add(program)
+                chosen[at] = source, traced
+                continue
+        passed_over |= {node.id: worth.TOO_MANY for node in nodes}
+    return [chosen[at] for at in sorted(chosen)], passed_over
 
 
 def fits_context_node(type: ElementType) -> bool:
@@ -105,16 +129,3 @@ def _find_unwritable(source: SourceGraph) -> dict[int, str]:
         for name in (*node.reads(), *node.outputs)
         if (type_ := types.get(name)) and not fits_context_node(type_)
     }
-
-
-def _pays(nodes: Sequence[SourceNode], overall: Trace) -> bool:
-    def work(tensors: Iterable[Tensor]) -> int:
-        return sum(
-            _WORTHWHILE_WORK
-            if tensor.op in ("contract", "block_dense", "extern") or tensor.bodies
-            else dims.estimate(tensor.size)
-            for tensor in tensors
-            if tensor.op not in VIEWS and not tensor.is_constant
-        )
-
-    return sum(work(overall.nodes[node.id]) for node in nodes) >= _WORTHWHILE_WORK

@@ -45,7 +45,7 @@ def find_plan(graph: SourceGraph, settings: Settings, taken: Set[int], nested: b
 
     plan, borrowed = plan_graph(graph, settings, taken, nested), len(encoder.buffers)
     records = [(encoder.graph(each.graph), encode_variants(each.variants, encoder)) for each in plan.partitions]
-    if plan.is_final and all(variants for _, variants in records):
+    if plan.is_final and (nested or all(variants for _, variants in records)):
         content = {"partitions": records, "declined": list(map(astuple, plan.declined)), "atoms": encoder.atoms}
         cache.write(key, Archive(content, encoder.buffers[borrowed:]))
     return plan

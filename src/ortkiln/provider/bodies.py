@@ -1,7 +1,8 @@
 """Undoes our own fusions inside control-flow bodies.
 
-ONNX Runtime offers and compiles a body before the node that holds it, and hides the graph around that node. So
-we claim what we can in each body, and put the original nodes back when the holder is offered, to claim it whole.
+ONNX Runtime offers and fuses a body before the node that holds it, and hides the graph around that node. So we claim
+what we can in each body without compiling it, and put the original nodes back when the holder is offered, to claim it
+whole.
 """
 
 from __future__ import annotations

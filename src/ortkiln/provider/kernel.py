@@ -53,6 +53,10 @@ class Kernel:
         self._routes: dict[bytes, tuple[Shortcut | None, Pointer]] = {}  # by the inputs' shapes
         self._span_numbers = 2 * (len(ports.inputs) + len(ports.outputs))
 
+    def adopt(self, partition: Partition) -> None:
+        """Takes the programs for a partition that was claimed without any."""
+        self.partition, self._runner = partition, Runner(partition, self.settings)
+
     def compute(self, call: Pointer) -> None:
         """Runs the partition on a KilnCall."""
         shapes = ffi.buffer(call.shapes, call.shapes_size)[:]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Set
 
 from ortkiln.graph.source import SourceNode
 from ortkiln.planner.report import Decline, PartitionReport, current_observer
@@ -22,26 +22,25 @@ class Placement:
 
     def __init__(self) -> None:
         self.partitions: dict[str, PartitionReport] = {}  # by the name of the fused node
+        self._compiled: dict[str, PartitionReport] = {}  # likewise, of all offers
         self._declined: list[Decline] = []
         self._reasons: dict[tuple[str, str], str] = {}
 
-    def record_offer(
-        self, offer: Offer, claimed: Set[int], declines: Iterable[Decline], compiled: Mapping[str, PartitionReport]
-    ) -> None:
+    def record_offer(self, offer: Offer, claimed: Set[int], declines: Iterable[Decline]) -> None:
         """Starts again from `offer`, in which the nodes `claimed` are about to be compiled."""
         self._reasons.update(((decline.node, decline.op_type), decline.reason) for decline in declines)
         self.partitions, self._declined = {}, []
         for node in _with_bodies(node for node in offer.graph.nodes if node.id not in claimed):
             owner = offer.owners.get(node, _CPU)
-            if owner != _CPU and node.name in compiled:
-                self.partitions[node.name] = compiled[node.name]
+            if owner != _CPU and node.name in self._compiled:
+                self.partitions[node.name] = self._compiled[node.name]
             elif owner == _CPU:
                 reason = self._reasons.get((node.label, node.op_type), "the CPU provider is listed before this one")
                 self._declined.append(Decline(node.label, node.op_type, reason))
         self._publish()
 
     def record_compiled(self, name: str, report: PartitionReport) -> None:
-        self.partitions[name] = report
+        self.partitions[name] = self._compiled[name] = report
         self._publish()
 
     def warning(self) -> str | None:

@@ -22,8 +22,10 @@ from ortkiln.provider.placement import Placement
 from ortkiln.provider.reader import Offer, read_node_ids, read_offer, read_signature
 
 _BUILT_IN_DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft"})
+_MOST_IN_BODIES = 128  # partitions; each may take a compilation
 _BODY_REASON = "it is in the body of a node that is not compiled whole"
 _CAPTURE_REASON = "its body reads outer values, which ONNX Runtime passes to a provider only from release 1.27"
+_CROWDED_REASON = f"{_BODY_REASON}, and earlier bodies have {_MOST_IN_BODIES} partitions"
 _LATE_REASON = "it is in a function that ONNX Runtime expanded after the compiled model's nodes were written"
 _LEFT_OUT_REASON = "it was left out when the model was compiled"
 _UNTYPED_REASON = "a body reads its result, whose type ONNX Runtime writes into a compiled model only from 1.31"
@@ -65,10 +67,11 @@ class Provider:
         for ids in self._claims:
             nodes = [offer.handles[id] for id in ids]
             check(ep_api.EpGraphSupportInfo_AddNodesToFuse(support, nodes, len(nodes), options))
-        compiled = {name: kernel.partition.report for name, kernel in self.kernels.items()}
         claimed = frozenset[int]().union(*self._claims)
         self._captured = captured_constants(offer.graph, claimed)
-        self._placement.record_offer(offer, claimed, declines, compiled)
+        self._placement.record_offer(offer, claimed, declines)
+        if not offer.holder:
+            self._compile_bodies()
 
     def compile(self, graph: Pointer, fused_node: Pointer) -> Kernel:
         """Loads the partition that ONNX Runtime has just fused."""
@@ -101,6 +104,15 @@ class Provider:
         self.kernels = {name: self.kernels[name] for name in self._placement.partitions}
         if warning := self._placement.warning():
             self._settings.warn(warning)
+
+    def _compile_bodies(self) -> None:
+        """Compiles the partitions in bodies whose holders stay with another provider. One that fails runs nested."""
+        for name in [name for name, report in self._placement.partitions.items() if not report.variants]:
+            kernel = self.kernels[name]
+            plan = find_plan(kernel.partition.graph, kernel.settings, frozenset(), False)
+            if not plan.declined:
+                kernel.adopt(*plan.partitions)
+                self._placement.record_compiled(name, kernel.partition.report)
 
     def _review_dim_specs(self, offer: Offer) -> None:
         """Bodies come before the main graph. The names that ONNX Runtime invents in them would mislead."""
@@ -168,7 +180,7 @@ class Provider:
         if self._is_compiled:  # It must behave the same with and without a compiler.
             return _LEFT_OUT_REASON
         if not self._settings.exports:
-            return None
+            return _CROWDED_REASON if offer.holder and len(self.kernels) >= _MOST_IN_BODIES else None
         # ONNX Runtime writes EPContext nodes only in the main graph, and only those of our last round with any.
         return _BODY_REASON if offer.holder else _LATE_REASON if self.kernels else None
 

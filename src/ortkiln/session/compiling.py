@@ -18,8 +18,8 @@ import onnxruntime as ort
 from ortkiln.artifacts.files import PARTIAL_PREFIX
 from ortkiln.backends.selection import DRIVERS
 from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, InputError, ModelError
-from ortkiln.planner.plan import TOO_SMALL
 from ortkiln.planner.report import Plan, observe
+from ortkiln.planner.worth import TOO_SMALL
 from ortkiln.session.backends.compiled import read_origin, record_backend
 from ortkiln.session.backends.names import BackendLike
 from ortkiln.session.backends.placement import describe_declined

@@ -6,6 +6,7 @@ and the number of threads. For each other output it returns a buffer and the siz
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 
@@ -25,6 +26,8 @@ from ortkiln.graph.dims import Dim
 from ortkiln.graph.indexing import underlying
 
 _ITERATIONS_PER_SUBMISSION = 256  # bounds the memory of a long loop's commands
+_NODES_PER_BLOCK = 256
+_SLOTS_CONSIDERED = 256  # of the free ones; a wide graph frees thousands at once
 
 
 def _bytes(tensor: Tensor) -> Dim:
@@ -106,7 +109,7 @@ class Host:
         def misfit(slot: int) -> float:
             return max(wanted / self._slot_sizes[slot], self._slot_sizes[slot] / wanted)
 
-        slot = min(reversed(self._free_slots), key=misfit, default=None)
+        slot = min(reversed(self._free_slots[-_SLOTS_CONSIDERED:]), key=misfit, default=None)
         if slot is None or wanted < self._slot_sizes[slot] / 16:
             self._slot_sizes.append(wanted)
             return len(self._slot_sizes) - 1
@@ -132,13 +135,20 @@ class Host:
         last_reader = {tensor: node for node in nodes for tensor in (node, *self._reads(node))}
         for result in block.results:
             last_reader.pop(underlying(result), None)
-        held: dict[Tensor, int] = {}
-        for node in nodes:
+        held: dict[Tensor | None, list[int]] = defaultdict(list)  # by their last reader
+        for number, node in enumerate(nodes, 1):
+            if number % _NODES_PER_BLOCK == 0:
+                self._end_basic_block()
             self._node(node)
             if node.op not in EFFECTS and isinstance(slot := self._places[node].memory, int):
-                held[node] = slot
-            self._free_slots += [held.pop(tensor) for tensor in list(held) if last_reader.get(tensor) is node]
-        return list(held.values())
+                held[last_reader.get(node)].append(slot)
+            self._free_slots += held.pop(node, ())
+        return held[None]
+
+    def _end_basic_block(self) -> None:
+        """IREE allocates registers in time quadratic in a basic block's length. A check that never fails ends one."""
+        code = self._code
+        code.emit(f'cf.assert {code.known[THREADS] > -len(code.lines)}, "unreachable"')
 
     def _node(self, node: Tensor) -> None:
         code = self._code
