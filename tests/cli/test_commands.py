@@ -226,3 +226,24 @@ def test_compile_says_when_it_could_not_check(ortkiln):
 
     assert status == 0
     assert "Not checked: this processor cannot run code for riscv64." in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["compile", "dense.onnx"], "Missing option '--output' / '-o'. See `ortkiln compile --help`."),
+        (["run", "dense.onnx", "--threads", "many"], "--threads"),
+        (["explain", "dense.onnx", "--jsn"], "--json"),
+        (["biuld"], "No such command 'biuld'"),
+        (["cache"], "See `ortkiln cache --help`."),
+    ],
+)
+def test_a_usage_error_is_one_line(ortkiln, arguments, message):
+    status, out, err = ortkiln(*arguments)
+
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert err.startswith("error: ") and message in err
+
+
+def test_without_arguments_it_shows_the_help(ortkiln):
+    assert ortkiln() == ortkiln("--help")

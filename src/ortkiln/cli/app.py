@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import typer
 
@@ -20,12 +21,11 @@ from ortkiln.cli.profile import profile
 from ortkiln.cli.run import run
 from ortkiln.errors import Error
 
-_ERROR_STATUS = 2  # as for a usage error; 1 means a mismatch
+_ERROR_STATUS = 2  # 1 means a mismatch
 
 app = typer.Typer(
     help="Compile ONNX models with IREE, and compare them with ONNX Runtime's CPU provider.",
     epilog="Example: ortkiln bench",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -43,8 +43,16 @@ app.add_typer(cache, name="cache")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    given = join_assignments(sys.argv[1:] if arguments is None else arguments)
     try:
-        app(join_assignments(sys.argv[1:] if arguments is None else arguments), prog_name="ortkiln")
+        sys.exit(app(given or ["--help"], prog_name="ortkiln", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        command = context.command_path if (context := getattr(error, "ctx", None)) else "ortkiln"
+        _fail(f"{error.format_message()} See `{command} --help`.")
     except (Error, OSError, MemoryError) as error:
-        print(f"error: {plain(str(error) or type(error).__name__)}", file=sys.stderr)
-        sys.exit(_ERROR_STATUS)
+        _fail(str(error) or type(error).__name__)
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {plain(message)}", file=sys.stderr)
+    sys.exit(_ERROR_STATUS)

@@ -9,7 +9,7 @@ from ortkiln.cli.arguments import Json, Options, parse_provider_options
 from ortkiln.cli.output import print_json, say
 from ortkiln.options import parse_options
 
-cache = typer.Typer(help="Show or empty the cache of compiled code.", no_args_is_help=True)
+cache = typer.Typer(help="Show or empty the cache of compiled code.")
 
 
 @cache.command(epilog="Example: ortkiln cache info --option cache_dir=~/kiln")
