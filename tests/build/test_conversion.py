@@ -27,10 +27,14 @@ def convert(run, tmp_path):
     return convert
 
 
-def passes(result, flags="run.flags"):
+def run_module(result, flags):
     assert result.ok, result.error
     command = [Path(sys.executable).with_name("iree-run-module"), f"--flagfile={flags}"]
-    finished = subprocess.run(command, cwd=result.path, capture_output=True, text=True)
+    return subprocess.run(command, cwd=result.path, capture_output=True, text=True)
+
+
+def passes(result, flags="run.flags"):
+    finished = run_module(result, flags)
     assert ("[SUCCESS]" if finished.returncode == 0 else "[FAILED]") in finished.stdout, finished.stderr
     return finished.returncode == 0
 
@@ -86,3 +90,25 @@ def test_a_case_that_cannot_be_converted_says_why(convert, text, feed, reason):
     result = convert(parse(text), feed, outputs=[np.ones(2, "f4")])
 
     assert reason in result.error and not result.path.exists()
+
+
+def test_input_files_may_name_their_tensors_in_another_order(convert, run, tmp_path):
+    model = parse("g (float[2] a, float[2] b) => (float[2] y) { y = Sub(a, b) }")
+    feed, case = {"a": np.float32([5, 7]), "b": np.float32([1, 2])}, tmp_path / "a casé"
+    convert(model, feed)
+    for position, name in enumerate("ba"):
+        onnx.save_tensor(numpy_helper.from_array(feed[name], name), case / f"test_data_set_0/input_{position}.pb")
+
+    assert passes(*run(build.convert_test_case("case", case)).built)
+
+
+def test_a_dynamic_model_is_converted_with_the_checks_of_a_session(convert):
+    model = parse("g (float[N] a, float[M] b) => (float[K] y) { y = Add(a, b) }")
+    one, two, three = (np.ones(size, "f4") for size in (1, 2, 3))
+
+    assert not convert(model, {"a": three, "b": two}, outputs=[three]).ok
+    result = convert(model, {"a": three, "b": one})
+    assert passes(result)
+    flags = (result.path / "run.flags").read_text().replace("1xf32=@input_1.bin", "2xf32=1")
+    (result.path / "other.flags").write_text(flags)
+    assert "shape dimension 0 mismatch" in run_module(result, "other.flags").stderr

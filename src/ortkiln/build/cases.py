@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 
-from ortkiln.errors import InputError
+from ortkiln.errors import InputError, ModelError
 from ortkiln.session.input_files import read_tensor
 from ortkiln.session.values import Values
 
@@ -46,7 +46,7 @@ def _read(data_set: Path, kind: str, declared: Sequence[onnx.ValueInfoProto]) ->
     """The files are in the order of the model's values, unless the tensors in them have exactly those names."""
     files, names = _numbered(data_set, f"{kind}_*.pb"), [value.name for value in declared]
     if not are_tensors(declared):
-        raise InputError(f"one of the model's {kind}s is a sequence, a map or an optional; only tensors are supported")
+        raise ModelError(f"one of the model's {kind}s is a sequence, a map or an optional; only tensors are supported")
     if len(files) != len(names):
         raise InputError(f"{data_set} has {len(files)} {kind} files, and the model needs {len(names)}")
     arrays = list(map(read_tensor, files, names))

@@ -51,10 +51,12 @@ def convert(output: Path, case: Path, engines: Engines) -> None:
                 output, prefix, _standalone(graph, traced, options, engines.threads), options
             )
         flags = [*programs[key], *_tolerance_flags(*tolerances, outputs)]
-        for position, name in enumerate(inputs):
-            if name in graph.inputs:
-                element = storage_name(inputs[name].array.dtype)
-                flags.append(f"--input={_write(output / f'{prefix}input_{position}.bin', inputs[name], element)}")
+        for name in graph.inputs:  # in the program's order, which need not be that of the files
+            file, element = (
+                output / f"{prefix}input_{[*inputs].index(name)}.bin",
+                storage_name(inputs[name].array.dtype),
+            )
+            flags.append(f"--input={_write(file, inputs[name], element)}")
         for position, name in enumerate(graph.outputs):
             file, element = output / f"{prefix}output_{position}.bin", type_name(outputs[name].type)
             flags.append(f"--expected_output={_write(file, outputs[name], element)}")
@@ -89,7 +91,10 @@ def _fix(graph: SourceGraph, values: _Tensors) -> SourceGraph:
 
 
 def _trace(graphs: Sequence[SourceGraph], inputs: _Tensors) -> tuple[SourceGraph, Trace]:
-    """Test cases pass axes and the like as inputs. Where a rule needs those constant, they join the program."""
+    """For the case's own shapes and with every check left in, since no session will make any before the run.
+
+    Test cases pass axes and the like as inputs. Where a rule needs those constant, they join the program.
+    """
     for name, given in inputs.items():
         if name in graphs[0].inputs and (wanted := graphs[0].values[name].type) not in (None, given.type):
             raise InputError(f"the input {name!r} is {given.type.name}, and the model needs {wanted and wanted.name}")
@@ -127,7 +132,7 @@ def _write_program(folder: Path, prefix: str, program: Standalone, options: Opti
 def _stored(name: str, array: Array) -> TensorData:
     tensor = onnx.numpy_helper.from_array(array)
     if tensor.data_type not in set(ElementType) or array.dtype.kind in "OUSc":
-        raise InputError(f"{name!r} has the type {onnx.TensorProto.DataType.Name(tensor.data_type)}: not supported")
+        raise ModelError(f"{name!r} has the type {onnx.TensorProto.DataType.Name(tensor.data_type)}: not supported")
     element = ElementType(tensor.data_type)
     stored = np.frombuffer(tensor.raw_data, element.storage).reshape(element.stored_shape(array.shape))
     return TensorData(element, array.shape, stored)
