@@ -18,7 +18,6 @@ from pathlib import Path
 import onnxruntime as ort
 
 import ortkiln
-from ortkiln.session.backends.compiled import read_origin
 from ortkiln.session.comparison import Tolerance, compare, model_tolerance
 from ortkiln.session.engines import select_engines
 from ortkiln.session.input_files import read_archive
@@ -41,7 +40,7 @@ class Row:
 
 def open_compiled(path: str, feeds: Values, options: dict[str, object]) -> Run:
     model = load_model(path)
-    origin = read_origin(model.source)
+    origin = model.origin
     if not (origin and origin.backend):
         raise ortkiln.ModelError(f"{path} is not a compiled model; make one with `ortkiln compile`")
     runner = select_engines(origin.backend, options).ours(model)

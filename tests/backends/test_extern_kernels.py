@@ -326,3 +326,19 @@ def test_a_hip_code_object_is_compiled_in(folder, tmp_path, monkeypatch):
     assert code in module.read_bytes()
     assert b"add_and_mul" in module.read_bytes()
     assert struct.pack("<3I", 64, 2, 1) in module.read_bytes()
+
+
+@pytest.mark.parametrize("backend", [None, "iree-cpu", "fastest"])
+def test_a_session_runs_a_kernel_or_says_why_not(folder, backend):
+    session = ortkiln.Session(single(), backend, extern_kernel_path=folder)
+
+    assert_same([session.run({"x": X})["y"], session.prepare({"x": X}).run()["y"]], [2 * X, 2 * X])
+    with pytest.raises(ortkiln.Error, match="extern_kernel_path must name the folder"):
+        ortkiln.Session(single(), backend)
+
+
+def test_a_session_runs_a_compiled_kernel_without_its_object(folder, tmp_path):
+    report = ortkiln.compile(single(), tmp_path / "out.onnx", sample_inputs={"x": X}, extern_kernel_path=folder)
+
+    assert not report.checked
+    assert_same([ortkiln.Session(report.output).run({"x": X})["y"]], [2 * X])

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import ortkiln
-from helpers import our_session
+from helpers import our_session, parse
 from ortkiln import build
 from ortkiln.build import many, rules
 from ortkiln.cli import main
@@ -77,6 +77,27 @@ def test_a_compiler_timeout_is_tried_again(compile_many, tmp_path, save_model):
     results = [compile_many(model, compile_timeout=1e-6, cache=False).failed[0] for _ in range(2)]
 
     assert "compile_timeout" in results[1].error and not results[1].remembered
+
+
+def test_a_declined_model_is_remembered_whatever_its_names_say(compile_many):
+    model = parse("g (string[1] s) => (string[1] alloc) { alloc = StringConcat(s, s) }")
+
+    assert [compile_many(model).failed[0].remembered for _ in range(2)] == [False, True]
+
+
+def test_commas_separate_back_ends_as_on_the_command_line(compile_many, tmp_path, save_model):
+    assert names(compile_many(save_model(tmp_path / "a.onnx"), "iree-cpu, cpu").built) == [
+        "a.iree-cpu.onnx",
+        "a.cpu.onnx",
+    ]
+
+
+def test_a_side_file_goes_with_the_output_that_needed_it(compile_many, out, tmp_path, save_model):
+    for weight in 2, 3:
+        assert compile_many(save_model(tmp_path / "a.onnx", weight), side_file="on").built
+
+    assert len(list(out.glob("*.bin"))) == 1
+    assert_scales_by(out / "a.iree-cpu.onnx", 3)
 
 
 def test_outputs_are_not_taken_for_models(compile_many, out, save_model):

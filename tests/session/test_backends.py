@@ -67,7 +67,9 @@ def test_a_damaged_model_is_blamed_on_any_back_end(dense, backend):
         Session(dense.SerializeToString()[:40], backend)
 
 
-@pytest.mark.parametrize("spelling", [" IREE_CPU, Cpu ,", ("iree-cpu", "CPUExecutionProvider", "iree-cpu")])
+@pytest.mark.parametrize(
+    "spelling", [" IREE_CPU, Cpu ,", ("iree-cpu", "CPUExecutionProvider", "iree-cpu"), ["IREE,cpu"]]
+)
 def test_names_are_read_as_people_type_them(spelling):
     assert parse_backend(spelling) == parse_backend(["iree-cpu", "cpu"])
 
@@ -105,17 +107,14 @@ def test_amdgpu_alone_never_falls_back_to_the_cpu(dense):
         Session(dense, "amdgpu")
 
 
-@pytest.mark.parametrize(
-    ("kind", "by_default", "when_measuring"),
-    [("cpu", False, False), ("integrated-gpu", False, True), ("discrete-gpu", True, True)],
-)
-def test_the_default_list_holds_only_gpus_that_are_worth_it(monkeypatch, kind, by_default, when_measuring):
+@pytest.mark.parametrize("kind", ["cpu", "integrated-gpu", "discrete-gpu"])
+def test_only_a_caller_that_checks_answers_gets_our_gpu_back_ends(monkeypatch, kind):
     monkeypatch.setattr(
         defaults, "all_gpus", lambda: [GpuInfo("vulkan", 0, "", "", kind == "cpu", None, {"type": kind})]
     )
 
-    assert defaults.default_backends() == ("iree-vulkan",) * by_default + ("iree-cpu", "cpu")
-    assert ("iree-vulkan" in defaults.default_backends(integrated_gpus=True)) == when_measuring
+    assert defaults.default_backends() == ("iree-cpu", "cpu")
+    assert ("iree-vulkan" in defaults.default_backends(iree_gpus=True)) == (kind != "cpu")
 
 
 def test_a_built_in_provider_is_found_by_name_and_its_declined_nodes_are_named(dense):

@@ -190,3 +190,72 @@ def test_the_report_says_why_it_could_not_check(tmp_path, graph, note):
     assert not report.checked
     assert note in report.note
     assert Session(report.output).backend == "iree-cpu"
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "g (uint2[4] x) => (float[4] y) { y = Cast<to=1>(x) }",
+        "g (float[4] x) => (float4e2m1[4] y) { y = Cast<to=23>(x) }",  # which the CPU provider cannot take either
+    ],
+)
+def test_a_type_that_no_context_node_takes_is_named(tmp_path, graph):
+    if tuple(map(int, ort.__version__.split(".")[:2])) < (1, 32):
+        pytest.skip("these types are newer than this ONNX Runtime")
+
+    with pytest.raises(ortkiln.CompileError, match=r"is (uint2|float4e2m1), which cannot enter or leave an EPContext"):
+        ortkiln.compile(parse(graph, opset=25), tmp_path / "out.onnx")
+
+
+def test_samples_are_tried_even_without_the_cpu_provider(tmp_path):
+    model = parse("g (bfloat16[2, 2] x) => (bfloat16[2, 2] y) { y = Sub(x, x) }")
+
+    assert not ortkiln.compile(model, tmp_path / "a.onnx", sample_inputs={"x": [[1, 2], [3, 4]]}).checked
+    with pytest.raises(ortkiln.InputError):
+        ortkiln.compile(model, tmp_path / "b.onnx", sample_inputs={"x": [1, 2]})
+
+
+@pytest.mark.parametrize(("name", "message"), [("new/", "a folder"), ("m.ort", "own format"), ("\udce9", "UTF-8")])
+def test_an_output_that_could_not_be_loaded_is_refused(dense, tmp_path, name, message):
+    with pytest.raises(ortkiln.ArtifactError, match=message):
+        ortkiln.compile(dense, f"{tmp_path}/{name}")
+    assert files(tmp_path) == {}
+
+
+def test_a_name_may_start_with_a_tilde(dense, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    assert ortkiln.compile(bytearray(dense.SerializeToString()), "~new.onnx").output == tmp_path / "~new.onnx"
+    assert Session("~new.onnx").backend == "iree-cpu"
+
+
+@pytest.fixture
+def weighty(rng):
+    """With weights enough for a side file on any back end."""
+    return lambda: parse("g (float[1, 32] x) => (float[1, 32] y) { y = MatMul(x, w) }", w=normal(rng, 32, 32))
+
+
+@pytest.mark.parametrize("backend", ["iree-cpu", "cpu"])
+def test_a_replaced_model_takes_its_own_side_files_along(weighty, tmp_path, backend):
+    other = ortkiln.compile(weighty(), tmp_path / "m.v1", backend, side_file=True)
+    assert ortkiln.compile(weighty(), tmp_path / "m.v2", backend, side_file=True).side_files
+
+    ortkiln.compile(weighty(), tmp_path / "m.v2", backend, overwrite=True)
+
+    assert set(tmp_path.iterdir()) == {other.output, *other.side_files, tmp_path / "m.v2"}
+
+
+@pytest.mark.parametrize("how", ["copied", "renamed", "not compiled"])
+def test_side_files_that_may_be_another_model_s_stay(weighty, tmp_path, how):
+    output = tmp_path / "out.onnx"
+    if how == "copied":
+        shutil.copy(ortkiln.compile(weighty(), output, side_file=True).output, tmp_path / "out.backup")
+    elif how == "renamed":
+        ortkiln.compile(weighty(), tmp_path / "first.onnx", side_file=True).output.rename(output)
+    else:
+        onnx.save(weighty(), output, save_as_external_data=True, location="out.onnx.data")
+    before = set(tmp_path.iterdir())
+
+    ortkiln.compile(weighty(), output, overwrite=True)
+
+    assert set(tmp_path.iterdir()) == before

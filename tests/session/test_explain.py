@@ -38,22 +38,25 @@ def test_a_hub_address_brings_its_external_data(tmp_path, monkeypatch):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
     blobs.mkdir()
     (snapshot / "onnx").mkdir(parents=True)
-    onnx.save(dense(), blobs / "m.onnx", save_as_external_data=True, location="m.data")
+    onnx.save(dense(), blobs / "m.onnx", save_as_external_data=True, location="./m.data")
 
-    def download(repo, file):
-        assert repo == "owner/repo"
+    def download(repo, file, revision):
+        assert (repo, revision) == ("owner/repo", "refs/pr/1")
         (snapshot / file).symlink_to(blobs / file.removeprefix("onnx/"))
         return str(snapshot / file)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
 
-    assert load_model("hf://owner/repo/onnx/m.onnx").with_weights() == dense()
+    assert load_model(" HF://owner/repo@refs%2Fpr%2F1/onnx/m.onnx").with_weights() == dense()
 
 
 @pytest.mark.parametrize(
     ("model", "message"),
     [
         ("absent.onnx", "absent.onnx: no such file"),
+        ("~absent.onnx", "no such file"),
+        pytest.param("x" * 300, "too long", id="long"),
+        ("caf\udce9.onnx", "only paths that are UTF-8"),
         (".", "it is a folder"),
         ("hf://owner/repo", "expected hf://OWNER/REPO/FILE"),
         (b"not a model", "cannot load the model"),

@@ -8,10 +8,11 @@ import ortkiln
 from helpers import parse
 from ortkiln import Session
 from ortkiln.session.backends.capture import capturing, device_work
-from ortkiln.session.serving.buffers import CudaGraph, allocate
+from ortkiln.session.serving.buffers import allocate
+from ortkiln.session.serving.cuda_graph import CudaGraph
 
 
-@pytest.mark.parametrize("backend", ["iree-cpu", "cpu", "IREE", "iree-vulkan", "mlx"])
+@pytest.mark.parametrize("backend", ["iree-cpu", "cpu", "iree-vulkan", "mlx"])
 def test_each_run_reads_and_writes_the_same_aligned_arrays(dense, x, backend):
     if any(device.backend == backend and not device.usable for device in ortkiln.devices()):
         pytest.skip(f"this machine cannot use {backend}")

@@ -48,6 +48,7 @@ def test_inputs_and_outputs_are_described():
         ({"x": np.ones(4, "f4")}, r"'x' has shape \[4\], but must have \[batch, 4\]"),
         ({"x": [[1, 2], [3]]}, "'x' is not a tensor of float32"),
         ({"x": [["1", "2", "3", "4"]]}, "'x' is not a tensor of float32"),
+        ({"x": [[1, 2, 3, None]]}, "None is not a value"),
         ([np.ones((1, 4), "f4")], "a mapping by name, not list"),
     ],
 )
@@ -59,8 +60,32 @@ def test_a_wrong_input_is_reported_with_what_was_expected(dense, inputs, message
 def test_lists_and_any_layout_of_an_array_give_the_same_result(dense, x):
     session = Session(dense, "iree-cpu")
 
-    for given in x.tolist(), x.astype(">f4"), np.asfortranarray(x), np.repeat(x, 2, 1)[:, ::2]:
+    for given in (
+        x.tolist(),
+        x.astype(">f4"),
+        np.asfortranarray(x),
+        np.broadcast_to(x, x.shape),
+        np.repeat(x, 2, 1)[:, ::2],
+    ):
         np.testing.assert_array_equal(session.run({"x": given})["y"], 2 * x)
+
+
+def test_the_items_of_a_sequence_are_held_to_its_type():
+    session = Session(parse("g (seq(float[1]) s) => (float[n] y) { y = ConcatFromSequence<axis=0>(s) }"), "cpu")
+
+    assert session.run({"s": ([1], np.float32([2]))})["y"].tolist() == [1, 2]
+    with pytest.raises(ortkiln.InputError, match=r"'s\[0\]' is float64, but must be float32"):
+        session.run({"s": [np.ones(1)]})
+
+
+def test_samples_must_have_names(dense, x, tmp_path):
+    for call in (
+        lambda: Session(dense, "fastest", sample_inputs=x),
+        lambda: ortkiln.check(dense, [x]),
+        lambda: ortkiln.compile(dense, tmp_path / "out.onnx", sample_inputs=x),
+    ):
+        with pytest.raises(ortkiln.InputError, match="a mapping by name"):
+            call()
 
 
 def test_a_list_is_never_rounded_to_integers():
@@ -166,10 +191,11 @@ def test_profiling_leaves_one_trace(tmp_path):
 
 
 def test_a_session_does_not_import_onnx(dense, tmp_path):
+    dense.graph.input.append(onnx.helper.make_tensor_value_info("scalar", onnx.TensorProto.FLOAT, []))
     onnx.save(dense, tmp_path / "model.onnx")
     program = (
-        "import sys, ortkiln; session = ortkiln.Session('model.onnx');"
-        "print(session.backend, session.run({'x': [[1, 2, 3, 4]]})['y'].sum(), 'onnx' in sys.modules)"
+        "import sys, ortkiln; session = ortkiln.Session('model.onnx', dims={'batch': 1});"
+        "print(session.backend, session.run({'x': [[1, 2, 3, 4]], 'scalar': 0})['y'].sum(), 'onnx' in sys.modules)"
     )
 
     result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)

@@ -11,16 +11,14 @@ from typing import Any
 
 from ortkiln.backends.selection import DRIVERS
 from ortkiln.build.steps import Refusal
-from ortkiln.errors import CompileError, Error, InputError, ModelError
+from ortkiln.errors import Error
 from ortkiln.session.checking import check, describe_mismatch
 from ortkiln.session.compiling import compile
 from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
+from ortkiln.session.failures import follows_from_model
 from ortkiln.session.model import load_model
 
 Samples = Mapping[str, Any] | Path | None
-
-# Compiling and running can fail for reasons that pass: time, memory, disk space or a device's state.
-_PASSING_FAULTS = ("the compiler", "did not compile", "alloc", "differs from the CPU provider's")
 
 
 def compile_model(output: Path, *, model: Path | bytes, backend: str, samples: Samples, **options: Any) -> None:
@@ -50,8 +48,8 @@ def _lasting_failures(backend: str) -> Iterator[None]:
     """Stamps cover all that our own back ends depend on, but not a vendor's libraries."""
     try:
         yield
-    except (CompileError, InputError, ModelError) as error:
-        if backend not in DRIVERS or any(words in str(error) for words in _PASSING_FAULTS):
+    except Error as error:
+        if backend not in DRIVERS or not follows_from_model(error):
             raise
         raise Refusal(str(error)) from error
 

@@ -143,6 +143,11 @@ class Builder:
         write_stamp(self._root, name, stamp)
         for file in outcome.written:
             _move(job.task.stage / file, job.output.parent / file, replaces_folder=file == job.output.name)
+        for file, digest in job.earlier.written.items():
+            # What it wrote last time and not now, unless someone has changed it or another step has taken it over.
+            stale = job.output.parent / file
+            if folded(str(stale)) not in self._owners and stale.is_file() and content_digest(stale) == digest:
+                stale.unlink()
         return StepResult(name, job.output, "built", seconds=outcome.seconds)
 
     def _claim(self, job: _Job, written: dict[str, str | None]) -> None:

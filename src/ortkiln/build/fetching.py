@@ -7,16 +7,15 @@ import posixpath
 import re
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote, urlsplit
 
 from ortkiln.build.steps import output_name
-from ortkiln.errors import Error, ModelError, OptionError
+from ortkiln.errors import Error, OptionError
+from ortkiln.session.hub import HUB_FORMS, HubFile, is_on_hub
 from ortkiln.session.model import Model
 
 _SCHEMES = ("http", "https", "file", "hf")
-_HUB_ADDRESS = re.compile(r"hf://([^/]+/[^/@]+)(?:@([^/]+))?/(.+)", re.IGNORECASE)
 _TIMEOUT = 60  # seconds without any data
 
 
@@ -28,9 +27,9 @@ def is_address(source: object) -> bool:
 def parse_address(url: str) -> str:
     if not is_address(url):
         raise OptionError(f"cannot fetch {url!r}: an address starts with one of {', '.join(_SCHEMES)} and ://")
-    if (url := url.strip()).lower().startswith("hf:") and not _HUB_ADDRESS.fullmatch(url):
-        raise OptionError(f"cannot fetch {url!r}: expected hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE")
-    return url
+    if is_on_hub(url) and not HubFile.parse(url):
+        raise OptionError(f"cannot fetch {url!r}: expected {HUB_FORMS}")
+    return url.strip()
 
 
 def parse_checksum(text: str) -> str:
@@ -49,17 +48,14 @@ def download(output: Path, *, url: str, sha256: str | None, data_sha256: Mapping
 
 
 def _data_locations(model: Path) -> list[str]:
-    files: list[Path] = []
-    with suppress(ModelError):  # Whatever reads it will say so.
-        files = Model(model).files()[1:]
     try:
-        return sorted(output_name(file.relative_to(model.parent)) for file in files)
-    except (OptionError, ValueError):
+        return sorted(set(map(output_name, Model(model).named_files)))
+    except OptionError:
         raise Error("the model names external data outside its own folder") from None
 
 
 def _beside(url: str, location: str) -> str:
-    if _HUB_ADDRESS.fullmatch(url):
+    if is_on_hub(url):
         return posixpath.join(posixpath.dirname(url), location)
     parts = urlsplit(url)
     return parts._replace(path=posixpath.join(posixpath.dirname(parts.path), quote(location))).geturl()
@@ -67,21 +63,23 @@ def _beside(url: str, location: str) -> str:
 
 def _download_file(path: Path, url: str, sha256: str | None) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        if hub := _HUB_ADDRESS.fullmatch(url):
-            from huggingface_hub import hf_hub_download
-
-            shutil.copyfile(hf_hub_download(hub[1], hub[3], revision=hub[2] and unquote(hub[2])), path)
-        else:
-            from urllib.request import urlopen
-
-            with urlopen(quote(url, safe="%/:?#[]@!$&'()*+,;="), timeout=_TIMEOUT) as response, path.open("wb") as file:
-                shutil.copyfileobj(response, file)
-                if missing := getattr(response, "length", None):  # Reading in pieces does not raise for that.
-                    raise Error(f"the connection closed {missing} bytes before the end")
-    except Exception as error:  # The clients' errors share no base.
-        raise Error(f"cannot fetch {url}: {' '.join(str(error).split())}") from error
+    if on_hub := HubFile.parse(url):
+        shutil.copyfile(on_hub.download(), path)
+    else:
+        _copy_url(url, path)
     if sha256:
         with path.open("rb") as file:
             if (found := hashlib.file_digest(file, "sha256").hexdigest()) != sha256:
                 raise Error(f"{url} has the SHA-256 checksum {found}, not {sha256}")
+
+
+def _copy_url(url: str, path: Path) -> None:
+    from urllib.request import urlopen
+
+    try:
+        with urlopen(quote(url, safe="%/:?#[]@!$&'()*+,;="), timeout=_TIMEOUT) as response, path.open("wb") as file:
+            shutil.copyfileobj(response, file)
+            if missing := getattr(response, "length", None):  # Reading in pieces does not raise for that.
+                raise Error(f"the connection closed {missing} bytes before the end")
+    except Exception as error:  # The client's errors share no base.
+        raise Error(f"cannot fetch {url}: {' '.join(str(error).split())}") from error

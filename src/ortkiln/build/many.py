@@ -47,7 +47,7 @@ def plan_many(
     options: Mapping[str, Any],
     convert_tests: bool = False,
 ) -> list[Step]:
-    is_one = isinstance(models, str | bytes) or not isinstance(models, Iterable)
+    is_one = isinstance(models, str | bytes | bytearray | memoryview) or not isinstance(models, Iterable)
     found = _find([models] if is_one else models, absolute(output_dir))
     targets = [{"backend": backend} | own for backend, own in rules.parse_targets(backends).values()]
     steps = []
@@ -58,7 +58,8 @@ def plan_many(
         elif isinstance(model, Path) and model.name == "model.onnx" and (model.parent / _DATA_SET).is_dir():
             given = {"sample_inputs": model.parent / _DATA_SET, **options}
             if convert_tests:
-                steps.append(rules.convert_test_case(f"{name}.test", model.parent, **options))
+                of_provider = {key: value for key, value in options.items() if key != "side_file"}
+                steps.append(rules.convert_test_case(f"{name}.test", model.parent, **of_provider))
         steps += rules.compile(f"{name}.onnx", model, targets, **given)
     return steps
 

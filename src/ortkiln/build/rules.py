@@ -19,9 +19,9 @@ from ortkiln.artifacts.cache import make_key
 from ortkiln.build import actions, fetching
 from ortkiln.build.steps import Step, absolute, output_name
 from ortkiln.errors import OptionError
-from ortkiln.options import parse_options
+from ortkiln.options import parse_named, parse_options, parse_switch
 from ortkiln.provider.cores import usable_cores
-from ortkiln.session.backends.names import is_library, parse_backend
+from ortkiln.session.backends.names import is_library, parse_backend, split_backends
 from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.session.model import load_model
 from ortkiln.targets import find_target
@@ -79,7 +79,7 @@ def compile(
     stem, source, steps = re.sub(r"(?i)\.onnx$", "", output_name(name)), _model(model), []
     for label, (backend, own) in parse_targets(targets).items():
         given = options | own
-        side_file = given.pop("side_file", False)
+        side_file = parse_named("option 'side_file'", parse_switch, str(given.pop("side_file", None) or False))
         keywords = {"model": source, "backend": backend, "samples": _samples(sample_inputs), "side_file": side_file}
         steps.append(_model_step(f"{stem}.{label}.onnx", actions.compile_model, keywords, backend, given))
     return [_declare(step, is_binary=True) for step in steps]
@@ -102,7 +102,8 @@ def convert_test_case(name: Name, case: Any, **options: object) -> Any:
 def parse_targets(targets: Target | Iterable[Target]) -> dict[str, tuple[str, dict[str, object]]]:
     """Each target's back end and own options, by the label that goes into file names."""
     parsed: dict[str, tuple[str, dict[str, object]]] = {}
-    for target in [targets] if isinstance(targets, str | os.PathLike | Mapping) else targets:
+    is_one = isinstance(targets, str | Mapping) or not isinstance(targets, Iterable)
+    for target in split_backends(targets if is_one else [*targets]):  # type: ignore[misc]
         own: dict[str, Any] = dict(target) if isinstance(target, Mapping) else {"backend": target}
         backend = _backend_name(own.pop("backend", DEFAULT_BACKEND))
         words = [PurePath(backend).stem if is_library(backend) else backend, *map(str, own.values())]
@@ -174,7 +175,7 @@ def _argument(key: str, value: Any) -> Any:
 
 
 def _model(model: Any) -> Any:
-    is_in_memory = isinstance(model, bytes) or hasattr(model, "SerializeToString")
+    is_in_memory = isinstance(model, bytes | bytearray | memoryview) or hasattr(model, "SerializeToString")
     return load_model(model).source if is_in_memory else _input(model)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from ortkiln.errors import Error, OptionError
+from ortkiln.session.paths import expand_user
 
 STATE = ".ortkiln"  # the folder, among a build's outputs, for its stamps and its unfinished work
 
@@ -55,8 +56,8 @@ def folded(name: str) -> str:
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
-    """Links are kept, since a model's external data lies beside the link. A name may merely start with a tilde."""
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+    """Links are kept, since a model's external data lies beside the link."""
+    return Path(os.path.abspath(expand_user(path)))  # noqa: PTH100
 
 
 def with_inputs(targets: Iterable[Step]) -> list[Step]:

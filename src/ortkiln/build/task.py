@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import time
 import traceback
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from ortkiln.build.contents import content_digest
 from ortkiln.build.steps import Refusal, Step
-from ortkiln.errors import Error, ModelError
+from ortkiln.errors import Error
 from ortkiln.session.model import Model
 
 
@@ -51,9 +49,7 @@ class Task:
         found = []
         for position, path in enumerate(self.step._arguments(Path)):
             if path.is_file() and (path.suffix.lower() == ".onnx" or path == self.step.keywords.get("model")):
-                with suppress(ModelError):  # The action says so, if it matters.
-                    for file in sorted(Model(path).files()[1:]):
-                        found.append((position, os.path.relpath(file, path.parent), content_digest(file)))
+                found += [(position, name, content_digest(path.parent / name)) for name in Model(path).named_files]
         return found
 
     def _written(self, output: Path) -> dict[str, str | None]:

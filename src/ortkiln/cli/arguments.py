@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ortkiln.errors import InputError, OptionError
 from ortkiln.session.backends.names import NAMES
+from ortkiln.session.paths import expand_user
 from ortkiln.session.values import Values
 
 BACKEND_HELP = f"One of {', '.join(NAMES)}, or a provider's name or library. Commas make a list, tried in order."
@@ -53,7 +53,10 @@ def join_assignments(arguments: Sequence[str]) -> list[str]:
     return joined
 
 
-def parse_provider_options(assignments: list[str] | None, threads: int | None = None) -> dict[str, object]:
+def parse_provider_options(
+    assignments: list[str] | None, threads: int | None = None, **flags: str | None
+) -> dict[str, object]:
+    """The options that have flags of their own win over `--option`."""
     options: dict[str, object] = {}
     for text in assignments or ():
         name, equals, value = map(str.strip, text.partition("="))
@@ -62,7 +65,7 @@ def parse_provider_options(assignments: list[str] | None, threads: int | None = 
         group, dot, key = name.partition(".")  # as in tensorrt.fp16=1
         earlier = options.get(group)
         options[group] = (earlier if isinstance(earlier, dict) else {}) | {key: value} if dot else value
-    return options if threads is None else options | {"threads": threads}
+    return options | {name: value for name, value in {"threads": threads, **flags}.items() if value is not None}
 
 
 def parse_dims(assignments: list[str] | None) -> dict[str, int]:
@@ -81,10 +84,10 @@ def read_inputs(arguments: list[str] | None) -> Values:
     feeds: Values = {}
     for text in map(str.strip, arguments or ()):
         name, equals, file = map(str.strip, text.partition("="))
-        if text.lower().endswith(".npz") and (not equals or Path(text).expanduser().exists()):
-            feeds |= read_archive(Path(text).expanduser())
+        if text.lower().endswith(".npz") and (not equals or expand_user(text).exists()):
+            feeds |= read_archive(expand_user(text))
         elif name and file:
-            feeds[name] = read_tensor(Path(file).expanduser(), name)
+            feeds[name] = read_tensor(expand_user(file), name)
         else:
             raise InputError(f"--input takes NAME=FILE or FILE.npz, not {text!r}")
     return feeds

@@ -43,10 +43,8 @@ def build(
     from ortkiln.build import run
     from ortkiln.build.many import plan_many
 
-    targets = {"target_cpu": target_cpu, "target_arch": target_arch}
-    options = parse_provider_options(option) | {name: value for name, value in targets.items() if value}
-    backends = [name for text in backend or [DEFAULT_BACKEND] for name in text.split(",") if name.strip()]
-    steps = plan_many(models, output, backends, options, convert_tests)
+    options = parse_provider_options(option, target_cpu=target_cpu, target_arch=target_arch)
+    steps = plan_many(models, output, backend or DEFAULT_BACKEND, options, convert_tests)
     with _progress_bar() as progress:
         report = run(steps, output, jobs=jobs, force=force, progress=progress)
     if json:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -29,7 +28,7 @@ _SIDE_FILE_HELP = "Put code and weights in a file beside OUT. Models past 2 GB a
 
 def compile(
     model: ModelArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The compiled model to write.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="OUT", help="The compiled model to write.")],
     backend: Backend = DEFAULT_BACKEND,
     target_cpu: TargetCpu = None,
     target_arch: TargetArch = None,
@@ -43,9 +42,9 @@ def compile(
 
     If it can run here, it is first compared with the CPU provider.
     """
-    targets = {name: value for name, value in (("target_cpu", target_cpu), ("target_arch", target_arch)) if value}
+    options = parse_provider_options(option, target_cpu=target_cpu, target_arch=target_arch)
     with show_progress() as progress:
-        engines = select_engines(backend, parse_provider_options(option) | targets, progress)
+        engines = select_engines(backend, options, progress)
         engines = replace(engines, sample_inputs=read_inputs(inputs))
         report = compile_model(load_model(model), output, engines, overwrite=overwrite, side_file=side_file)
 

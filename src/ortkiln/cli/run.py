@@ -21,6 +21,7 @@ from ortkiln.cli.arguments import (
 )
 from ortkiln.cli.output import print_fallbacks, print_json, print_table, say, show_progress
 from ortkiln.errors import OptionError
+from ortkiln.session.paths import expand_user
 from ortkiln.session.serving.session import Session
 from ortkiln.session.values import is_extension_array
 
@@ -56,7 +57,7 @@ def run(
     results = session.run(feeds)
     seconds = time.perf_counter() - started
     if output:
-        write_archive(output.expanduser(), results)
+        write_archive(expand_user(output), results)
 
     described = [_describe(spec.name, spec.type, results[spec.name]) for spec in session.outputs]
     if json:

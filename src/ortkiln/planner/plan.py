@@ -13,7 +13,7 @@ from ortkiln.planner import worth
 from ortkiln.planner.kernel_objects import attach_objects
 from ortkiln.planner.partition import Partition, compile_partition
 from ortkiln.planner.partitioning import Cutter, group_nodes
-from ortkiln.planner.report import Decline, report_progress
+from ortkiln.planner.report import Decline, FailedCompilation, report_progress
 from ortkiln.planner.settings import Settings
 
 
@@ -38,7 +38,7 @@ def plan_graph(
     complaints: list[str] = []
     warn, settings = settings.warn, replace(settings, warn=complaints.append)
     report_progress(f"Reading {len(graph.nodes)} nodes")
-    partitions = []
+    partitions, failed = [], set[int]()
     groups = _find_groups(graph, reasons, settings, nested=nested)
     for number, (source, traced) in enumerate(groups, 1):
         if nested:
@@ -51,8 +51,12 @@ def plan_graph(
             settings.warn(f"ortkiln could not compile a partition of {len(source.nodes)} nodes: {error}")
             reason = f"its partition did not compile: {str(error).splitlines()[0]}"
             reasons.update({node.id: reason for node in source.nodes})
+            failed.update(node.id for node in source.nodes)
     left = (node for node in graph.nodes if node.id in reasons and node.id not in taken)
-    declined = [Decline(node.label, node.op_type, reasons[node.id]) for node in left]
+    declined = [
+        (FailedCompilation if node.id in failed else Decline)(node.label, node.op_type, reasons[node.id])
+        for node in left
+    ]
     for decline in declined:
         if INTERNAL_ERROR in decline.reason:
             settings.warn(f"{decline.op_type} node {decline.node!r}: {decline.reason}")

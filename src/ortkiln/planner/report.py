@@ -21,6 +21,10 @@ class Decline:
     reason: str
 
 
+class FailedCompilation(Decline):
+    """The node was wanted, but the compiler failed, as it may not another time."""
+
+
 @dataclass(frozen=True)
 class PartitionReport:
     """Nodes that run as one compiled program."""

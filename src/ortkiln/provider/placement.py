@@ -24,19 +24,19 @@ class Placement:
         self.partitions: dict[str, PartitionReport] = {}  # by the name of the fused node
         self._compiled: dict[str, PartitionReport] = {}  # likewise, of all offers
         self._declined: list[Decline] = []
-        self._reasons: dict[tuple[str, str], str] = {}
+        self._declines: dict[tuple[str, str], Decline] = {}
 
     def record_offer(self, offer: Offer, claimed: Set[int], declines: Iterable[Decline]) -> None:
         """Starts again from `offer`, in which the nodes `claimed` are about to be compiled."""
-        self._reasons.update(((decline.node, decline.op_type), decline.reason) for decline in declines)
+        self._declines.update(((decline.node, decline.op_type), decline) for decline in declines)
         self.partitions, self._declined = {}, []
         for node in _with_bodies(node for node in offer.graph.nodes if node.id not in claimed):
             owner = offer.owners.get(node, _CPU)
             if owner != _CPU and node.name in self._compiled:
                 self.partitions[node.name] = self._compiled[node.name]
             elif owner == _CPU:
-                reason = self._reasons.get((node.label, node.op_type), "the CPU provider is listed before this one")
-                self._declined.append(Decline(node.label, node.op_type, reason))
+                unoffered = Decline(node.label, node.op_type, "the CPU provider is listed before this one")
+                self._declined.append(self._declines.get((node.label, node.op_type), unoffered))
         self._publish()
 
     def record_compiled(self, name: str, report: PartitionReport) -> None:

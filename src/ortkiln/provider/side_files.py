@@ -13,9 +13,13 @@ from ortkiln.artifacts.files import find_inside, write_atomically
 from ortkiln.errors import ArtifactError
 
 
+def side_file_prefix(model: Path) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9_.-]', '_', model.stem)[:100]}_IREE_"
+
+
 def write_side_file(model: Path, chunks: Sequence[Buffer]) -> str:
     """Returns its name. That follows from its contents, so it never replaces a file that an older model needs."""
-    name = f"{re.sub(r'[^A-Za-z0-9_.-]', '_', model.stem)[:100]}_IREE_{identify(chunks[0])}.bin"
+    name = f"{side_file_prefix(model)}{identify(chunks[0])}.bin"
     write_atomically(model.with_name(name), chunks)
     return name
 

@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ortkiln.errors import Error, InputError
@@ -15,8 +14,9 @@ from ortkiln.session.backends.names import BackendLike
 from ortkiln.session.comparison import Comparison, compare, model_tolerance
 from ortkiln.session.engines import DEFAULT_BACKEND, Engines, select_engines
 from ortkiln.session.model import Model, ModelLike, load_model
+from ortkiln.session.paths import expand_user
 from ortkiln.session.runner import Runner
-from ortkiln.session.values import Values
+from ortkiln.session.values import Values, named_inputs
 
 if TYPE_CHECKING:
     from ortkiln.session.faults.divergence import Divergence
@@ -48,7 +48,7 @@ class CheckReport:
         """Writes the few nodes that show the fault to `model.onnx`, and their inputs to `inputs.npz`."""
         if self.divergence is None:
             raise Error("there is no reproducer, since no node was found to diverge")
-        self.divergence.save(Path(folder))
+        self.divergence.save(expand_user(folder))
 
 
 def check(
@@ -59,10 +59,11 @@ def check(
     Inputs that are not given are generated from a fixed seed.
     """
     engines = select_engines(backend, options)
-    return check_model(load_model(model), inputs or {}, {}, engines)
+    return check_model(load_model(model), named_inputs(inputs), {}, engines)
 
 
 def check_model(model: Model, inputs: Mapping[str, Any], dims: Mapping[str, int], engines: Engines) -> CheckReport:
+    model.require_dims(engines.dims)
     examiner = Examiner(model, inputs, dims, engines)
     return examiner.judge(examiner.engines.ours(model))
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import filecmp
 import os
 import re
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,13 +18,15 @@ from ortkiln.backends.selection import DRIVERS
 from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, InputError, ModelError
 from ortkiln.planner.report import Plan, observe
 from ortkiln.planner.worth import TOO_SMALL
-from ortkiln.session.backends.compiled import read_origin, record_backend
+from ortkiln.session.backends.compiled import record_backend
 from ortkiln.session.backends.names import BackendLike
-from ortkiln.session.backends.placement import describe_declined
 from ortkiln.session.checking import CheckReport, Examiner, RandomOutputs, describe_mismatch
 from ortkiln.session.engines import DEFAULT_BACKEND, Engines, select_engines
+from ortkiln.session.failures import declining, failure_to_load
 from ortkiln.session.model import Model, ModelLike, load_model
-from ortkiln.session.runner import FATAL, FallbackEvent, one_line
+from ortkiln.session.publishing import data_name, parse_output, publish, require_free, staged_name
+from ortkiln.session.runner import FATAL, FallbackEvent
+from ortkiln.session.values import named_inputs
 
 # What our provider and ONNX Runtime say of a model past protobuf's 2 GB.
 _TOO_LARGE = re.compile("too large to embed|larger than 2GB|Protobuf serialization failed")
@@ -66,22 +66,24 @@ def compile(
     If it can run here, it is first compared with the CPU provider on `sample_inputs`; missing ones are generated.
     It is one file, unless it passes protobuf's 2 GB or `side_file` is set.
     """
-    engines = replace(select_engines(backend, options), sample_inputs=sample_inputs or {})
-    return compile_model(load_model(model), Path(output), engines, overwrite=overwrite, side_file=side_file)
+    engines = replace(select_engines(backend, options), sample_inputs=named_inputs(sample_inputs))
+    return compile_model(load_model(model), output, engines, overwrite=overwrite, side_file=side_file)
 
 
-def compile_model(model: Model, output: Path, engines: Engines, *, overwrite: bool, side_file: bool) -> CompileReport:
-    started, output = time.perf_counter(), output.expanduser().absolute()
-    _require_free(output, model, overwrite)
+def compile_model(
+    model: Model, path: str | os.PathLike[str], engines: Engines, *, overwrite: bool, side_file: bool
+) -> CompileReport:
+    started, output = time.perf_counter(), parse_output(path)
+    require_free(output, model, overwrite)
     model.require_dims(engines.dims)
-    if read_origin(model.source):
+    if model.origin:
         raise ModelError(f"cannot compile {model}: it is compiled already; compile its source")
 
     def attempt(backend: str, later: Sequence[str]) -> CompileReport:
         # On the output's file system, so that its files can be renamed into place.
         nearest = next(folder for folder in output.parents if folder.exists())
         with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=nearest) as stage:
-            staged = Path(stage, f"{output.stem}.onnx")  # ONNX Runtime insists on a suffix.
+            staged = Path(stage, staged_name(output))
             if backend in DRIVERS and later:  # A list asks for what this machine can run.
                 engines.require_runnable(backend)
             name, plan = _export(model, staged, engines, backend, side_file)
@@ -90,8 +92,8 @@ def compile_model(model: Model, output: Path, engines: Engines, *, overwrite: bo
             if backend not in DRIVERS and check:
                 plan = check.plan
             if plan.declined and not plan.partitions and all(node.reason != TOO_SMALL for node in plan.declined):
-                raise CompileError(f"it takes no node: {describe_declined(plan)}")
-            side_files = _publish(staged, output, model, overwrite)
+                raise declining(plan, "it takes no node:")
+            side_files = publish(staged, output, model, overwrite)
         return CompileReport(output, side_files, name, plan, check, note, time.perf_counter() - started)
 
     try:
@@ -111,13 +113,13 @@ def _export(model: Model, staged: Path, engines: Engines, backend: str, side_fil
                 settings,
                 model.source,
                 embed_compiled_data_into_model=not side_file,
-                external_initializers_file_path=f"{staged.name}.data" if side_file else None,
+                external_initializers_file_path=data_name(staged.name) if side_file else None,
                 # What a provider sees in any session. Higher levels would tie the CPU's nodes to this processor.
                 graph_optimization_level=ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
             ).compile_to_file(str(staged))
     except Exception as error:  # ONNX Runtime's exceptions share no base.
         if side_file or not _TOO_LARGE.search(str(error)):
-            raise CompileError(one_line(error)) from error
+            raise failure_to_load(error, plan) from error
         staged.unlink(missing_ok=True)
         return _export(model, staged, engines, backend, side_file=True)
     return backend if driver else name, plan
@@ -132,12 +134,8 @@ def _verify(model: Model, compiled: Model, engines: Engines, backend: str) -> tu
         examiner = Examiner(model, engines.sample_inputs, {}, engines)
     except BackendUnavailable as error:
         return None, str(error)
-    except ModelError as error:
-        return None, f"the CPU provider {error}"
-    except InputError as error:
-        if engines.sample_inputs:
-            raise
-        return None, f"{error}; give sample inputs"
+    except (InputError, ModelError) as error:
+        return None, _try_alone(model, compiled, engines, error)
     try:
         report = examiner.judge(examiner.engines.ours(compiled, quiet=True), locate=False)
     except RandomOutputs as error:
@@ -147,30 +145,16 @@ def _verify(model: Model, compiled: Model, engines: Engines, backend: str) -> tu
     return report, None
 
 
-def _require_free(path: Path, model: Model, overwrite: bool) -> None:
-    if not os.path.lexists(path):
-        return
-    if path.is_dir():
-        raise ArtifactError(f"cannot write {path}: it is a folder")
-    if path.exists() and any(file.exists() and path.samefile(file) for file in model.files()):
-        raise ArtifactError(f"cannot write {path}: it is a file of the source model")
-    if not overwrite:
-        raise ArtifactError(f"cannot write {path}: it exists; give --overwrite, or overwrite=True, to replace it")
+def _try_alone(model: Model, compiled: Model, engines: Engines, complaint: InputError | ModelError) -> str:
+    """What the CPU provider cannot run must still load, and run on the caller's inputs. Returns the report's note."""
+    from ortkiln.session.inputs import complete_inputs  # imports onnx, which --help should not pay for
 
-
-def _publish(staged: Path, output: Path, model: Model, overwrite: bool) -> tuple[Path, ...]:
-    """Moves the model last, so that it never stands without its side files. Returns those."""
-    files = (file for file in sorted(staged.parent.iterdir()) if file != staged and file.stat().st_size)
-    side_files = {file: output.with_name(file.name) for file in files}
-    moves = {file: to for file, to in side_files.items() if not (to.is_file() and filecmp.cmp(file, to, shallow=False))}
-    moves[staged] = output
-    for file, path in (side_files | moves).items():
-        _require_free(path, model, overwrite or file not in moves)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as undo:
-        for file, path in moves.items():
-            if path != output and path.exists():
-                undo.callback(path.replace(file.with_name(f"{file.name}.old")).replace, path)
-            undo.callback(file.replace(path).unlink)
-        undo.pop_all()
-    return tuple(side_files.values())
+    ours = engines.ours(compiled, quiet=True)
+    if engines.sample_inputs:
+        try:
+            ours.run(complete_inputs(model.proto, engines.sample_inputs, engines.dims))
+        except InputError as error:
+            raise complaint if isinstance(complaint, InputError) else error from None
+    if isinstance(complaint, ModelError):
+        return f"the CPU provider {complaint}"
+    return str(complaint) if engines.sample_inputs else f"{complaint}; give sample inputs"

@@ -17,12 +17,12 @@ from ortkiln.options import MAX_THREADS, parse_named, parse_options, parse_switc
 from ortkiln.planner.report import Plan, observe
 from ortkiln.provider.cores import usable_cores
 from ortkiln.session.backends.capture import device_work
-from ortkiln.session.backends.compiled import read_origin
 from ortkiln.session.backends.defaults import default_backends
 from ortkiln.session.backends.names import CPU, FASTEST, NAMES, BackendLike, Selection, is_library, parse_backend
 from ortkiln.session.backends.placement import RECORD_PLACEMENT, describe_declined, read_placement
 from ortkiln.session.backends.providers import identify, other_provider, own_provider
 from ortkiln.session.backends.vendors import PLUGIN_KEYS, ROUNDING, VENDORS, Validated, VendorOptions, between, option
+from ortkiln.session.failures import ExplainedFailure, UnsupportedModel, failure_to_load
 from ortkiln.session.model import Model
 from ortkiln.session.runner import FATAL, WARNING, FallbackEvent, Runner, one_line
 
@@ -81,7 +81,7 @@ class Engines:
         If the selection is `binding`, a required back end must take every node, and any other at least one.
         Warnings stay on unless `quiet`, since a plan does not tell of a fallback at run time.
         """
-        engines, origin = self, read_origin(model.source)
+        engines, origin = self, model.origin
         if origin and origin.backend:
             engines = self._for_compiled(model, origin.backend)
         # What a compiled model leaves to the CPU provider was settled when it was made.
@@ -111,11 +111,12 @@ class Engines:
             except (BackendUnavailable, CompileError, ModelError, OptionError) as error:
                 errors.append(error)
                 events.append(FallbackEvent(backend, str(error)))
-        if isinstance(errors[-1], ModelError):
-            raise errors[-1]
-        # Our provider's own errors name their cause, and the CPU provider loads no model with ExternDispatch.
-        if any(isinstance(error, CompileError) and "ortkiln: " not in str(error) for error in errors):
-            self.reference(model)  # Blames the model, if the CPU provider cannot load it either.
+        # The CPU provider loads no model with ExternDispatch, for one, so its complaint would hide the true cause.
+        if not any(isinstance(error, ExplainedFailure) for error in errors):
+            if isinstance(errors[-1], ModelError):
+                raise errors[-1]
+            if any(isinstance(error, CompileError) for error in errors):
+                self.reference(model)  # Blames the model, if the CPU provider cannot load it either.
         if len(errors) == 1:
             raise type(errors[0])(f"back end {names[0]}: {errors[0]}") from errors[0]
         reasons = " ".join(f"[{event.backend}] {event.error.rstrip('.')}." for event in events)
@@ -174,7 +175,10 @@ class Engines:
                     f"it declines {describe_declined(plan)}. To let the CPU provider run those, give a list of "
                     f"back ends, such as {[backend, CPU]}"
                 ) from error
-            raise CompileError(one_line(error)) from error
+            failure = failure_to_load(error, plan)
+            raise (
+                BackendUnavailable(failure) if strict and isinstance(failure, UnsupportedModel) else failure
+            ) from error
         return Runner(session, plan if backend in DRIVERS or plan != Plan() else read_placement(session, name), name)
 
     def _add_provider(self, settings: ort.SessionOptions, backend: str, later: Sequence[str]) -> str:

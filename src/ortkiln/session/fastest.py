@@ -30,7 +30,7 @@ _ROUNDS = 3
 
 def rank_backends(engines: Engines, model: Model) -> tuple[Sequence[str], list[FallbackEvent]]:
     """The back ends to try, and why each of the others lost. The outcome is kept in the cache."""
-    candidates = default_backends(integrated_gpus=True)
+    candidates = default_backends(iree_gpus=True)
     # Without a cache that can be written, the sessions warn already.
     cache, key = Cache(parse_options(engines.options), lambda warning: None), _key(engines, model, candidates)
     if (entry := cache.read(key)) is None:
@@ -38,7 +38,7 @@ def rank_backends(engines: Engines, model: Model) -> tuple[Sequence[str], list[F
         try:
             examiner = Examiner(model, engines.sample_inputs, {}, engines)
         except ModelError:  # Without the CPU provider, nothing tells which answers are right.
-            return candidates, []
+            return default_backends(), []
         cache.write(key, entry := Archive(_race(examiner, engines, candidates), []))
     winner, losers = entry.content
     return list(dict.fromkeys([winner, CPU])), [FallbackEvent(*loser) for loser in losers]

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import os
-import posixpath
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from ortkiln.errors import ModelError, OptionError
 from ortkiln.forks import cached_property
+from ortkiln.session.backends.compiled import Origin, read_origin
+from ortkiln.session.hub import HUB_FORMS, HubFile, is_on_hub
+from ortkiln.session.paths import expand_user, is_unicode
+from ortkiln.session.wire import named_files, open_model
 
 if TYPE_CHECKING:
     import onnx
 
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
-
-_HUB = "hf://"
 
 
 @dataclass(frozen=True)
@@ -40,27 +42,54 @@ class Model:
         except DecodeError as error:
             raise ModelError(f"cannot load {self}: it is not an ONNX model") from error
 
-    def input_sizes(self) -> list[tuple[str, int | str]]:
-        """Each dimension of an input, with the input's name. A dynamic one is its own name, which may be empty."""
-        return [
-            (value.name, dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param)
-            for value in self.proto.graph.input
-            for dim in value.type.tensor_type.shape.dim
-        ]
+    @cached_property
+    def origin(self) -> Origin | None:
+        """None unless it is a compiled model. Here and below, what is no model is left for ONNX Runtime to refuse."""
+        with suppress(OSError, ValueError):
+            return read_origin(open_model(self.source))
+        return None
+
+    @cached_property
+    def named_files(self) -> list[str]:
+        """Its external data and side files, by their paths from its folder."""
+        with suppress(OSError, ValueError):
+            return sorted(named_files(open_model(self.source)))
+        return []
+
+    @cached_property
+    def ranked_values(self) -> set[str]:
+        """The inputs and outputs that are tensors of a declared rank."""
+        with suppress(OSError, ValueError):
+            model = open_model(self.source)
+            values = (*model.all("graph", "input"), *model.all("graph", "output"))
+            return {value.text("name") for value in values if any(value.all("type", "tensor_type", "shape"))}
+        return set()
+
+    def dynamic_sizes(self) -> list[tuple[str, str]]:
+        """For each dynamic dimension of an input, the input's name and its own, which may be empty."""
+        try:
+            return [
+                (value.text("name"), dim.text("dim_param"))
+                for value in open_model(self.source).all("graph", "input")
+                for dim in value.all("type", "tensor_type", "shape", "dim")
+                if (size := dim.integer("dim_value")) is None or size < 0
+            ]
+        except ValueError as error:
+            raise ModelError(f"cannot load {self}: it is not an ONNX model") from error
 
     def require_dims(self, names: Iterable[str]) -> None:
         """ONNX Runtime ignores the override of a dimension that the model lacks."""
         for name in names:
-            known = dict.fromkeys(size for _, size in self.input_sizes() if size and isinstance(size, str))
+            known = dict.fromkeys(size for _, size in self.dynamic_sizes() if size)
             if name not in known:
                 listed = ", ".join(map(repr, known)) or "none"
                 raise OptionError(f"the model has no dynamic dimension {name!r}; its names are {listed}")
 
     def files(self) -> list[Path]:
-        """The model's file and those of its external data."""
+        """The model's file and those that it names."""
         if isinstance(self.source, bytes):
             return []
-        return [self.source, *{self.source.parent / location.value for _, location in _external_data(self.proto)}]
+        return [self.source, *(self.source.parent / name for name in self.named_files)]
 
     def with_weights(self) -> onnx.ModelProto:
         """A copy that holds its external data. Load a session first: ONNX Runtime vets where the data lies."""
@@ -80,21 +109,21 @@ class Model:
 
 
 def load_model(model: ModelLike) -> Model:
-    if isinstance(model, bytes):
-        return Model(model)
-    if isinstance(model, str) and model.startswith(_HUB):
+    if isinstance(model, bytes | bytearray | memoryview):
+        return Model(bytes(model))
+    if isinstance(model, str) and is_on_hub(model):
         return _download(model)
     if isinstance(model, str | os.PathLike):
-        path = Path(model).expanduser()
-        if not path.is_file():
-            raise ModelError(f"cannot load {path}: {'it is a folder' if path.is_dir() else 'no such file'}")
-        return Model(path)
+        return _find(expand_user(model))
 
     import onnx
 
     if not isinstance(model, onnx.ModelProto):
         raise ModelError(f"a model is a path, an hf:// address, bytes or a ModelProto, not {type(model).__name__}")
-    return Model(model.SerializeToString())
+    try:
+        return Model(model.SerializeToString())
+    except Exception as error:  # Which one depends on protobuf's version.
+        raise ModelError(f"cannot load the model: {error}; past 2 GB, save it with external data") from error
 
 
 def nested_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -118,22 +147,22 @@ def _external_data(proto: onnx.ModelProto) -> Iterator[tuple[onnx.TensorProto, o
                 yield from ((tensor, entry) for entry in tensor.external_data if entry.key == "location")
 
 
-def _download(address: str) -> Model:
-    parts = address.removeprefix(_HUB).split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise ModelError(f"cannot load {address}: expected hf://OWNER/REPO/FILE")
-    owner, name, file = parts
-    repo = f"{owner}/{name}"
-    model = Model(_download_file(repo, file))
-    for location in sorted({location.value for _, location in _external_data(model.proto)}):
-        _download_file(repo, posixpath.join(posixpath.dirname(file), location))
-    return model
-
-
-def _download_file(repo: str, file: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
+def _find(path: Path) -> Model:
+    if not is_unicode(path):
+        raise ModelError(f"cannot load {str(path)!a}: ONNX Runtime takes only paths that are UTF-8 text")
     try:
-        return Path(hf_hub_download(repo, file))
-    except Exception as error:  # The client's errors, and those of its HTTP library, share no base.
-        raise ModelError(f"cannot download {_HUB}{repo}/{file}: {' '.join(str(error).split())}") from error
+        if not path.is_file():
+            raise ModelError(f"cannot load {path}: {'it is a folder' if path.is_dir() else 'no such file'}")
+        path.open("rb").close()
+    except OSError as error:
+        raise ModelError(f"cannot load {path}: {error.strerror}") from error
+    return Model(path)
+
+
+def _download(address: str) -> Model:
+    if not (file := HubFile.parse(address)):
+        raise ModelError(f"cannot load {address}: expected {HUB_FORMS}")
+    model = Model(file.download())
+    for name in model.named_files:
+        file.beside(name).download()
+    return model

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,11 +30,19 @@ def is_extension_array(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.isbuiltin == 2
 
 
+def named_inputs(given: object) -> Values:
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"inputs are a mapping by name, not {type(given).__name__}")
+    return dict(given or {})
+
+
 def as_tensor(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
     """Converts Python's own values to `dtype`. An array keeps its type, and only changes how that is stored."""
     try:
         array = np.asarray(value)
         if not hasattr(value, "dtype"):
+            if array.dtype.hasobject and any(item is None for item in array.flat):  # which NumPy turns into NaN
+                raise ValueError("None is not a value")
             converted = np.asarray(value, dtype)
             is_exact = "int" in dtype.name or dtype.kind == "b"
             if array.size and (

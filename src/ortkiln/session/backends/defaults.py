@@ -12,17 +12,17 @@ from ortkiln.session.backends.providers import is_installed
 from ortkiln.session.backends.vendors import VENDORS
 
 
-def default_backends(*, integrated_gpus: bool = False) -> tuple[str, ...]:
+def default_backends(*, iree_gpus: bool = False) -> tuple[str, ...]:
     """The likely fastest first. A GPU that is emulated on the processor is never among them, nor is MLX's CPU device.
 
-    An integrated GPU often loses to the processor beside it, so only a caller that measures should ask for those.
+    Our code for GPUs has not run on real ones, so only a caller that checks the answers should ask for `iree_gpus`.
     """
     on_apple_gpu = (sys.platform, platform.machine()) == ("darwin", "arm64")
-    gpus = (gpu for gpu in all_gpus() if gpu.index == 0 and not gpu.is_software)
+    gpus = all_gpus() if iree_gpus else ()
     return (
         *(["mlx"] if on_apple_gpu and find_spec("mlx") else []),
         *filter(is_installed, VENDORS),
-        *(f"iree-{gpu.driver}" for gpu in gpus if integrated_gpus or gpu.details.get("type") != "integrated-gpu"),
+        *(f"iree-{gpu.driver}" for gpu in gpus if gpu.index == 0 and not gpu.is_software),
         "iree-cpu",
         CPU,
     )

@@ -17,6 +17,8 @@ BackendLike: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str
 
 CPU, AMDGPU, FASTEST = "cpu", "amdgpu", "fastest"
 NAMES = (*DRIVERS, CPU, *VENDORS, AMDGPU, FASTEST)
+# By a provider's short name. Taken as anyone's providers, our own would not get their options.
+_OWN_PROVIDERS = {CPU: CPU, "iree": "iree-cpu", "mlx": "mlx"}
 
 
 @dataclass(frozen=True)
@@ -30,15 +32,22 @@ class Selection:
 def parse_backend(backend: BackendLike | None) -> Selection:
     if backend is None:
         return Selection()
-    if isinstance(backend, str) and "," in backend and not os.path.isfile(backend):  # noqa: PTH113
-        backend = [name for name in backend.split(",") if name.strip()]
-    items = list(backend) if isinstance(backend, list | tuple) else [backend]
+    items = split_backends(backend)
     names = [name for item in items for name in _expand(_normalize(item))]
     if not names:
         raise OptionError("the list of back ends is empty")
     if FASTEST in names and len(names) > 1:
         raise OptionError(f"{FASTEST!r} chooses among all back ends, so it cannot be one of a list")
-    return Selection(tuple(dict.fromkeys(names)), not isinstance(backend, list | tuple) and FASTEST not in names)
+    return Selection(tuple(dict.fromkeys(names)), items == [backend] and FASTEST not in names)
+
+
+def split_backends(backend: object) -> list[object]:
+    """The items of a list, and of names that are joined by commas."""
+    if isinstance(backend, list | tuple):
+        return [part for item in backend for part in split_backends(item)]
+    if isinstance(backend, str) and "," in backend and not os.path.isfile(backend):  # noqa: PTH113
+        return [name for name in backend.split(",") if name.strip()]
+    return [backend]
 
 
 def is_library(name: str) -> bool:
@@ -72,7 +81,7 @@ def _normalize(item: object) -> str:
     if (own := name.lower().replace("_", "-")) in NAMES:
         return own
     refuse_as_custom(name)
-    return CPU if short_name(name) == CPU else name
+    return _OWN_PROVIDERS.get(short_name(name), name)
 
 
 def _expand(name: str) -> tuple[str, ...]:

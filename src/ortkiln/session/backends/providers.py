@@ -16,6 +16,7 @@ from ortkiln.errors import BackendUnavailable
 from ortkiln.provider.registration import register
 from ortkiln.session.backends.names import NAMES, is_library, name_of_provider, refuse_as_custom, short_name
 from ortkiln.session.backends.vendors import VENDORS
+from ortkiln.session.paths import expand_user
 from ortkiln.session.runner import one_line
 
 # Plugins are packaged as the module onnxruntime_ep_NAME. These are not named as their providers are.
@@ -57,7 +58,7 @@ def own_provider(backend: str) -> Provider:
 def other_provider(backend: str) -> Provider:
     """For a vendor's back end, the name of any provider, or the path of a plugin library."""
     if is_library(backend):
-        path = Path(backend).expanduser()
+        path = expand_user(backend)
         # Some plugins name their provider after their registration, and so would pass for another.
         refuse_as_custom(name := re.sub(r"^(lib)?(onnxruntime_(providers|ep)_)?|\..*", "", path.name))
         provider = _load_library(path, name)

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
-import onnxruntime as ort
 
 from ortkiln.errors import InputError
 from ortkiln.graph.source import Array, ElementType
-from ortkiln.session.backends.capture import capturing, device_work
+from ortkiln.session.backends.capture import device_work
 from ortkiln.session.backends.names import CPU
-from ortkiln.session.runner import Runner, one_line
+from ortkiln.session.runner import QUIET, Runner, one_line
 from ortkiln.session.serving.specs import TensorSpec, element_type, fixed_shape
 from ortkiln.session.values import Values
 
@@ -84,7 +82,7 @@ def bind(runner: Runner, buffers: Buffers) -> Callable[[], object]:
     _bind_on_host(binding.bind_output, buffers.outputs, buffers.types)
 
     def run() -> None:
-        runner.session.run_with_iobinding(binding)
+        runner.session.run_with_iobinding(binding, QUIET)
 
     if runner.backend in (CPU, "iree-cpu"):
         return run
@@ -96,34 +94,6 @@ def bind(runner: Runner, buffers: Buffers) -> Callable[[], object]:
             run()
 
     return upload_and_run
-
-
-class CudaGraph:
-    """A captured graph replays with the addresses that it first saw, so all runs of a session share device buffers."""
-
-    def __init__(self, runner: Runner, like: Buffers, device: str, device_id: int) -> None:
-        self._runner, self._lock = runner, threading.Lock()
-        self._thread = threading.local()  # ONNX Runtime captures again for each thread.
-        self._mirrors: dict[str, ort.OrtValue] = {}
-        with device_work(runner.backend):
-            self._binding = runner.session.io_binding()
-            for name, array in (like.inputs | like.outputs).items():
-                self._mirrors[name] = ort.OrtValue.ortvalue_from_shape_and_type(
-                    [array.nbytes], np.uint8, device, device_id
-                )
-            for arrays, bind in (like.inputs, self._binding.bind_input), (like.outputs, self._binding.bind_output):
-                for name, array in arrays.items():
-                    bind(name, device, device_id, int(like.types[name]), array.shape, self._mirrors[name].data_ptr())
-
-    def run(self, buffers: Buffers) -> None:
-        is_captured = getattr(self._thread, "is_captured", False)
-        with self._lock, device_work(self._runner.backend) if is_captured else capturing():
-            for name, array in buffers.inputs.items():
-                self._mirrors[name].update_inplace(_bytes(array))
-            self._runner.session.run_with_iobinding(self._binding)
-            for name, array in buffers.outputs.items():
-                _bytes(array)[:] = self._mirrors[name].numpy()
-        self._thread.is_captured = True
 
 
 def _try_shapes(runner: Runner, inputs: Values) -> dict[str, tuple[int, ...]]:
@@ -152,7 +122,3 @@ def _aligned_zeros(spec: TensorSpec, shape: tuple[int, ...]) -> Array:
     except (MemoryError, ValueError) as error:
         raise InputError(f"cannot prepare {spec}: {error}") from error
     return np.ndarray(shape, spec.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
-
-
-def _bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)

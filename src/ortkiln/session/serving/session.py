@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,14 +14,15 @@ from typing import Any
 
 from ortkiln.errors import Error, InputError, OptionError
 from ortkiln.planner.report import Plan
-from ortkiln.session.backends.compiled import read_origin
 from ortkiln.session.backends.names import BackendLike
-from ortkiln.session.engines import Engines, select_engines
-from ortkiln.session.model import Model, ModelLike, load_model
+from ortkiln.session.engines import select_engines
+from ortkiln.session.model import ModelLike, load_model
+from ortkiln.session.paths import expand_user, names_folder
 from ortkiln.session.runner import FallbackEvent
-from ortkiln.session.serving.buffers import Buffers, CudaGraph, Prepared, allocate, bind
-from ortkiln.session.serving.specs import Signature, TensorSpec, describe
-from ortkiln.session.values import Values
+from ortkiln.session.serving.buffers import Buffers, Prepared, allocate, bind
+from ortkiln.session.serving.cuda_graph import CudaGraph, check_cuda_graph
+from ortkiln.session.serving.specs import Signature, TensorSpec, describe, fixed_shape
+from ortkiln.session.values import Values, named_inputs
 
 _PROFILE_NAME = "ortkiln_profile"
 # Beside nodes on the CPU provider, ONNX Runtime's idle workers would take the cores from ours.
@@ -49,11 +50,11 @@ class Session:
         **options: object,
     ) -> None:
         engines = select_engines(backend, options | {"threads": threads, "dims": dims})
-        engines = replace(engines, sample_inputs=sample_inputs or {}, own_config=_OWN_CONFIG)
+        engines = replace(engines, sample_inputs=named_inputs(sample_inputs), own_config=_OWN_CONFIG)
         self._profile_prefix = _parse_profiling(profiling)
         loaded = load_model(model)
         loaded.require_dims(engines.dims)
-        _check_cuda_graph(loaded, engines)
+        check_cuda_graph(loaded, engines)
         if self._profile_prefix:
             # Each back end that is tried starts a file, and only the one that runs should be left.
             folder = tempfile.mkdtemp(prefix="ortkiln-")
@@ -66,7 +67,7 @@ class Session:
         self._graph: CudaGraph | None = None
         if getattr(vendor := engines.vendors.get(runner.backend), "cuda_graph", False):
             for spec in self._outputs:
-                if spec.shape is None or not all(isinstance(size, int) for size in spec.shape):
+                if fixed_shape(spec) is None:
                     raise OptionError(f"cuda_graph needs fixed shapes, but the model has the output {spec}")
             self._graph = CudaGraph(runner, self._allocate({}), "cuda", getattr(vendor, "device_id", 0))
 
@@ -132,7 +133,8 @@ class Session:
         return allocate(self._runner, self.inputs, self.outputs, first)
 
     def _check_names(self, outputs: Sequence[str]) -> list[str]:
-        names, known = [outputs] if isinstance(outputs, str) else list(outputs), [spec.name for spec in self.outputs]
+        names = list(outputs) if isinstance(outputs, Iterable) and not isinstance(outputs, str) else [outputs]
+        known = [spec.name for spec in self.outputs]
         for name in names:
             if name not in known:
                 raise InputError(f"the model has no output {name!r}; its outputs are {', '.join(map(repr, known))}")
@@ -145,24 +147,5 @@ def _parse_profiling(profiling: object) -> Path | None:
     if not profiling:
         return None
     text = _PROFILE_NAME if isinstance(profiling, bool) else os.fspath(profiling)
-    prefix = Path(text).expanduser().absolute()
-    return prefix / _PROFILE_NAME if prefix.is_dir() or text.endswith(("/", os.sep)) else prefix
-
-
-def _check_cuda_graph(model: Model, engines: Engines) -> None:
-    """Holds the options to what a replay needs: the same work, on one stream, with no node left on the CPU."""
-    capturing = {name for name, options in engines.vendors.items() if getattr(options, "cuda_graph", False)}
-    if not capturing:
-        return
-    origin, selection = read_origin(model.source), engines.selection
-    if not (origin or selection.required):
-        raise OptionError("cuda_graph needs one required back end, such as backend='cuda', or a compiled model")
-    if capturing.isdisjoint([origin.backend] if origin else selection.names):
-        return
-    if engines.execution.parallel_execution:
-        raise OptionError("cuda_graph needs sequential execution, but parallel_execution is on")
-    for name, size in model.input_sizes():
-        if isinstance(size, str) and size not in engines.dims:
-            raise OptionError(
-                f"cuda_graph needs fixed shapes, but input {name!r} has the size {size or '?'!r}; set dims"
-            )
+    prefix = expand_user(text).absolute()
+    return prefix / _PROFILE_NAME if names_folder(text) else prefix

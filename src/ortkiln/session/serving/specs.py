@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime as ort
 
 from ortkiln.errors import InputError
-from ortkiln.graph.source import DeclaredShape, ElementType
+from ortkiln.graph.source import Array, DeclaredShape, ElementType
 from ortkiln.session.model import Model
 from ortkiln.session.values import Values, as_tensor, is_extension_type
 
@@ -59,11 +59,13 @@ class Signature:
         for name, value in given.items():
             if (spec := self._specs.get(name)) is None:
                 raise InputError(f"the model has no input {name!r}; {self._expected()}")
-            is_tensor = spec.dtype is not None
-            if is_tensor and not (type(value) is np.ndarray and value.dtype == spec.dtype):
-                value = as_tensor(name, value, np.dtype(spec.dtype))
-                if value.dtype != spec.dtype:
-                    raise InputError(f"input {name!r} is {value.dtype}, but must be {spec.dtype}")
+            if spec.dtype is not None:
+                value = _conform_tensor(name, value, spec.dtype)
+            elif spec.type.startswith("seq(tensor("):
+                if not isinstance(value, list | tuple):
+                    raise InputError(f"input {spec} must be a list of arrays, not {type(value).__name__}")
+                dtype = _dtype(spec.type.removeprefix("seq(").removesuffix(")"))
+                value = [_conform_tensor(f"{name}[{at}]", item, dtype) for at, item in enumerate(value)]
             feeds[name] = value
         if not self._required <= feeds.keys():
             missing = (str(spec) for spec in self.inputs if spec.name in self._required - feeds.keys())
@@ -83,14 +85,18 @@ class Signature:
         return f"its inputs are {', '.join(map(str, self.inputs)) or 'none'}"
 
 
+def _conform_tensor(name: str, value: Any, dtype: np.dtype[Any]) -> Array:
+    array = value if type(value) is np.ndarray and value.dtype == dtype else as_tensor(name, value, dtype)
+    if array.dtype != dtype:
+        raise InputError(f"input {name!r} is {array.dtype}, but must be {dtype}")
+    return array
+
+
 def _describe(value: ort.NodeArg, model: Model) -> TensorSpec:
     if not value.type.startswith("tensor("):
         return TensorSpec(value.name, value.type, None, None)
     # ONNX Runtime gives the same empty shape for a scalar and for an unknown rank.
-    has_rank = value.shape or any(
-        declared.name == value.name and declared.type.tensor_type.HasField("shape")
-        for declared in (*model.proto.graph.input, *model.proto.graph.output)
-    )
+    has_rank = value.shape or value.name in model.ranked_values
     shape = tuple(None if isinstance(size, int) and size < 0 else size for size in value.shape)
     return TensorSpec(value.name, value.type, _dtype(value.type), shape if has_rank else None)
 
