@@ -31,20 +31,6 @@ A version is an opset in which the operator changed: a model of opset 17 has ver
 model-local functions and turns Constant nodes into initializers, so those need no rules.
 """
 
-TESTING = """\
-## Testing
-
-| Command | What it checks |
-|---|---|
-| `python tests/node_suite.py --jobs 2` | The cases of ONNX's node suite that the CPU provider passes. None may be \
-wrong, and those in `tests/conformance/whole_cases.txt` must pass with CPU fallback disabled. `--update` writes that \
-list. |
-| `python tests/random_graphs.py --count 2000 --jobs 2` | Random graphs of 5 to 25 nodes with dynamic shapes, against \
-the CPU provider. `--seed N --count 1` prints one. |
-
-With `--interpret`, both run the lowered graphs in NumPy, which tests the rules without the compiler.
-"""
-
 
 def note(rule: Rule) -> str:
     function = rule.function.func if isinstance(rule.function, functools.partial) else rule.function
@@ -97,7 +83,7 @@ def page() -> str:
     for domain, rules in sorted(by_domain.items()):
         sections += [f"## `{domain or 'ai.onnx'}`\n", operator_table(rules)]
     sections += ["## Operators without a rule\n", operators_without_rules({rule.op_type for rule in by_domain[""]})]
-    return "\n".join([*sections, TESTING])
+    return "\n".join(sections)
 
 
 def main() -> None:

@@ -16,10 +16,14 @@ from processes import run
 
 NEEDS = {"gpus.md": ("a Vulkan device", lambda: list_gpus("vulkan")), "mlx.md": ("MLX", has_mlx)}
 SCRIPTS = {page.name: code for page in manual.PAGES if (code := manual.script(page.read_text("utf-8"))).strip()}
-# Runs the file argv[1] as the main module, with short rounds of timing. Errors give the lines of the page argv[2].
+# Runs the file argv[1] as the main module. Errors give the lines of the page argv[2]. To be quick, `bench` has short
+# rounds and a small encoder.
 READER = """
 def _command(arguments):
     from ortkiln.cli import main
+    from ortkiln.session import encoder, timing
+    timing._ROUND_SECONDS = timing._PAUSE_SECONDS = 0
+    encoder.build_encoder.__kwdefaults__.update(layers=1, hidden=32, heads=2, intermediate=32, vocabulary=64)
     try:
         main(arguments)
     except SystemExit as stop:
@@ -27,8 +31,6 @@ def _command(arguments):
 
 def _read():
     import pathlib, sys
-    from ortkiln.session import timing
-    timing._ROUND_SECONDS = timing._PAUSE_SECONDS = 0
     script, page = sys.argv.pop(1), sys.argv.pop(1)
     return compile(pathlib.Path(script).read_text("utf-8"), page, "exec")
 
