@@ -15,6 +15,7 @@ import numpy as np
 
 from ortkiln.backends.iree.kernels.kernel import STATUS, Kernel
 from ortkiln.backends.iree.lower.commands import Commands, Place
+from ortkiln.backends.iree.lower.cpu_library import CpuLibrary
 from ortkiln.backends.iree.lower.library import Library
 from ortkiln.backends.iree.lower.work import products
 from ortkiln.backends.iree.sizes import Sizes
@@ -52,7 +53,7 @@ def _clock_kernel(target: Target) -> Kernel:
 class Stopwatch:
     """The host program's part: dispatches the readings of the clock."""
 
-    def __init__(self, g: Graph, library: Library, commands: Commands, size: Sizes, status: Place) -> None:
+    def __init__(self, g: Graph, library: CpuLibrary, commands: Commands, size: Sizes, status: Place) -> None:
         self._numbers = {node: number for number, node in enumerate(g.main.walk(), 1)}
         self._name = library.add("clock", _clock_kernel(library.target))
         self._commands, self._size, self._status = commands, size, status

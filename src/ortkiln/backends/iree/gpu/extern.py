@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from ortkiln.backends.iree.lower.library import loader
 from ortkiln.backends.iree.mlir import object_attribute
 from ortkiln.graph.extern import ExternCall
 
@@ -20,14 +23,9 @@ class CodeObjects:
         )
         return self._names.setdefault((call.code, call.name, launch), f"extern{len(self._names)}")
 
-    def executables(self) -> list[str]:
-        return [
-            f"hal.executable private @{name} {{ "
-            f"hal.executable.variant public @gpu target(#target) objects([{object_attribute(code, '.co')}]) {{\n"
-            f"hal.executable.export public @{kernel} ordinal(0) {launch} }} }}"
-            for (code, kernel, launch), name in self._names.items()
-        ]
-
-    def exports(self) -> dict[str, dict[str, str]]:
-        """By executable, the symbol of each kernel by the host's name for it."""
-        return {name: {name: kernel} for (_, kernel, _), name in self._names.items()}
+    def executables(self) -> Iterator[str]:
+        for (code, kernel, launch), name in self._names.items():
+            yield f"hal.executable private @{name} {{"
+            yield f"hal.executable.variant public @gpu target(#target) objects([{object_attribute(code, '.co')}]) {{"
+            yield f"hal.executable.export public @{kernel} ordinal(0) {launch} }} }}"
+            yield from loader(name, "gpu", {name: kernel})

@@ -1,4 +1,4 @@
-"""The host program for a GPU. It is the CPU's, for memory that the host cannot read and for a grid of workgroups.
+"""The host program for a GPU. The host cannot read the device's memory, and workgroups form a grid.
 
 In place of the number of threads, its last argument is the most iterations that the device allows a thread.
 """
@@ -6,56 +6,28 @@ In place of the number of threads, its last argument is the most iterations that
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ortkiln.backends.interface import Program
 from ortkiln.backends.iree.gpu.convention import FEWEST_ITERATIONS, MOST_ELEMENTS, SIZES_OFFSET, TOO_LARGE, TOO_LONG
 from ortkiln.backends.iree.gpu.library import GpuLibrary
-from ortkiln.backends.iree.gpu.targets import MOST_WORKGROUPS, GpuTarget
-from ortkiln.backends.iree.lower.commands import BUFFER, LIST, Commands, Place
+from ortkiln.backends.iree.gpu.targets import MOST_WORKGROUPS
+from ortkiln.backends.iree.lower.commands import Commands, Place, reserve_function
 from ortkiln.backends.iree.lower.host import Host
+from ortkiln.backends.iree.lower.library import Dispatch, Library
 from ortkiln.backends.iree.lower.schedule import Schedule
 from ortkiln.backends.iree.mlir import Value
 from ortkiln.backends.iree.sizes import THREADS
 from ortkiln.graph import dims
 from ortkiln.graph.core import I32, Tensor
 from ortkiln.graph.dims import Dim
-from ortkiln.graph.indexing import underlying
 
-# Gives a slot's buffer in the device's own memory. One that is too small is replaced, with an eighth to spare.
-RESERVE = f"""
-util.func private @reserve(%slots: {LIST}, %slot: index, %size: i64) -> {BUFFER}
-    attributes {{inlining_policy = #util.inline.never}} {{
-  %held = util.list.get %slots[%slot] : {LIST}
-  %nothing = util.null : {BUFFER}
-  %is_new = util.cmp.eq %held, %nothing : {BUFFER}
-  %any = arith.constant -1 : i64
-  %room = scf.if %is_new -> i64 {{ scf.yield %any : i64 }} else {{
-    %length = hal.buffer.length<%held : {BUFFER}> : index
-    %wide = arith.index_cast %length : index to i64
-    scf.yield %wide : i64
-  }}
-  %fits = arith.cmpi sle, %size, %room : i64
-  %buffer = scf.if %fits -> {BUFFER} {{ scf.yield %held : {BUFFER} }} else {{
-    %first = arith.constant 0 : index
-    %device = hal.devices.get %first : !hal.device
-    %allocator = hal.device.allocator<%device : !hal.device> : !hal.allocator
-    %local = hal.memory_type<"DeviceLocal"> : i32
-    %uses = hal.buffer_usage<"Transfer|DispatchStorage"> : i32
-    %wanted = arith.index_cast %size : i64 to index
-    %bytes = affine.apply affine_map<()[n] -> ((n + n floordiv 8) floordiv 16 * 16 + 16)>()[%wanted]
-    %made = hal.allocator.allocate<%allocator : !hal.allocator> affinity(%any) type(%local) usage(%uses)
-        : {BUFFER}{{%bytes}}
-    util.list.set %slots[%slot], %made : {LIST}
-    scf.yield %made : {BUFFER}
-  }}
-  util.return %buffer : {BUFFER}
-}}"""
+RESERVE = reserve_function("DeviceLocal", "Transfer|DispatchStorage", spare_divisor=8)
+# IREE's Metal driver has 128 KiB for the bindings of all queued kernels.
+_METAL_ITERATIONS_PER_SUBMISSION = 16
 
 
 class _GpuCommands(Commands):
-    def _halves(self, numbers: Sequence[Value]) -> list[Value]:
-        """Kernels take only the lower ones."""
+    def _words(self, numbers: Sequence[Value]) -> list[Value]:
         return [self._code.cast(number, I32) for number in numbers]
 
     def dispatch(
@@ -66,70 +38,58 @@ class _GpuCommands(Commands):
         places: Sequence[Place],
         *written: Place,
         spare_groups: Value | None = None,
-        counts: Sequence[Value] = (),
     ) -> None:
-        """`counts` are the workgroups along each axis, if the kernel has a grid of its own."""
-        code, (executable, function) = self._code, entry
+        """Lays the workgroups out in rows, as `Kernel.launch` expects them."""
+        rows = groups / MOST_WORKGROUPS + 1
+        self.dispatch_grid(entry, ((groups + rows - 1) / rows, rows, self._code.constant(1)), sizes, places, written)
+
+    def dispatch_grid(
+        self,
+        entry: tuple[Value, Value],
+        grid: Sequence[Value],
+        sizes: Sequence[Value],
+        places: Sequence[Place],
+        written: Sequence[Place],
+    ) -> None:
+        """CUDA and HIP refuse an empty grid."""
         self._order(places, written)
-
-        def spread() -> Sequence[Value | int]:
-            rows = (groups + (MOST_WORKGROUPS - 1)) / MOST_WORKGROUPS
-            return (groups + rows - 1) / rows, rows, 1
-
-        def record() -> None:
-            grid = ", ".join(str(code.index(count)) for count in counts or spread())
-            constants = f"constants([{', '.join(map(str, self._halves(sizes)))}]) " if sizes else ""
-            whole = f"[{code.index(0)}, {code.index(-1)}]"
-            bindings = ", ".join(f"({place.buffer} : {BUFFER}){whole}" for place in places)
-            target = f"target({executable} : !hal.executable)[{function}]"
-            self._record("dispatch", f'{target} workgroups([{grid}]) {constants}bindings([{bindings}]) flags("None")')
-
-        code.branch(groups > 0, record)  # CUDA and HIP refuse an empty grid
+        self._code.branch(grid[0] * grid[1] * grid[2] > 0, lambda: self._record_dispatch(entry, grid, sizes, places))
 
 
 class GpuHost(Host):
     _commands: _GpuCommands
     _library: GpuLibrary
 
-    def __init__(self, program: Program, schedule: Schedule, library: GpuLibrary, target: GpuTarget) -> None:
-        super().__init__(replace(program, timeline=None), schedule, library)
-        self._demands, self._target = library.demands, target
-        # All that has been written so far is the start of the CPU's commands.
-        self._code.lines.clear()
-        self._code.known.clear()
-        self._commands = _GpuCommands(self._code)
+    def __init__(self, program: Program, schedule: Schedule, library: GpuLibrary) -> None:
+        super().__init__(program, schedule, library, _GpuCommands)
+        if library.target.driver == "metal":
+            self._iterations_per_submission = _METAL_ITERATIONS_PER_SUBMISSION
 
-    def _node(self, node: Tensor) -> None:
-        if node.op != "read":
-            super()._node(node)
-            return
-        code, symbols = self._code, node.attrs["symbols"]
-        self._commands.copy(
-            self._place(underlying(node.args[0])), self._status, self._size(8 * len(symbols)), SIZES_OFFSET
-        )
+    def _fetch(self, place: Place, length: int) -> tuple[Value, int]:
+        self._commands.copy(place, self._status, self._size(length), SIZES_OFFSET)
         self._commands.flush()
-        for position, atom in enumerate(symbols):
-            offset = code.index(SIZES_OFFSET + 8 * position)
-            code.known[atom] = code.effect(f"hal.buffer.load<{self._status.buffer} : {BUFFER}>[{offset}] : i64")
+        return self._status.buffer, SIZES_OFFSET
 
     def _compute(self, node: Tensor) -> None:
-        """Nothing that is recorded runs before the assertions after it have passed."""
         for tensor in (node, *self._schedule.reads(node)):
-            self._limit(tensor.size, self._target.most_elements(tensor.dtype))
+            self._limit(tensor.size, self._library.target.most_elements(tensor.dtype))
         super()._compute(node)
-        for demand in self._demands.get(node, ()):
-            for count in demand.counts:
+
+    def _dispatches(self, node: Tensor) -> list[Dispatch]:
+        calls = super()._dispatches(node)
+        for call in calls:
+            for count in call.counts:
                 self._limit(count, MOST_ELEMENTS)
-            if dims.bounds(demand.iterations)[1] > FEWEST_ITERATIONS:
-                iterations = dims.select(dims.less(0, demand.groups), demand.iterations, 0)
+            if dims.bounds(call.iterations)[1] > FEWEST_ITERATIONS:
+                iterations = dims.select(dims.less(0, call.groups), call.iterations, 0)
                 self._assert(self._size(iterations) <= self._code.known[THREADS], TOO_LONG)
+        return calls
 
     def _dispatch_extern(self, node: Tensor, places: Sequence[Place], written: Sequence[Place]) -> None:
         call = node.attrs["call"]
-        entry = GpuLibrary.load(self._code, self._library.code_objects.add(call, len(node.args)))
-        x, y, z = map(self._size, call.workgroup_count)
-        constants = [self._size(constant) for constant in call.constants]
-        self._commands.dispatch(entry, x * y * z, constants, places, *written, counts=(x, y, z))
+        entry = Library.load(self._code, self._library.code_objects.add(call, len(node.args)))
+        grid, constants = ([self._size(size) for size in sizes] for sizes in (call.workgroup_count, call.constants))
+        self._commands.dispatch_grid(entry, grid, constants, places, written)
 
     def _limit(self, size: Dim, most: int) -> None:
         if dims.bounds(size)[1] > most:

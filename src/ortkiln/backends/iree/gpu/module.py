@@ -32,7 +32,7 @@ def compile_program(
 
     def text() -> str:
         library = GpuLibrary(target, schedule.stored)
-        main = GpuHost(program, schedule, library, target).text()
+        main = GpuHost(program, schedule, library).text()
         return "\n".join([library.text(), RESERVE, main])
 
     job = Job(program, schedule.weights, f"{target.driver} {target.name}", _FLAGS, text)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ortkiln.backends.iree import transcendental
 from ortkiln.backends.iree.kernels.expressions import Expression, Expressions
+from ortkiln.backends.iree.kernels.frame import Frame
 from ortkiln.backends.iree.kernels.memory import Memory
 from ortkiln.backends.iree.kernels.waiting import count_busy, wait_while_busy
 from ortkiln.backends.iree.mlir import Code, Value
@@ -29,17 +30,15 @@ _GRAIN = 4096
 _GRAINS_TO_WAIT = 4  # With less work, no worker waits long enough to fall asleep.
 
 
-class Kernel:
+class Kernel(Frame):
     """A vector is `lanes` consecutive values of an index: its first, plus the symbol `lane`."""
 
     def __init__(self, target: Target, stored: Container[Tensor]) -> None:
-        self.target, self.lanes, self.code = target, target.lanes, Code()
-        self.buffers: dict[Tensor | str, Memory] = {}
-        self.arguments: dict[Dim, Value] = {}  # sizes that the host works out
+        super().__init__(Code(), I64)
+        self.target, self.lanes = target, target.lanes
         self.groups: Dim = 1
         self.mask: Value | None = None
         self._is_spare: Value | None = None  # whether this workgroup is one past `groups`, if it may have such
-        self._local: set[Atom] = set()
         self.size = Sizes(self.code, self._resolve)
         self.expressions = Expressions(stored, self.symbol)
         self.lane = self._new_lane()
@@ -67,11 +66,6 @@ class Kernel:
         """
         return self.code.pure(f'llvm.inline_asm "", "=r,0" {value} : (i64) -> i64')
 
-    def symbol(self, high: int = dims.MAX_SIZE) -> Atom:
-        atom = dims.symbol(f"k{len(self._local):04}", 0, high)
-        self._local.add(atom)
-        return atom
-
     def buffer(self, key: Tensor | str, dtype: DType) -> Memory:
         if key not in self.buffers:
             self.buffers[key] = Memory(self.code, f"%buffer{len(self.buffers)}", dtype)
@@ -85,10 +79,6 @@ class Kernel:
         if atom.kind == "div" and not self.varies(atom.dim):
             return self.pinned(self.size.function(atom))
         return None
-
-    def argument(self, dim: Dim) -> Value:
-        """A number that comes with the dispatch, so that kernels which differ only in it are compiled once."""
-        return self.arguments.setdefault(dim, Value(self.code, f"%size{len(self.arguments)}", I64))
 
     @contextmanager
     def bound(self, values: Mapping[Atom, Value], mask: Value | None = None) -> Iterator[None]:
@@ -220,17 +210,11 @@ class Kernel:
             for arg in expression.args:
                 self.hoist(arg, *symbols, guarded=guarded or expression.kind == "choice")
 
-    def value(self, expression: Expression) -> Value:
-        """A vector if the expression depends on `lane`, else a scalar."""
-        known: Value | None = self.code.known.get(expression)
-        if known is None:
-            known = self.code.known[expression] = self._emit(expression)
-        return known
-
     def vector(self, expression: Expression) -> Value:
         return self.code.spread(self.value(expression), self.lanes)
 
     def _emit(self, expression: Expression) -> Value:
+        """A vector if the expression depends on `lane`, else a scalar."""
         kind = expression.kind
         if kind == "literal":
             return self.code.constant(expression.payload, expression.dtype)
@@ -330,7 +314,6 @@ class Kernel:
         return [*self.buffers.values(), *table]
 
     def text(self) -> str:
-        """The function, after its name. `no_pipeline` makes IREE lower the body as it is written."""
         lines = [
             f"() attributes {{translation_info = {_NO_PIPELINE}}} {{",
             f"%unbounded = arith.constant {dims.MAX_SIZE} : index",

@@ -11,11 +11,15 @@ from ortkiln.graph.core import I32
 BUFFER, LIST = "!hal.buffer", "!util.list<!hal.buffer>"
 _COMMANDS, _FENCE = "!hal.command_buffer", "!hal.fence"
 
-# Gives a slot's buffer, after replacing it if it is too small. The caller keeps the slots between runs, so a run
-# allocates nothing once the sizes have been seen. Commands that use a replaced buffer keep it alive, so a
-# new one has a quarter to spare: that costs nothing until it is touched, and saves replacing it for a padded copy.
-# The size is no index, because IREE merges two parameters of one type when some call passes the same value for both.
-RESERVE = f"""
+
+def reserve_function(memory_type: str, usage: str, spare_divisor: int) -> str:
+    """`@reserve` gives a slot's buffer, after replacing it if it is too small.
+
+    The caller keeps the slots between runs, so a run allocates nothing once the sizes have been seen. Commands that
+    use a replaced buffer keep it alive, so a new one has a part to spare, which saves replacing it for a padded copy.
+    """
+    # The size is no index, because IREE merges two parameters of one type when some call passes one value for both.
+    return f"""
 util.func private @reserve(%slots: {LIST}, %slot: index, %size: i64) -> {BUFFER}
     attributes {{inlining_policy = #util.inline.never}} {{
   %zero = arith.constant 0 : index
@@ -33,12 +37,12 @@ util.func private @reserve(%slots: {LIST}, %slot: index, %size: i64) -> {BUFFER}
 ^allocate:
   %device = hal.devices.get %zero : !hal.device
   %allocator = hal.device.allocator<%device : !hal.device> : !hal.allocator
-  %four = arith.constant 4 : index
-  %spare = arith.divui %bytes, %four : index
+  %divisor = arith.constant {spare_divisor} : index
+  %spare = arith.divui %bytes, %divisor : index
   %room = arith.addi %bytes, %spare : index
   %any = arith.constant -1 : i64
-  %type = hal.memory_type<"HostVisible|DeviceLocal"> : i32
-  %usage = hal.buffer_usage<"Transfer|DispatchStorage|Mapping"> : i32
+  %type = hal.memory_type<"{memory_type}"> : i32
+  %usage = hal.buffer_usage<"{usage}"> : i32
   %new = hal.allocator.allocate<%allocator : !hal.allocator> affinity(%any) type(%type) usage(%usage)
       : {BUFFER}{{%room}}
   util.list.set %slots[%slot], %new : {LIST}
@@ -96,21 +100,23 @@ class Commands:
         spare_groups: Value | None = None,
     ) -> None:
         """It gets the spare workgroups if a barrier follows it."""
-        code, (executable, function) = self._code, entry
         self._order(places, written)
 
         def record(is_last: bool) -> None:
             count = groups + spare_groups if is_last and spare_groups else groups
-            halves = ", ".join(map(str, self._halves(sizes)))
-            bindings = ", ".join(f"({place.buffer} : {BUFFER})[{code.index(0)}, {code.index(-1)}]" for place in places)
-            self._record(
-                "dispatch",
-                f"target({executable} : !hal.executable)[{function}] "
-                f"workgroups([{code.index(count)}, {code.index(1)}, {code.index(1)}]) "
-                f'{f"constants([{halves}]) " if sizes else ""}bindings([{bindings}]) flags("None")',
-            )
+            self._record_dispatch(entry, (count, 1, 1), sizes, places)
 
         self._held = record
+
+    def _record_dispatch(
+        self, entry: tuple[Value, Value], grid: Sequence[Value | int], sizes: Sequence[Value], places: Sequence[Place]
+    ) -> None:
+        code, (executable, function) = self._code, entry
+        constants = f"constants([{', '.join(map(str, self._words(sizes)))}]) " if sizes else ""
+        bindings = ", ".join(f"({place.buffer} : {BUFFER})[{code.index(0)}, {code.index(-1)}]" for place in places)
+        counts = ", ".join(str(code.index(count)) for count in grid)
+        target = f"target({executable} : !hal.executable)[{function}]"
+        self._record("dispatch", f'{target} workgroups([{counts}]) {constants}bindings([{bindings}]) flags("None")')
 
     def _record_held(self, *, is_last: bool) -> None:
         held, self._held = self._held, None
@@ -118,14 +124,15 @@ class Commands:
             held(is_last)
 
     def write(self, numbers: Sequence[Value], target: Place) -> None:
-        """Puts int64 numbers at the start of a buffer."""
+        """Puts a table of sizes at the start of a buffer."""
         code = self._code
         self._order([], [target])
-        for position, half in enumerate(self._halves(numbers)):
+        for position, word in enumerate(self._words(numbers)):
             span = f"[{code.index(4 * position)}, {code.index(4)}]"
-            self._record("fill_buffer", f'target({target.buffer} : {BUFFER}){span} pattern({half} : i32) flags("None")')
+            self._record("fill_buffer", f'target({target.buffer} : {BUFFER}){span} pattern({word} : i32) flags("None")')
 
-    def _halves(self, numbers: Sequence[Value]) -> list[Value]:
+    def _words(self, numbers: Sequence[Value]) -> list[Value]:
+        """Sizes as kernels take them."""
         return [self._code.cast(half, I32) for number in numbers for half in (number, number >> 32)]
 
     def copy(self, source: Place, target: Place, length: Value, offset: Value | int = 0) -> None:

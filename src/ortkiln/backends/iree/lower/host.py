@@ -6,26 +6,24 @@ and the number of threads. For each other output it returns a buffer and the siz
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 
 from ortkiln.backends.interface import Program
 from ortkiln.backends.iree.convention import CHECK_FAILED, STATUS_SIGNALS
 from ortkiln.backends.iree.kernels.kernel import BUSY, MOST_ARGUMENTS, RESULT, STATUS
 from ortkiln.backends.iree.lower.commands import BUFFER, LIST, Commands, Place
-from ortkiln.backends.iree.lower.library import Library
+from ortkiln.backends.iree.lower.library import Dispatch, Library
 from ortkiln.backends.iree.lower.reuse import reusable_inputs
 from ortkiln.backends.iree.lower.schedule import Schedule
 from ortkiln.backends.iree.mlir import Code, Value
-from ortkiln.backends.iree.profiling import Stopwatch
 from ortkiln.backends.iree.sizes import THREADS, Sizes
 from ortkiln.graph import dims
 from ortkiln.graph.core import BOOL, EFFECTS, I32, I64, Block, Branch, Loop, Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.indexing import underlying
 
-_ITERATIONS_PER_SUBMISSION = 256  # bounds the memory of a long loop's commands
 _NODES_PER_BLOCK = 256
 _SLOTS_CONSIDERED = 256  # of the free ones; a wide graph frees thousands at once
 
@@ -34,8 +32,12 @@ def _bytes(tensor: Tensor) -> Dim:
     return tensor.size * tensor.dtype.itemsize
 
 
-class Host:
-    def __init__(self, program: Program, schedule: Schedule, library: Library) -> None:
+class Host(ABC):
+    _iterations_per_submission = 256  # bounds the memory of a long loop's commands; a power of two
+
+    def __init__(
+        self, program: Program, schedule: Schedule, library: Library, commands: Callable[[Code], Commands]
+    ) -> None:
         self._program, self._schedule, self._library = program, schedule, library
         code = self._code = Code()
         self._size = Sizes(code)
@@ -48,10 +50,14 @@ class Host:
         self._slot_sizes: list[int] = []  # estimates
         self._free_slots: list[int] = []
         self._results: dict[Tensor, list[Place]] = {}  # of control flow
-        self._commands = Commands(code)
-        self._stopwatch: Stopwatch | None = None
-        if program.timeline is not None:
-            self._stopwatch = Stopwatch(program.graph, library, self._commands, self._size, self._status)
+        self._commands = commands(code)
+
+    @abstractmethod
+    def _fetch(self, place: Place, length: int) -> tuple[Value, int]:
+        """Waits for the first bytes of a buffer. Returns a buffer that the host can read them in, and their offset."""
+
+    @abstractmethod
+    def _dispatch_extern(self, node: Tensor, places: Sequence[Place], written: Sequence[Place]) -> None: ...
 
     def _argument(self, opaque: str = "") -> Value:
         self._arguments.append(Value(self._code, self._code.fresh_name(), I64, opaque=opaque))
@@ -156,12 +162,11 @@ class Host:
             check = node.attrs["check"]
             code.emit(f'cf.assert {self._size.holds(check.condition)}, "{CHECK_FAILED} {check.failure}"')
         elif node.op == "read":
-            self._commands.flush()
-            buffer = self._place(underlying(node.args[0])).buffer
-            for position, atom in enumerate(node.attrs["symbols"]):
-                code.known[atom] = code.effect(
-                    f"hal.buffer.load<{buffer} : {BUFFER}>[{code.index(8 * position)}] : i64"
-                )
+            symbols = node.attrs["symbols"]
+            buffer, start = self._fetch(self._place(underlying(node.args[0])), 8 * len(symbols))
+            for position, atom in enumerate(symbols):
+                offset = code.index(start + 8 * position)
+                code.known[atom] = code.effect(f"hal.buffer.load<{buffer} : {BUFFER}>[{offset}] : i64")
         elif node.op == "if":
             self._results[node] = self._branch(node.attrs["flow"])
         elif node.op == "loop":
@@ -169,18 +174,19 @@ class Host:
         elif node.op == "result":
             self._places[node] = self._results[node.args[0]][node.attrs["position"]]
         else:
-            with self._stopwatch.timing(node) if self._stopwatch else nullcontext():
-                (self._call_extern if node.op == "extern" else self._compute)(node)
+            self._run(node)
+
+    def _run(self, node: Tensor) -> None:
+        """Records a node's kernels."""
+        (self._call_extern if node.op == "extern" else self._compute)(node)
 
     def _call_extern(self, node: Tensor) -> None:
         lengths = [dims.product(shape) * dtype.itemsize for shape, dtype in node.attrs["call"].outputs]
         written = self._results[node] = [self._reserve(self._take_slot(n), self._size(n)) for n in lengths]
         self._dispatch_extern(node, [self._place(underlying(arg)) for arg in node.args] + written, written)
 
-    def _dispatch_extern(self, node: Tensor, places: Sequence[Place], written: Sequence[Place]) -> None:
-        call = self._library.link(node)
-        entry, sizes = Library.load(self._code, call.name), [self._size(size) for size in call.sizes]
-        self._commands.dispatch(entry, self._size(call.groups), sizes, places, *written)
+    def _dispatches(self, node: Tensor) -> list[Dispatch]:
+        return self._library.dispatches(node)
 
     def _compute(self, node: Tensor) -> None:
         if node.op != "verify" and node not in self._places:
@@ -188,7 +194,7 @@ class Host:
         written = self._status if node.op == "verify" else self._places[node]
         if node.size == 0:
             return
-        for step, call in enumerate(self._library.dispatches(node)):
+        for step, call in enumerate(self._dispatches(node)):
             own = {RESULT: written, STATUS: written, BUSY: Place(self._status.buffer, None)}
             places = [own[key] if isinstance(key, str) else self._place(key) for key in call.buffers]
             entry, sizes = Library.load(self._code, call.name), [self._size(size) for size in call.sizes]
@@ -259,7 +265,7 @@ class Host:
                 self._let_signals_in()
                 return [commands.current]
 
-            due = code.equal((index + 1) & (_ITERATIONS_PER_SUBMISSION - 1), 0)
+            due = code.equal((index + 1) & (self._iterations_per_submission - 1), 0)
             [current] = code.branch(due, flush, lambda: [recorded])
             new_sizes = [self._size(carried[size.position].shape[size.axis]) for size in flow.varying]
             return [current, index + 1, self._size(flow.proceed), *new_sizes]

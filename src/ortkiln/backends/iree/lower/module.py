@@ -9,9 +9,8 @@ from typing import Any
 
 from ortkiln.backends.interface import Code, Program
 from ortkiln.backends.iree.compiler import Job, compile_module
-from ortkiln.backends.iree.lower.commands import RESERVE
-from ortkiln.backends.iree.lower.host import Host
-from ortkiln.backends.iree.lower.library import Library
+from ortkiln.backends.iree.lower.cpu_host import RESERVE, CpuHost
+from ortkiln.backends.iree.lower.cpu_library import CpuLibrary
 from ortkiln.backends.iree.lower.prepare import prepare
 from ortkiln.backends.iree.lower.reuse import reusable_inputs
 from ortkiln.backends.iree.lower.schedule import Schedule
@@ -52,8 +51,8 @@ def schedule_program(program: Program, target: Target, options: Options) -> Sche
 
 
 def module_text(program: Program, schedule: Schedule, target: Target) -> str:
-    library = Library(target, schedule.stored)
-    main = Host(program, schedule, library).text()
+    library = CpuLibrary(target, schedule.stored)
+    main = CpuHost(program, schedule, library).text()
     return "\n".join([library.text(), RESERVE, main])
 
 

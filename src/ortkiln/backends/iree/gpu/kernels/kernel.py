@@ -9,6 +9,7 @@ from ortkiln.backends.iree.gpu.kernels import functions
 from ortkiln.backends.iree.gpu.kernels.code import Indices, ThreadCode
 from ortkiln.backends.iree.gpu.targets import MOST_BINDINGS, SHARED_BYTES, WORKGROUP_SIZE, GpuTarget
 from ortkiln.backends.iree.kernels.expressions import Expression, Expressions
+from ortkiln.backends.iree.kernels.frame import Frame
 from ortkiln.backends.iree.kernels.kernel import MOST_ARGUMENTS, RESULT
 from ortkiln.backends.iree.kernels.memory import Memory, element_type
 from ortkiln.backends.iree.mlir import Value, type_text
@@ -59,30 +60,25 @@ class _Expressions(Expressions):
         return self.make("cast", tensor.dtype, [among(0, len(sizes))])
 
 
-class Kernel:
+class Kernel(Frame):
     """The code of one thread. Positions are `Dim`s over symbols that stand for its values."""
 
+    code: ThreadCode
+
     def __init__(self, target: GpuTarget, stored: Container[Tensor]) -> None:
-        self.target, self.code = target, ThreadCode(lambda: self.argument(0))
-        self.buffers: dict[Tensor | str, Memory] = {}
-        self.arguments: dict[Dim, Value] = {}  # sizes that the host works out
+        super().__init__(ThreadCode(lambda: self.argument(0)), I32)
+        self.target = target
         self.groups: Dim = 0
         self.counts: dict[Dim, None] = {}  # what the host must find small enough for int32
         self.iterations: Dim = 0  # at most, of all of a thread's loops together
         self._repeats: Dim = 1
         self._shared: list[Memory] = []
-        self._local: set[Atom] = set()
         self.size = Indices(self.code, self._resolve)
         self.expressions = _Expressions(stored, self.symbol, self.counts)
         self.thread = self.let(self._builtin("gpu.thread_id x"), WORKGROUP_SIZE - 1)
 
     def _builtin(self, text: str) -> Value:
         return self.code.pure(f"arith.index_castui {self.code.effect(text)} : index to i32", I32)
-
-    def symbol(self, high: int = dims.MAX_SIZE) -> Atom:
-        atom = dims.symbol(f"k{len(self._local):04}", 0, high)
-        self._local.add(atom)
-        return atom
 
     def let(self, value: Value | Dim, high: int = dims.MAX_SIZE) -> Dim:
         """A symbol for a value from 0 to `high`, within the current region."""
@@ -95,10 +91,6 @@ class Kernel:
             return self.code.cast(self.value(self.expressions.indirect[atom]), I32)
         return self.argument(atom.dim) if self._local.isdisjoint(atom.symbols) else None
 
-    def argument(self, dim: Dim) -> Value:
-        """The low 32 bits of a number that comes with the dispatch."""
-        return self.arguments.setdefault(dim, Value(self.code, f"%size{len(self.arguments)}", I32))
-
     def buffer(self, key: Tensor | str, dtype: DType) -> Memory:
         return self.buffers.setdefault(key, DeviceMemory(self.code, f"%buffer{len(self.buffers)}", dtype))
 
@@ -106,6 +98,10 @@ class Kernel:
         """Memory that a workgroup's threads share."""
         self._shared.append(DeviceMemory(self.code, f"%shared{len(self._shared)}", dtype, length, _SHARED))
         return self._shared[-1]
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum((memory.length or 0) * memory.dtype.itemsize for memory in self._shared)
 
     def launch(self, groups: Dim, body: Callable[[Dim], None]) -> None:
         """Runs `body(number)` on that many workgroups. They are laid out in rows, with a few to spare."""
@@ -160,12 +156,6 @@ class Kernel:
     def element(self, tensor: Tensor, index: Sequence[Dim]) -> Value:
         return self.value(self.expressions.element(tensor, tuple(index)))
 
-    def value(self, expression: Expression) -> Value:
-        if expression not in self.code.known:
-            self.code.known[expression] = self._emit(expression)
-        value: Value = self.code.known[expression]
-        return value
-
     def _emit(self, expression: Expression) -> Value:
         code, kind, dim = self.code, expression.kind, expression.dim
         if kind == "literal":
@@ -215,9 +205,8 @@ class Kernel:
         return f"#hal.pipeline.layout<constants = {constants}, bindings = [{', '.join(kinds)}]>"
 
     def text(self) -> str:
-        """The function, after its name. `no_pipeline` makes IREE lower the body as it is written."""
         assert len(self._bindings) <= MOST_BINDINGS
-        assert sum((memory.length or 0) * memory.dtype.itemsize for memory in self._shared) <= SHARED_BYTES
+        assert self.shared_bytes <= SHARED_BYTES
         layout = f"layout({self.layout})"
         # Only matrix units depend on it, and a Vulkan device would refuse a size that it lacks.
         subgroup = "" if self.target.is_spirv else f" subgroup_size = {self.target.subgroup_size}"
