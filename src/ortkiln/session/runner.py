@@ -16,8 +16,8 @@ from ortkiln.session.backends.capture import device_work
 from ortkiln.session.values import Values, from_ort_value, is_extension_array, is_extension_type, to_ort_value
 
 WARNING, FATAL = 2, 4  # ONNX Runtime's log levels
-QUIET = ort.RunOptions()  # A failed run is raised, and need not be logged too.
-QUIET.log_severity_level = FATAL
+_QUIET = ort.RunOptions()  # A failed run is raised, and need not be logged too.
+_QUIET.log_severity_level = FATAL
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Runner(ProcessBound):
             with device_work(self.backend):
                 if self._has_extension_types:
                     return self._run_with_extension_types(feeds, names)
-                return dict(zip(names, self.session.run(names, feeds, QUIET), strict=True))
+                return dict(zip(names, self.session.run(names, feeds, _QUIET), strict=True))
         except Exception as error:  # ONNX Runtime's exceptions share no base.
             raise InputError(one_line(error)) from error
 
@@ -71,12 +71,12 @@ class Runner(ProcessBound):
         results: Values = {}
         if any(is_extension_type(types[name]) for name in names):
             tensors = [name for name in names if types[name].startswith("tensor")]
-            values = self.session.run_with_ort_values(tensors, {k: to_ort_value(v) for k, v in feeds.items()}, QUIET)
+            values = self.session.run_with_ort_values(tensors, {k: to_ort_value(v) for k, v in feeds.items()}, _QUIET)
             for name, value in zip(tensors, values, strict=True):
                 results[name] = from_ort_value(value) if is_extension_type(types[name]) else value.numpy().copy()
         if rest := [name for name in names if name not in results]:
             wrapped = {name: to_ort_value(value) for name, value in feeds.items() if is_extension_array(value)}
-            results.update(zip(rest, self.session.run(rest, feeds | wrapped, QUIET), strict=True))
+            results.update(zip(rest, self.session.run(rest, feeds | wrapped, _QUIET), strict=True))
         return {name: results[name] for name in names}
 
 

@@ -14,7 +14,7 @@ from ortkiln.errors import InputError
 from ortkiln.graph.source import Array, ElementType
 from ortkiln.session.backends.capture import device_work
 from ortkiln.session.backends.names import CPU
-from ortkiln.session.runner import QUIET, Runner, one_line
+from ortkiln.session.runner import Runner, one_line
 from ortkiln.session.serving.specs import TensorSpec, element_type, fixed_shape
 from ortkiln.session.values import Values
 
@@ -82,7 +82,8 @@ def bind(runner: Runner, buffers: Buffers) -> Callable[[], object]:
     _bind_on_host(binding.bind_output, buffers.outputs, buffers.types)
 
     def run() -> None:
-        runner.session.run_with_iobinding(binding, QUIET)
+        # With run options, even empty ones, ONNX Runtime's wrapper of this call takes 50 microseconds longer.
+        runner.session.run_with_iobinding(binding)
 
     if runner.backend in (CPU, "iree-cpu"):
         return run
