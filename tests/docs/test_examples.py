@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -16,26 +17,7 @@ from processes import run
 
 NEEDS = {"gpus.md": ("a Vulkan device", lambda: list_gpus("vulkan")), "mlx.md": ("MLX", has_mlx)}
 SCRIPTS = {page.name: code for page in manual.PAGES if (code := manual.script(page.read_text("utf-8"))).strip()}
-# Runs the file argv[1] as the main module. Errors give the lines of the page argv[2]. To be quick, `bench` has short
-# rounds and a small encoder.
-READER = """
-def _command(arguments):
-    from ortkiln.cli import main
-    from ortkiln.session import encoder, timing
-    timing._ROUND_SECONDS = timing._PAUSE_SECONDS = 0
-    encoder.build_encoder.__kwdefaults__.update(layers=1, hidden=32, heads=2, intermediate=32, vocabulary=64)
-    try:
-        main(arguments)
-    except SystemExit as stop:
-        assert not stop.code, f"exit status {stop.code}"
-
-def _read():
-    import pathlib, sys
-    script, page = sys.argv.pop(1), sys.argv.pop(1)
-    return compile(pathlib.Path(script).read_text("utf-8"), page, "exec")
-
-exec(_read())
-"""
+READER = Path(__file__).with_name("reader.py")
 
 
 @pytest.fixture
@@ -65,7 +47,7 @@ def follow(code, folder, name="page.md", status=0):
     """Gives all that the examples print. They have a cache of their own, which one of them clears."""
     (folder / "examples.py").write_text(code, "utf-8")
     cache = folder.parent / "manual-cache"
-    result = run(sys.executable, "-c", READER, "examples.py", name, status=status, cwd=folder, ORTKILN_CACHE_DIR=cache)
+    result = run(sys.executable, READER, "examples.py", name, status=status, cwd=folder, ORTKILN_CACHE_DIR=cache)
     return result.stdout + result.stderr
 
 

@@ -1,0 +1,33 @@
+"""`reader.py SCRIPT PAGE` runs a page's examples as the main module, so that errors give the page's lines."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType
+from unittest.mock import patch
+
+SMALL_ENCODER = {"layers": 1, "hidden": 32, "heads": 2, "intermediate": 32, "vocabulary": 64}
+
+
+def command(arguments):
+    """To be quick, `bench` has short rounds and a small encoder, and `build` works on threads."""
+    from ortkiln.cli import main
+    from ortkiln.session import encoder, timing
+
+    with (
+        patch.multiple(timing, _ROUND_SECONDS=0, _PAUSE_SECONDS=0),
+        patch.dict(encoder.build_encoder.__kwdefaults__, SMALL_ENCODER),
+        patch("ortkiln.build.builder.Workers", ThreadPoolExecutor),
+    ):
+        try:
+            main(arguments)
+        except SystemExit as stop:
+            assert not stop.code, f"exit status {stop.code}"
+
+
+if __name__ == "__main__":
+    script, page = sys.argv[1:]
+    del sys.argv[1:]
+    module = sys.modules["__main__"] = ModuleType("__main__")
+    module._command = command
+    exec(compile(Path(script).read_text("utf-8"), page, "exec"), vars(module))
