@@ -231,11 +231,11 @@ def test_compile_says_when_it_could_not_check(ortkiln):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["compile", "dense.onnx"], "Missing option '--output' / '-o'. See `ortkiln compile --help`."),
+        (["compile", "dense.onnx"], "Missing option '--output' / '-o'. (see `ortkiln compile --help`)"),
         (["run", "dense.onnx", "--threads", "many"], "--threads"),
         (["explain", "dense.onnx", "--jsn"], "--json"),
         (["biuld"], "No such command 'biuld'"),
-        (["cache"], "See `ortkiln cache --help`."),
+        (["cache"], "(see `ortkiln cache --help`)"),
     ],
 )
 def test_a_usage_error_is_one_line(ortkiln, arguments, message):

@@ -9,6 +9,7 @@ import ortkiln
 from helpers import normal, parse
 from ortkiln import Session
 from ortkiln.session.backends.compiled import record_backend
+from ortkiln.session.embedded import detach_archives
 from ortkiln.session.engines import Engines
 from ortkiln.session.model import load_model
 
@@ -205,6 +206,26 @@ def test_a_type_that_no_context_node_takes_is_named(tmp_path, graph):
 
     with pytest.raises(ortkiln.CompileError, match=r"is (uint2|float4e2m1), which cannot enter or leave an EPContext"):
         ortkiln.compile(parse(graph, opset=25), tmp_path / "out.onnx")
+
+
+def test_a_node_that_nobody_runs_is_named(tmp_path):
+    text = "g (bfloat16[n, n] x) => (bfloat16[n, n] y) { p = MatMul(x, x) y = RandomUniformLike(p) }"
+
+    with pytest.raises(ortkiln.CompileError, match=r"RandomUniformLike 'y' \(operator RandomUniformLike is not"):
+        ortkiln.compile(parse(text, opset=22), tmp_path / "out.onnx")
+    assert files(tmp_path) == {}
+
+
+def test_an_embedded_archive_bypasses_onnx_runtime(dense, tmp_path):
+    output = ortkiln.compile(dense, tmp_path / "out.onnx").output
+    expected = onnx.load(output)
+    [context] = (attribute for attribute in expected.graph.node[0].attribute if attribute.name == "ep_cache_context")
+
+    rest, archives = detach_archives(load_model(output))
+
+    assert list(map(bytes, archives.values())) == [context.s]
+    context.s = b""
+    assert onnx.load_from_string(rest) == expected
 
 
 def test_samples_are_tried_even_without_the_cpu_provider(tmp_path):

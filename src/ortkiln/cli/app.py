@@ -48,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(app(given or ["--help"], prog_name="ortkiln", standalone_mode=False) or 0)
     except typer.TyperException as error:
         command = context.command_path if (context := getattr(error, "ctx", None)) else "ortkiln"
-        _fail(f"{error.format_message()} See `{command} --help`.")
+        _fail(f"{error.format_message()} (see `{command} --help`)")
     except (Error, OSError, MemoryError) as error:
         _fail(str(error) or type(error).__name__)
 

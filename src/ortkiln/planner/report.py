@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -65,6 +65,7 @@ class Observer:
     timeline: Timeline | None = None  # if given, the session is profiled
     driver: str | None = None  # if given, a compiled model is made for this driver, whose device may be absent
     graphs: list[SourceGraph] | None = None  # if given, it gets the main graph of each offer, and nothing is claimed
+    archives: Mapping[str, memoryview] = field(default_factory=dict)  # taken out of EPContext nodes, by their `notes`
 
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
@@ -72,10 +73,13 @@ _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 @contextmanager
 def observe(
-    progress: Callable[[str], None] | None = None, timeline: Timeline | None = None, driver: str | None = None
+    progress: Callable[[str], None] | None = None,
+    timeline: Timeline | None = None,
+    driver: str | None = None,
+    archives: Mapping[str, memoryview] | None = None,
 ) -> Iterator[Plan]:
     """Yields a plan that is filled in when a session is created inside the block."""
-    observer = Observer(progress=progress, timeline=timeline, driver=driver)
+    observer = Observer(progress=progress, timeline=timeline, driver=driver, archives=archives or {})
     token = _observer.set(observer)
     try:
         yield observer.plan

@@ -17,6 +17,7 @@ from ortkiln.graph.source import SourceGraph, SourceNode
 from ortkiln.planner.deployment import CompiledModel, lasting_options, write_archive
 from ortkiln.planner.partition import Partition
 from ortkiln.planner.plan import fits_context_node
+from ortkiln.planner.report import current_observer
 from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, api, ffi, get, shim
 from ortkiln.provider.attributes import read_context
@@ -113,6 +114,8 @@ class Contexts:
         self._opened.clear()
 
     def _find(self, graph: Pointer, offer: Offer, identifier: str) -> Buffer:
+        if (observer := current_observer()) and identifier in observer.archives:
+            return observer.archives[identifier]
         for node in filter(is_context, offer.graph.nodes):
             if node.attributes.get("notes", "") == identifier and node.attributes.get("main_context", 1):
                 content = read_context(offer.handles[node.id])

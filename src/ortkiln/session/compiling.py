@@ -22,7 +22,7 @@ from ortkiln.session.backends.compiled import record_backend
 from ortkiln.session.backends.names import BackendLike
 from ortkiln.session.checking import CheckReport, Examiner, RandomOutputs, describe_mismatch
 from ortkiln.session.engines import DEFAULT_BACKEND, Engines, select_engines
-from ortkiln.session.failures import declining, failure_to_load
+from ortkiln.session.failures import UnsupportedModel, declining, failure_to_load
 from ortkiln.session.model import Model, ModelLike, load_model
 from ortkiln.session.publishing import data_name, parse_output, publish, require_free, staged_name
 from ortkiln.session.runner import FATAL, FallbackEvent
@@ -88,11 +88,13 @@ def compile_model(
                 engines.require_runnable(backend)
             name, plan = _export(model, staged, engines, backend, side_file)
             record_backend(staged, name)
-            check, note = _verify(model, Model(staged), engines.only(backend), backend)
-            if backend not in DRIVERS and check:
-                plan = check.plan
-            if plan.declined and not plan.partitions and all(node.reason != TOO_SMALL for node in plan.declined):
-                raise declining(plan, "it takes no node:")
+            _require_some_node(plan)
+            try:
+                check, note = _verify(model, Model(staged), engines.only(backend), backend)
+            except UnsupportedModel as error:  # Only the plan of the export knows why the nodes were left.
+                raise declining(plan, "the CPU provider cannot run all that is left to it:") from error
+            if backend not in DRIVERS and check:  # Another's provider tells where its nodes are only in a session.
+                _require_some_node(plan := check.plan)
             side_files = publish(staged, output, model, overwrite)
         return CompileReport(output, side_files, name, plan, check, note, time.perf_counter() - started)
 
@@ -101,6 +103,11 @@ def compile_model(
     except OSError as error:
         raise ArtifactError(f"cannot write {output}: {error.strerror or error}") from error
     return replace(report, fallback_events=events)
+
+
+def _require_some_node(plan: Plan) -> None:
+    if plan.declined and not plan.partitions and all(node.reason != TOO_SMALL for node in plan.declined):
+        raise declining(plan, "it takes no node:")
 
 
 def _export(model: Model, staged: Path, engines: Engines, backend: str, side_file: bool) -> tuple[str, Plan]:

@@ -22,6 +22,7 @@ from ortkiln.session.backends.names import CPU, FASTEST, NAMES, BackendLike, Sel
 from ortkiln.session.backends.placement import RECORD_PLACEMENT, describe_declined, read_placement
 from ortkiln.session.backends.providers import identify, other_provider, own_provider
 from ortkiln.session.backends.vendors import PLUGIN_KEYS, ROUNDING, VENDORS, Validated, VendorOptions, between, option
+from ortkiln.session.embedded import detach_archives
 from ortkiln.session.failures import ExplainedFailure, UnsupportedModel, failure_to_load
 from ortkiln.session.model import Model
 from ortkiln.session.runner import FATAL, WARNING, FallbackEvent, Runner, one_line
@@ -90,6 +91,8 @@ class Engines:
         def attempt(backend: str, later: Sequence[str]) -> Runner:
             try:
                 runner = engines._open(model, backend, later, strict, FATAL if quiet else WARNING, timeline)
+            except UnsupportedModel:
+                raise
             except CompileError as error:
                 raise ArtifactError(f"cannot load {model}: {error}") if origin else error from error.__cause__
             if (later or binding) and not origin and runner.plan.declined and not runner.plan.partitions:
@@ -164,9 +167,10 @@ class Engines:
             return replace(runner, plan=read_placement(runner.session, CPU))
         if strict:
             settings.add_session_config_entry(_NO_CPU_FALLBACK, "1")
+        source, archives = detach_archives(model) if backend in DRIVERS else (model.source, {})
         try:
-            with device_work(backend), observe(self.progress, timeline) as plan:
-                session = ort.InferenceSession(model.source, settings, enable_fallback=0)
+            with device_work(backend), observe(self.progress, timeline, archives=archives) as plan:
+                session = ort.InferenceSession(source, settings, enable_fallback=0)
         except Exception as error:  # ONNX Runtime's exceptions share no base.
             if strict and "fallback to CPU EP has been explicitly disabled" in str(error):
                 # ONNX Runtime names no node, and tells where another's provider left them only in a live session.
@@ -175,10 +179,7 @@ class Engines:
                     f"it declines {describe_declined(plan)}. To let the CPU provider run those, give a list of "
                     f"back ends, such as {[backend, CPU]}"
                 ) from error
-            failure = failure_to_load(error, plan)
-            raise (
-                BackendUnavailable(failure) if strict and isinstance(failure, UnsupportedModel) else failure
-            ) from error
+            raise failure_to_load(error, plan) from error
         return Runner(session, plan if backend in DRIVERS or plan != Plan() else read_placement(session, name), name)
 
     def _add_provider(self, settings: ort.SessionOptions, backend: str, later: Sequence[str]) -> str:

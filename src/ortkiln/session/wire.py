@@ -1,4 +1,4 @@
-"""Reads a few fields of a model from protobuf's wire format, and skips the rest.
+"""Reads or replaces a few fields of a model in protobuf's wire format, and skips the rest.
 
 `onnx` is slow to import, and would read gigabytes of weights to find a few names.
 """
@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 # Field numbers of onnx.proto.
@@ -22,6 +22,7 @@ _FIELDS = {
     "type": {"tensor_type": 1},
     "tensor_type": {"shape": 2},
     "shape": {"dim": 1},
+    "s": {},
     "dim": {"dim_value": 1, "dim_param": 2},
 }
 _SAME_KIND = {"g": "graph", "t": "initializer", "output": "input", "external_data": "metadata_props"}
@@ -31,7 +32,7 @@ class Message:
     """A part of a model, named after the field that holds it. Reading raises ValueError if it is not protobuf."""
 
     def __init__(self, data: memoryview, kind: str = "model") -> None:
-        self._data, self._numbers = data, _FIELDS[_SAME_KIND.get(kind, kind)]
+        self.data, self._numbers = data, _FIELDS[_SAME_KIND.get(kind, kind)]
 
     def all(self, field: str, *deeper: str) -> Iterator[Message]:
         """The messages at the end of a path of fields."""
@@ -45,22 +46,37 @@ class Message:
     def integer(self, field: str) -> int | None:
         return next((value for value in self._values(field) if isinstance(value, int)), None)
 
+    def replacing(self, field: str, change: Callable[[Message], bytes | memoryview]) -> bytes:
+        """The message's bytes, with what `change` gives for each message in a field."""
+        pieces: list[bytes | memoryview] = []
+        copied = 0
+        for value, start, end in self._entries(field):
+            if isinstance(value, memoryview):
+                content = change(Message(value, field))
+                pieces += [self.data[copied:start], _spell_varint(len(content)), content]
+                copied = end
+        return b"".join([*pieces, self.data[copied:]])
+
     def _values(self, field: str) -> Iterator[memoryview | int]:
-        data, wanted, position = self._data, self._numbers[field], 0
-        while position < len(data):
-            tag, position = _varint(data, position)
+        return (value for value, _, _ in self._entries(field))
+
+    def _entries(self, field: str) -> Iterator[tuple[memoryview | int, int, int]]:
+        """Each value, with the positions after its tag and after its end."""
+        data, wanted, end = self.data, self._numbers[field], 0
+        while end < len(data):
+            tag, start = _varint(data, end)
             number, wire_type = divmod(tag, 8)
             if not number or wire_type not in (0, 1, 2, 5):
                 raise ValueError("not a protobuf message")
             if wire_type in (1, 5):
-                position += 8 if wire_type == 1 else 4
+                end = start + (8 if wire_type == 1 else 4)
                 continue
-            value, start = _varint(data, position)
-            position = start + value if wire_type == 2 else start
-            if position > len(data):
+            value, content = _varint(data, start)
+            end = content + value if wire_type == 2 else content
+            if end > len(data):
                 raise ValueError("a truncated protobuf message")
             if number == wanted:
-                yield data[start:position] if wire_type == 2 else value - (value >> 63 << 64)
+                yield data[content:end] if wire_type == 2 else value - (value >> 63 << 64), start, end
 
 
 def open_model(source: Path | bytes) -> Message:
@@ -98,3 +114,7 @@ def _varint(data: memoryview, position: int) -> tuple[int, int]:
         if byte < 0x80:
             return value, position + count + 1
     raise ValueError("not a protobuf message")
+
+
+def _spell_varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _spell_varint(value >> 7)

@@ -8,6 +8,7 @@ from pathlib import Path
 from ortkiln.session.backends.names import is_library, name_of_provider
 from ortkiln.session.wire import Message, context_attributes
 
+OUR_SOURCE = "ortkiln"  # in our provider's EPContext nodes
 _KEY = "ortkiln.backend"  # in the model's metadata, since not every provider leaves EPContext nodes
 
 
@@ -38,4 +39,4 @@ def read_origin(model: Message) -> Origin | None:
 
 def _made_for(context: dict[str, Message]) -> str:
     source, hardware = (context[key].text("s") if key in context else "" for key in ("source", "hardware_architecture"))
-    return hardware.partition(" ")[0] if source == "ortkiln" else name_of_provider(source)
+    return hardware.partition(" ")[0] if source == OUR_SOURCE else name_of_provider(source)
