@@ -50,7 +50,7 @@ def our_session(model, *, fallback=False, optimize=False, driver="local-task", *
     """A session with its plan as `.plan`. Unless `fallback` is set, it exists only if we run every node."""
     ortkiln.register("mlx" if driver == "mlx" else "iree")
     options = _options(optimize)
-    [device] = [d for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == driver]
+    device = next(d for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == driver)
     options.add_provider_for_devices([device], {"threads": "2"} | {k: str(v) for k, v in provider_options.items()})
     if not fallback:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")

@@ -75,6 +75,16 @@ def test_models_compile_whole(rng, tmp_path, monkeypatch, make, driver, arch, pr
         assert ("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32" in ptx) == (precision == "bf16")
 
 
+def test_a_cuda_kernel_is_not_given_the_shared_memory_of_others(rng, tmp_path):
+    """IREE sums it over an executable, each of which is one PTX module."""
+    [node] = compiled(transformer(rng), tmp_path, "cuda", "sm_80").graph.node
+
+    [code] = [attribute.s for attribute in node.attribute if attribute.name == "ep_cache_context"]
+    sharing = [module for module in code.split(b".target sm_80")[1:] if b"__dynamic_shared_memory__" in module]
+    assert len(sharing) > 1
+    assert {module.count(b".entry") for module in sharing} == {1}
+
+
 @pytest.mark.skipif(not list_gpus("vulkan"), reason="there is no Vulkan device")
 def test_a_transformer_runs_on_vulkan(rng):
     mask = np.where(np.tri(40), 0, np.finfo(np.float32).min).astype(np.float32)

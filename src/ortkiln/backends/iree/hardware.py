@@ -16,15 +16,13 @@ from ortkiln.backends.iree.discovery import GpuInfo as GpuInfo
 from ortkiln.backends.iree.discovery import find_gpu
 from ortkiln.backends.iree.discovery import list_gpus as list_gpus
 from ortkiln.backends.iree.extension import iree
+from ortkiln.backends.iree.gpu import cuda
 from ortkiln.errors import BackendUnavailable, InputError
 from ortkiln.forks import ProcessBound, ProcessLock
 from ortkiln.graph.source import Array
 
 _ON_DEVICE = int(iree.MemoryType.DEVICE_LOCAL), int(iree.BufferUsage.DEFAULT)
-_ON_HOST = (
-    int(iree.MemoryType.HOST_LOCAL) | int(iree.MemoryType.DEVICE_VISIBLE),
-    int(iree.BufferUsage.TRANSFER) | int(iree.BufferUsage.MAPPING),
-)
+_ON_HOST = int(iree.MemoryType.HOST_LOCAL) | int(iree.MemoryType.DEVICE_VISIBLE)
 _STAGING_BYTES = 2**24  # Larger tensors travel in pieces.
 _WORD = 16  # Shaders read narrow types by the word, and no driver makes an empty buffer.
 
@@ -68,12 +66,13 @@ class Gpu(ProcessBound):
         self.uploads = self.downloads = 0  # of tensors that are not empty
         self.instance = iree.VmInstance()
         self.device = iree.create_hal_driver(info.driver).create_device_by_uri(f"{info.driver}://{info.path}")
+        self._set_context = cuda.context_setter() if info.driver == "cuda" else None
         # Drivers import only some host memory, Vulkan's only whole pages, and pinning some for each transfer is slow.
-        self._staging = self.device.allocator.allocate_buffer(*_ON_HOST, _STAGING_BYTES)
+        self._staging = self.allocate_on_host(_STAGING_BYTES)
         self._staging_lock = threading.Lock()
 
     def allocate(self, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
-        self.check_process()
+        self.enter()
         size = math.prod(shape) * np.dtype(dtype).itemsize
         try:
             buffer = self.device.allocator.allocate_buffer(*_ON_DEVICE, max(size + -size % _WORD, _WORD))
@@ -81,11 +80,18 @@ class Gpu(ProcessBound):
             raise InputError(f"{self.info.name} has no room for a tensor of {size:,} bytes: {error}") from error
         return DeviceArray(self, buffer, tuple(shape), np.dtype(dtype))
 
+    def allocate_on_host(self, size: int) -> Any:
+        """A buffer that both the host and the device reach."""
+        # Uncached memory is very slow to read. Vulkan prefers cached memory by itself, and may have none.
+        cached = 0 if self.info.driver == "vulkan" else int(iree.MemoryType.HOST_CACHED)
+        usage = int(iree.BufferUsage.DEFAULT) | int(iree.BufferUsage.MAPPING)
+        return self.device.allocator.allocate_buffer(_ON_HOST | cached, usage, size)
+
     def upload(self, array: Array, into: DeviceArray | None = None, offset: int = 0) -> DeviceArray:
         """Copies all of `array` to `into`, or to a new tensor."""
         into = into or self.allocate(array.shape, array.dtype)
         data = _bytes_of(np.ascontiguousarray(array))
-        self.check_process()
+        self.enter()
         with self._staging_lock:
             self.uploads += bool(data.size)
             for start in range(0, data.size, _STAGING_BYTES):
@@ -97,7 +103,7 @@ class Gpu(ProcessBound):
     def download(self, source: DeviceArray, into: Array, offset: int = 0) -> None:
         """Fills `into`, which must be contiguous."""
         data = _bytes_of(into)
-        self.check_process()
+        self.enter()
         with self._staging_lock:
             self.downloads += bool(data.size)
             for start in range(0, data.size, _STAGING_BYTES):
@@ -109,7 +115,7 @@ class Gpu(ProcessBound):
         self, source: DeviceArray, into: DeviceArray, start: int = 0, offset: int = 0, size: int | None = None
     ) -> None:
         """Copies all of `source`, or `size` bytes of it from `start` on, to `offset` in `into`."""
-        self.check_process()
+        self.enter()
         size = source.nbytes if size is None else size
         if size and (source.buffer is not into.buffer or start != offset):
             self._transfer(source.buffer, start, into.buffer, offset, size)
@@ -123,9 +129,12 @@ class Gpu(ProcessBound):
         self.device.queue_execute(commands, [], [(done, 1)])  # It takes one, although its docstring says a list.
         done.wait(1)
 
-    def check_process(self) -> None:
+    def enter(self) -> None:
+        """Readies the calling thread for the driver."""
         if os.getpid() != self.process:  # The driver's threads are gone, and waiting for them would never end.
             raise BackendUnavailable(f"{self.info.name} was opened before this process was forked; spawn it instead")
+        if self._set_context:
+            self._set_context()
 
 
 def open_gpu(driver: str, index: int) -> Gpu:

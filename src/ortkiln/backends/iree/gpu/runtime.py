@@ -22,11 +22,10 @@ from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.source import Array
 from ortkiln.graph.structure import constant_keys
 
-_STATUS_MEMORY = int(iree.MemoryType.HOST_LOCAL) | int(iree.MemoryType.DEVICE_VISIBLE)
-_STATUS_USAGE = int(iree.BufferUsage.DEFAULT) | int(iree.BufferUsage.MAPPING)
 _LIMITS = {
     TOO_LARGE: f"a tensor has more than {MOST_ELEMENTS:,} elements, or on Vulkan 4 GiB, which is too large for {{}}",
     TOO_LONG: f"a thread would loop more than {FEWEST_ITERATIONS:,} times, which the driver of {{}} cuts short",
+    "in staging buffer": "more kernels are queued on {} than IREE's Metal driver has room for",
     "RESOURCE_EXHAUSTED": "{} has not enough memory for a run with these inputs",
 }
 
@@ -36,7 +35,7 @@ class LoadedProgram(ProcessBound):
 
     def __init__(self, code: Code, shared: SharedWeights, gpu: Gpu, timeline: Timeline | None) -> None:
         super().__init__()
-        gpu.check_process()
+        gpu.enter()
         self._gpu, self._timeline = gpu, timeline
         module = iree.VmModule.copy_buffer(gpu.instance, code.module)
         self._signals = SignalSink()
@@ -47,8 +46,7 @@ class LoadedProgram(ProcessBound):
             if key not in shared:
                 shared[key] = gpu.upload(constant_value(weight))
             self._weights.push_ref(shared[key].buffer)
-        size = code.layout["status_bytes"]
-        self._status_buffer = gpu.device.allocator.allocate_buffer(_STATUS_MEMORY, _STATUS_USAGE, size)
+        self._status_buffer = gpu.allocate_on_host(code.layout["status_bytes"])
         self._status = self._status_buffer.map().asarray([STATUS_LENGTH], np.dtype(np.int32))
         self._returned, self._reusable = code.layout["returned"], dict(code.layout["reusable"])
         self._most_iterations = FEWEST_ITERATIONS if gpu.info.is_software else 2**62
@@ -63,7 +61,7 @@ class LoadedProgram(ProcessBound):
         allocate: Allocate,
     ) -> None:
         gpu = self._gpu
-        gpu.check_process()
+        gpu.enter()
         with self._lock:
             start = time.perf_counter()
             targets = [
