@@ -33,6 +33,8 @@ class ThreadCode(Code):
 
     def constant(self, number: Any, dtype: DTypeLike = I32, lanes: int = 0) -> Value:
         value = super().constant(number, dtype, lanes)
+        if value.dtype.kind == "f" and not np.isfinite(number):  # fast math takes it for impossible
+            return self.hidden(value)
         if number != 0:  # a zero invites rewrites that lose a NaN or a sign
             self._literals.add(value.name)
         return value
@@ -47,8 +49,8 @@ class ThreadCode(Code):
         bits = self.bitcast(x, f"i{x.dtype.itemsize}") if x.dtype.kind == "f" else x
         return self.bitcast(self.apply(op, bits, self.cast(self._zero(), bits.dtype)), x.dtype)
 
-    def _unless_literal(self, x: Value) -> Value:
-        return x if x.name in self._literals else self.hidden(x)
+    def _unless_literal(self, x: Value, op: str = "xor") -> Value:
+        return x if x.name in self._literals else self.hidden(x, op)
 
     def apply(self, op: str, *operands: Scalar) -> Value:
         args = self.unify(operands)
@@ -56,10 +58,14 @@ class ThreadCode(Code):
             return instruction(self, "and" if op == "min" else "or", *args)
         if args[0].dtype.kind != "f":
             return super().apply(op, *operands)
-        if op == "div":  # or it may become a product with the reciprocal
-            return instruction(self, op, self._unless_literal(args[0]), self.hidden(args[1]))
         if op in _ROUNDED:
-            return instruction(self, op, *map(self._unless_literal, args))
+            # The two hide in different ways, or `x - x` would still be 0. A literal divisor would become a factor.
+            hide = self.hidden if op == "div" else self._unless_literal
+            return instruction(self, op, self._unless_literal(args[0]), hide(args[1], "add"))
+        if op == "equal" and args[0].name == args[1].name:  # a test for NaN, which fast math may negate wrongly
+            bits = np.dtype(f"i{args[0].dtype.itemsize}")
+            infinity = int(np.array(np.inf, args[0].dtype).view(bits))
+            return (self.bitcast(args[0], bits) & np.iinfo(bits).max) <= infinity
         if op in COMPARISONS:
             return instruction(self, op, self.hidden(args[0]), args[1])
         return super().apply(op, *args)

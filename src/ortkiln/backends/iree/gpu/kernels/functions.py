@@ -14,7 +14,7 @@ from ortkiln.backends.iree.transcendental.coefficients import COS, SIN
 from ortkiln.backends.iree.transcendental.floats import bits_of, fma, odd_polynomial, polynomial
 from ortkiln.graph.core import F16, F32, I32, I64, TRANSCENDENTAL, DType
 
-CIRCULAR = ("sin", "cos", "tan")
+_CIRCULAR = ("sin", "cos", "tan")
 _U32, _U64 = np.dtype("u4"), np.dtype("u8")
 # The binary fraction of 2 / pi, after a word of zeros.
 _TWO_OVER_PI = (0, 0xA2F9836E, 0x4E441529, 0xFC2757D1, 0xF534DDC0, 0xDB629599, 0x3C439041, 0xFE5163AB)
@@ -32,7 +32,9 @@ def apply(code: Code, target: GpuTarget, op: str, dtype: DType, args: Sequence[V
         return code.multiply_add(*args)
     if op == "div" and dtype == F32 and target.is_spirv:
         return _divide(*args)
-    if op in CIRCULAR and dtype == F32:
+    if op == "sqrt" and dtype == F32:
+        return _square_root(x)
+    if op in _CIRCULAR and dtype == F32:
         return _circular(op, x)
     if op in TRANSCENDENTAL or (op == "rem" and dtype.kind == "f"):
         return transcendental.apply(code, op, args)
@@ -75,12 +77,23 @@ def to_bfloat16_bits(x: Value) -> Value:
 def _divide(a: Value, b: Value) -> Value:
     """A shader's quotient may be 2.5 ulp off, so that 6 / 3 rounds down to 1. Its exact remainder corrects it."""
     code, quotient = a.code, a / b
-    rest = a
-    for part in _halves(quotient):
-        for other in _halves(b):
-            rest = fma(-part, other, rest)
-    better = quotient + rest / b
+    better = quotient + _remainder(a, quotient, b) / b
     return code.where((abs(a) > 2.0**-80) & (abs(better) < math.inf) & (abs(quotient) > 2.0**-80), better, quotient)
+
+
+def _square_root(x: Value) -> Value:
+    """CUDA's and shaders' are approximate, so that the root of a square may round down to the integer below."""
+    code, root = x.code, x.code.apply("sqrt", x)
+    better = root + _remainder(x, root, root) / (root + root)
+    return code.where((x > 2.0**-80) & (better < math.inf) & (better > 0), better, root)
+
+
+def _remainder(total: Value, a: Value, b: Value) -> Value:
+    """`total - a * b`, where the two nearly cancel. A shader's `fma` may round twice."""
+    for part in _halves(a):
+        for other in _halves(b):
+            total = fma(-part, other, total)
+    return total
 
 
 def _halves(x: Value) -> tuple[Value, Value]:
