@@ -10,6 +10,7 @@ from helpers import assert_matches_reference, assert_same, cpu_session, normal, 
 from ortkiln.backends.iree.discovery import list_gpus
 from ortkiln.backends.iree.gpu import backend, targets
 from ortkiln.backends.iree.gpu.kernels import kernel, tiles
+from ortkiln.backends.iree.gpu.kernels.code import ThreadCode
 from ortkiln.graph.core import F16, F32
 
 pytestmark = pytest.mark.skipif(not list_gpus("vulkan"), reason="there is no Vulkan device")
@@ -47,6 +48,24 @@ def test_quotients_and_halves_are_rounded_exactly(rng):
     a = np.concatenate([(finite[1:] + finite[:-1]) / 2, [65520, 1e9, np.inf, np.nan], normal(rng, 999)], dtype="f4")
 
     matches(model, {"a": a, "b": normal(rng, a.size), "h": halves}, tolerance=(0, 0))
+
+
+def test_an_operand_does_not_cancel_itself():
+    model = parse("g (float[N] x) => (float[N] zero, float[N] one) { zero = Sub(x, x)  one = Div(x, x) }")
+
+    matches(model, {"x": np.float32([np.nan, np.inf, -np.inf, 0, 3])})
+
+
+def test_an_approximate_square_root_is_corrected(monkeypatch, rng):
+    exact = ThreadCode.apply
+    monkeypatch.setattr(
+        ThreadCode,
+        "apply",
+        lambda code, op, *x: exact(code, op, *x) * (1 - 2e-7) if op == "sqrt" else exact(code, op, *x),
+    )
+    x = np.concatenate([np.arange(4000) ** 2, [np.inf, np.nan, -1], np.exp(9 * normal(rng, 99))], dtype="f4")
+
+    matches(parse("g (float[N] x) => (float[N] y) { y = Sqrt(x) }"), {"x": x}, tolerance=(0, 0), cache=0)
 
 
 def test_int64_and_float64_keep_all_their_bits():
@@ -125,10 +144,11 @@ def test_branches_that_differ_only_in_an_offset_stay_apart(rng):
     matches(model, {"x": rng.integers(0, 3, (3, 4, 5)).astype(np.float32)})
 
 
-def test_sorting_is_stable(rng):
-    model = parse("g (float[M, N] x) => (float[M, 5] best, int64[M, 5] at) { best, at = TopK(x, k) }", k=[5])
+def test_sorting_is_stable_within_and_across_runs(rng):
+    model = parse("g (float[M, N] x, int64[1] k) => (float[M, K] best, int64[M, K] at) { best, at = TopK(x, k) }")
+    sizes = [(1, 5, 5), (3, 203, 5), (2, 1024, 1024), (2, 1025, 1), (2, 3077, 50), (1, 3077, 1500), (2, 2050, 2050)]
 
-    matches(model, *({"x": rng.integers(0, 9, shape).astype(np.float32)} for shape in [(1, 5), (3, 203)]))
+    matches(model, *({"x": rng.integers(0, 99, (m, n)).astype("f4"), "k": np.int64([k])} for m, n, k in sizes))
 
 
 def test_updates_that_meet_are_applied_in_order(rng):

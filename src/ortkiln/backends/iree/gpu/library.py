@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 from ortkiln.backends.iree.gpu.extern import CodeObjects
-from ortkiln.backends.iree.gpu.kernels import loops, products, scattering, tiles
+from ortkiln.backends.iree.gpu.kernels import loops, products, scattering, sorting, tiles
 from ortkiln.backends.iree.gpu.kernels.kernel import Kernel
 from ortkiln.backends.iree.gpu.targets import MOST_WORKGROUPS, SHARED_BYTES, WORKGROUP_SIZE, GpuTarget
 from ortkiln.backends.iree.lower.library import Dispatch, Library, loader
@@ -18,7 +18,8 @@ _GENERATORS: Mapping[str, Sequence[Callable[[Kernel, Tensor], None]]] = {
     "reduce": [loops.reduce],
     "scan": [loops.scan],
     "scatter": [scattering.start, scattering.scatter],
-    "argsort": [loops.argsort],
+    "argsort": [sorting.argsort],
+    "merge": [sorting.merge],
     "softmax": [loops.softmax],
     "normalize": [loops.normalize],
 }

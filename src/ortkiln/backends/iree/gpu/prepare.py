@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ortkiln.backends.iree.gpu.kernels.scattering import collides_often
+from ortkiln.backends.iree.gpu.kernels.sorting import sort_in_runs
 from ortkiln.backends.iree.gpu.targets import MOST_READS
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
@@ -39,6 +40,8 @@ def prepare(g: Graph, precision: str) -> None:
             return _joined(g, [_joined(g, run, node.attrs["axis"]) for run in runs], node.attrs["axis"])
         if node.op == "scatter" and node.attrs["kind"] is None and "update" not in node.attrs and collides_often(node):
             return _scatter_last(g, node)
+        if node.op == "argsort":
+            return sort_in_runs(g, node)
         return _reduce_in_parts(g, node) if node.op == "reduce" else None
 
     rewrite(g, expand)

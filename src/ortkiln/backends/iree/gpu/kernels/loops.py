@@ -1,4 +1,4 @@
-"""Kernels for maps, reductions, scans, softmax, normalization and sorting."""
+"""Kernels for maps, reductions, scans, softmax and normalization."""
 
 from __future__ import annotations
 
@@ -11,11 +11,9 @@ from ortkiln.backends.iree.kernels.kernel import STATUS
 from ortkiln.backends.iree.mlir import Value
 from ortkiln.backends.iree.transcendental import exp_nonpositive
 from ortkiln.graph import dims
-from ortkiln.graph.core import F32, I32, I64, Tensor, identity_of
+from ortkiln.graph.core import F32, I32, Tensor, identity_of
 from ortkiln.graph.dims import Dim, Shape
 from ortkiln.graph.indexing import ravel, unravel
-
-_COMPARISONS_PER_STEP = 8
 
 
 def materialize(k: Kernel, node: Tensor) -> None:
@@ -153,34 +151,3 @@ def normalize(k: Kernel, node: Tensor) -> None:
         row.write(lambda x, index: k.finish(node, centered(x) * scale, index))
 
     _for_each_row(k, node, one_row)
-
-
-def argsort(k: Kernel, node: Tensor) -> None:
-    """Each element counts those that precede it, and gives up once it is out of the running."""
-    code, [x] = k.code, node.args
-    length, wanted = x.shape[-1], node.shape[-1]
-    unrolled = min(max(dims.bounds(length)[1], 1), _COMPARISONS_PER_STEP)
-
-    def less(a: Value, b: Value) -> Value:
-        return (a < b) | (code.equal(a, a) & ~code.equal(b, b))
-
-    def place(number: Dim) -> None:
-        *row, own = unravel(number, x.shape)
-        key = k.element(x, (*row, own))
-
-        def precedes(at: Dim) -> Value:
-            other = k.element(x, (*row, k.let(dims.minimum(at, length - 1))))
-            a, b = (key, other) if node.attrs["descending"] else (other, key)
-            return (less(a, b) | (~less(b, a) & (k.size(at) < k.size(own)))) & (k.size(at) < k.size(length))
-
-        def count(start: Value, rank: Value) -> list[Value]:
-            first = k.let(start)
-            return [start + unrolled, sum((code.cast(precedes(first + at), I32) for at in range(unrolled)), rank)]
-
-        zero = code.constant(0)
-        _, rank = code.repeat(lambda at, rank: (at < k.size(length)) & (rank < k.size(wanted)), count, [zero, zero])
-        index = (*row, k.let(rank))
-        code.branch(rank < k.size(wanted), lambda: k.store(code.cast(k.size(own), I64), ravel(index, node.shape)))
-
-    k.iterations += dims.ceil_div(length, unrolled) + 1
-    k.for_each(x.size, place)
