@@ -39,6 +39,12 @@ def layers(count):
     return _repeated("p{i} = MatMul({x}, w{i}) q{i} = Add(p{i}, b{i}) {y} = Relu(q{i})", count // 3, **weights)
 
 
+def unlike_layers(count):
+    """Each needs a kernel of its own."""
+    scales = {f"s{i}": np.float32(1 + (i + 1) / 2**20) for i in range(count // 2)}
+    return _repeated("p{i} = MatMul({x}, w) {y} = Mul(p{i}, s{i})", count // 2, w=EYE, **scales)
+
+
 def alternating(count):
     """A partition for every three nodes, all alike."""
     return _repeated(

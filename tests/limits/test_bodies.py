@@ -71,14 +71,22 @@ def test_nesting_past_the_limit_is_declined():
     assert f"nested more than {MAX_NESTING} deep" in plan.declined[0].reason
 
 
-@pytest.mark.parametrize("otherwise", ["Neg", ONES])
-def test_control_flow_may_stand_in_the_body_of_a_sequence_map(rng, otherwise):
+def test_control_flow_may_stand_in_the_body_of_a_sequence_map(rng, tmp_path):
+    """Once it has optimized such a body, ONNX Runtime copies it as it then stands, with any fused nodes."""
     model = parse(
-        f"""g (seq(float[n, 8]) xs, bool c) => (seq(float[n, 8]) ys) {{
-            ys = SequenceMap(xs) <body = each (float[n, 8] x) => (float[n, 8] y) {{ {CHOICE.format(otherwise=otherwise)} }}>
+        f"""g (seq(float[n, 8]) xs, bool c) => (seq(float[n, 8]) zs) {{
+            zs = SequenceMap(xs) <body = each (float[n, 8] x) => (float[n, 8] z) {{
+                {CHOICE.format(otherwise="Neg")}
+                folded = Neg(w)
+                z = MatMul(y, folded)
+            }}>
         }}""",
         w=2 * EYE,
     )
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     feeds = {"xs": [normal(rng, 3, 8), normal(rng, 2, 8)], "c": np.array(True)}
 
-    assert_same(*our_session(model, fallback=True).run(None, feeds), *cpu_session(model).run(None, feeds))
+    session = our_session(path, fallback=True, optimize=True)
+
+    assert any("MatMul" in partition.op_types for partition in session.plan.partitions)
+    assert_same(*session.run(None, feeds), *cpu_session(model).run(None, feeds))

@@ -29,7 +29,7 @@ def plan_graph(
 ) -> GraphPlan:
     """Plans the nodes that are not `taken`.
 
-    A `nested` graph is the body of a control-flow node. Its partitions get no programs, as most end up in their holder's.
+    A `nested` graph is the body of a control-flow node. Its partitions are not compiled: most join their holder's.
     """
     graph = attach_objects(graph, settings)
     reasons = dict.fromkeys(taken, "another provider runs it")

@@ -22,7 +22,7 @@ from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, api, ffi, get, shim
 from ortkiln.provider.attributes import read_context
 from ortkiln.provider.kernel import Kernel, Ports
-from ortkiln.provider.reader import Offer
+from ortkiln.provider.reader import Offer, read_model_path
 from ortkiln.provider.settings import OPTION_PREFIX
 from ortkiln.provider.side_files import map_side_file, write_side_file
 
@@ -62,7 +62,7 @@ class Contexts:
 
     def write(self, graph: Pointer, kernels: Mapping[str, Kernel], captured: Sequence[str]) -> list[Pointer]:
         """A new OrtNode for each kernel, by its fused node's name. The first also lists the `captured_constants`."""
-        settings, model = next(iter(kernels.values())).settings, self._named_path or _model_path(graph)
+        settings, model = next(iter(kernels.values())).settings, self._named_path or read_model_path(graph)
         embeds = self._embeds or not model  # From bytes to bytes there is no place for a side file.
         with _blaming("cannot write the compiled model"):
             if any(
@@ -121,7 +121,7 @@ class Contexts:
                 content = read_context(offer.handles[node.id])
                 if node.attributes.get("embed_mode", 1):
                     return content
-                if model := _model_path(graph) or self._named_path:
+                if model := read_model_path(graph) or self._named_path:
                     return map_side_file(Path(model), os.fsdecode(bytes(content)))
                 raise ArtifactError(
                     "it has a side file, and the model has no path; set the session entry 'ep.context_file_path' to one"
@@ -155,11 +155,6 @@ def _distrusting() -> Iterator[None]:
         yield
     except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
         raise ArtifactError(f"its contents are not valid ({error!r})") from error
-
-
-def _model_path(graph: Pointer) -> str:
-    path = get("char*", api.Graph_GetModelPath, graph)
-    return os.fsdecode(ffi.string(ffi.cast("wchar_t*" if os.name == "nt" else "char*", path))) if path else ""
 
 
 def _create_node(

@@ -19,7 +19,8 @@ from ortkiln.provider.compatibility import is_compiled_by, write_compatibility
 from ortkiln.provider.contexts import Claim, Contexts, captured_constants, is_context
 from ortkiln.provider.kernel import Kernel, Ports, fusion_options
 from ortkiln.provider.placement import Placement
-from ortkiln.provider.reader import Offer, read_node_ids, read_offer, read_signature
+from ortkiln.provider.reader import Offer, read_model_path, read_node_ids, read_offer, read_signature
+from ortkiln.provider.sequence_maps import SEQUENCE_MAP, file_has_sequence_map
 
 _BUILT_IN_DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft"})
 _MOST_IN_BODIES = 128  # partitions; each may take a compilation
@@ -41,6 +42,7 @@ class Provider:
         self._size_names: set[str] = set()
         self._placement = Placement()
         self._may_call_functions = False
+        self._maps_sequences: bool | None = None  # whether the model holds a SequenceMap yet to be rewritten
         self._is_compiled = False  # whether the model is a compiled one
 
     def claim(self, graph: Pointer, support: Pointer, layout_asked: bool) -> None:
@@ -53,6 +55,10 @@ class Provider:
         if self._is_inlining_round(offer, layout_asked):
             return
 
+        if not offer.holder:
+            self._maps_sequences = False  # ONNX Runtime rewrites them all before its next round.
+        elif self._maps_sequences is None:
+            self._maps_sequences = file_has_sequence_map(read_model_path(graph))
         self._review_dim_specs(offer)
         contexts = [node for node in offer.graph.nodes if is_context(node) and node not in offer.owners]
         self._is_compiled |= is_compiled_by(self._name, graph) if offer.holder else bool(contexts)
@@ -152,7 +158,7 @@ class Provider:
             observer.graphs += [] if offer.holder else [offer.graph]
             return [], []
         free = [node for node in offer.graph.nodes if node not in offer.owners]
-        if offer.holder == "SequenceMap":  # ONNX Runtime rewrites it as a Loop, which fails if its body has fused nodes
+        if offer.holder == SEQUENCE_MAP or self._maps_sequences:  # The body is offered again afterwards.
             return [], []
         if reason := self._reason_to_take_nothing(offer):
             return [], [Decline(node.label, node.op_type, reason) for node in free]

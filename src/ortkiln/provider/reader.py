@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, replace
 
 from ortkiln.graph.source import DeclaredShape, SourceGraph, SourceNode, ValueInfo
@@ -28,6 +29,11 @@ def read_offer(handle: Pointer) -> Offer:
     parent = get("void*", api.Graph_GetParentNode, handle)
     holder = get_text(api.Node_GetOperatorType, parent) if parent else ""
     return Offer(replace(graph, inputs=graph.inputs + captured), holder, reader.handles, owners)
+
+
+def read_model_path(graph: Pointer) -> str:
+    path = get("char*", api.Graph_GetModelPath, graph)
+    return os.fsdecode(ffi.string(ffi.cast("wchar_t*" if os.name == "nt" else "char*", path))) if path else ""
 
 
 def read_node_ids(graph: Pointer) -> list[int]:

@@ -38,9 +38,19 @@ class Model:
         from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
         try:
-            return onnx.load_from_string(self.source.read_bytes() if isinstance(self.source, Path) else self.source)
+            proto = onnx.load_from_string(self.source.read_bytes() if isinstance(self.source, Path) else self.source)
         except DecodeError as error:
             raise ModelError(f"cannot load {self}: it is not an ONNX model") from error
+        for value in (*proto.graph.input, *proto.graph.output):
+            names: list[object] = [value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim)]
+            for name in names:
+                if isinstance(name, bytes):  # as protobuf gives what is not UTF-8
+                    raise self.undecodable(name)
+        return proto
+
+    def undecodable(self, name: bytes) -> ModelError:
+        """The error for such a name of an input, an output or one of their dimensions."""
+        return ModelError(f"cannot load {self}: the name {name!r} is not UTF-8, as ONNX Runtime's Python API needs")
 
     @cached_property
     def origin(self) -> Origin | None:
@@ -124,6 +134,10 @@ def load_model(model: ModelLike) -> Model:
         return Model(model.SerializeToString())
     except Exception as error:  # Which one depends on protobuf's version.
         raise ModelError(f"cannot load the model: {error}; past 2 GB, save it with external data") from error
+
+
+def is_utf8(path: Path) -> bool:
+    return not any("\ud800" <= char <= "\udfff" for char in str(path))
 
 
 def nested_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:

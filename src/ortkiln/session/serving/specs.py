@@ -39,7 +39,10 @@ def fixed_shape(spec: TensorSpec) -> tuple[int, ...] | None:
 
 
 def describe(values: Iterable[ort.NodeArg], model: Model) -> tuple[TensorSpec, ...]:
-    return tuple(_describe(value, model) for value in values)
+    try:
+        return tuple(_describe(value, model) for value in values)
+    except UnicodeDecodeError as error:
+        raise model.undecodable(error.object) from None
 
 
 class Signature:

@@ -65,6 +65,8 @@ class Host(ABC):
 
     def text(self) -> str:
         code, program, main = self._code, self._program, self._program.graph.main
+        computed = (node for node in main.walk() if node in self._schedule.stored and not node.is_constant)
+        self._library.require_room([node for node in computed if node.op not in EFFECTS | {"result"}])
         outputs = {
             at: Place(self._argument(BUFFER), ("output", at)) for at, given in enumerate(program.in_place) if given
         }

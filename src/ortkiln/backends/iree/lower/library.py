@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 from ortkiln.backends.iree.kernels.frame import Frame
 from ortkiln.backends.iree.mlir import Code, Value
+from ortkiln.errors import CompileError
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.evaluate import constant_value
+
+MOST_KERNELS = 4096  # each takes about a tenth of a second to compile
 
 
 class Entry(NamedTuple):
@@ -34,6 +37,11 @@ class Library(ABC):
         self._stored = stored
         self._entries: dict[str, Entry] = {}  # by the kernel's text
         self._generated: dict[Hashable, tuple[list[Tensor], list[Dispatch]]] = {}
+
+    def require_room(self, nodes: Sequence[Tensor]) -> None:
+        """Refuses at once what the compiler would give up on only after its timeout."""
+        if len(nodes) > MOST_KERNELS and (count := len({self._signature(node)[0] for node in nodes})) > MOST_KERNELS:
+            raise CompileError(f"it needs {count} distinct kernels; the limit is {MOST_KERNELS}")
 
     def dispatches(self, node: Tensor) -> list[Dispatch]:
         """The calls that compute a node. A model's repeated layers are generated and compiled once."""
