@@ -1,4 +1,4 @@
-"""Graphs deeper than Python's stack, and with more partitions than pay. docs/testing.md has their times at full size."""
+"""Graphs deeper than Python's stack, and with more partitions than pay."""
 
 import pytest
 

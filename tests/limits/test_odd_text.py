@@ -136,7 +136,7 @@ def test_commands_print_names_as_text(odd_path, command, capfd, monkeypatch):
     inputs = ["--input", str(folder / "inputs.npz")]
     arguments = {
         "explain": [],
-        "bench": [],
+        "bench": ["--dim", odd("n") + "=8"],
         "run": [*inputs, "--backend", "iree-cpu"],
         "profile": [*inputs, "--trace", str(folder / "trace.json")],
         "compile": [*inputs, "-o", str(folder / f"{folder.name}.out.onnx"), "--overwrite", "--side-file"],
@@ -173,12 +173,19 @@ def test_an_interface_that_python_cannot_name_is_refused(use, name):
         use(data, backend="cpu" if use is ortkiln.Session else "iree-cpu")
 
 
+def test_the_cpu_provider_s_error_may_quote_an_invalid_name():
+    session = ortkiln.Session(odd_model(invalid_inside=True), "cpu")
+
+    with pytest.raises(ortkiln.InputError, match=r"xff.*out of data bounds"):
+        session.run(odd_feeds(i=np.int64([3, 0])))
+
+
 def test_a_path_that_onnx_runtime_cannot_take_is_refused(odd_path):
     invalid = odd_path.with_name(os.fsdecode(b"\xff.onnx"))
 
-    with pytest.raises(ortkiln.ArtifactError, match="only paths in UTF-8"):
+    with pytest.raises(ortkiln.ArtifactError, match="only paths that are UTF-8"):
         ortkiln.compile(odd_path, invalid)
-    with pytest.raises(ortkiln.ModelError, match="only paths in UTF-8"):
+    with pytest.raises(ortkiln.ModelError, match="only paths that are UTF-8"):
         ortkiln.Session(odd_path.rename(invalid))
 
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import mmap
 from contextlib import suppress
+from pathlib import Path
 
 SEQUENCE_MAP = "SequenceMap"
 _ENCODED = b"\x22\x0bSequenceMap"  # as a node's `op_type`
@@ -16,7 +17,7 @@ def file_has_sequence_map(path: str) -> bool:
     """False also for a model that has no file."""
     with (
         suppress(OSError, ValueError),
-        open(path, "rb") as file,
+        Path(path).open("rb") as file,
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents,
     ):
         return contents.find(_ENCODED) >= 0

@@ -23,7 +23,7 @@ from ortkiln.session.backends.names import BackendLike
 from ortkiln.session.checking import CheckReport, Examiner, RandomOutputs, describe_mismatch
 from ortkiln.session.engines import DEFAULT_BACKEND, Engines, select_engines
 from ortkiln.session.failures import UnsupportedModel, declining, failure_to_load
-from ortkiln.session.model import Model, ModelLike, is_utf8, load_model
+from ortkiln.session.model import Model, ModelLike, load_model
 from ortkiln.session.publishing import data_name, parse_output, publish, require_free, staged_name
 from ortkiln.session.runner import FATAL, FallbackEvent
 from ortkiln.session.values import named_inputs
@@ -74,8 +74,6 @@ def compile_model(
     model: Model, path: str | os.PathLike[str], engines: Engines, *, overwrite: bool, side_file: bool
 ) -> CompileReport:
     started, output = time.perf_counter(), parse_output(path)
-    if not is_utf8(output):
-        raise ArtifactError(f"cannot write {output}: ONNX Runtime's Python API takes only paths in UTF-8")
     require_free(output, model, overwrite)
     model.require_dims(engines.dims)
     if model.origin:

@@ -136,10 +136,6 @@ def load_model(model: ModelLike) -> Model:
         raise ModelError(f"cannot load the model: {error}; past 2 GB, save it with external data") from error
 
 
-def is_utf8(path: Path) -> bool:
-    return not any("\ud800" <= char <= "\udfff" for char in str(path))
-
-
 def nested_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     """A graph and all the subgraphs inside it."""
     yield graph

@@ -82,6 +82,8 @@ class Runner(ProcessBound):
 
 def one_line(error: Exception) -> str:
     """ONNX Runtime's message on one line, without its status code, its source location and the model's path."""
-    text = " ".join(str(error).split())
+    # A message that quotes a name which is not UTF-8 arrives as the failure to decode it.
+    text = error.object.decode(errors="backslashreplace") if isinstance(error, UnicodeDecodeError) else str(error)
+    text = " ".join(text.split())
     text = re.sub(r"\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)? ", "", text)
     return re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed: ?)?", "", text)

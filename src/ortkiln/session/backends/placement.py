@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnxruntime as ort
 
 from ortkiln.planner.report import Decline, PartitionReport, Plan
@@ -17,11 +19,18 @@ def read_placement(session: ort.InferenceSession, backend: str) -> Plan:
     for group in session.get_provider_graph_assignment_info():
         for node in group.get_nodes():
             if backend == CPU or group.ep_name != "CPUExecutionProvider":
-                taken.append((node.name or node.op_type, node.op_type))
+                taken.append((_label(node), node.op_type))
             else:
-                declined.append(Decline(node.name or node.op_type, node.op_type, f"{backend} does not take it"))
+                declined.append(Decline(_label(node), node.op_type, f"{backend} does not take it"))
     names, op_types = tuple(name for name, _ in taken), tuple(op_type for _, op_type in taken)
     return Plan([PartitionReport(names, op_types, (), 0.0, cached=False)] if taken else [], declined)
+
+
+def _label(node: Any) -> str:
+    try:
+        return str(node.name or node.op_type)
+    except UnicodeDecodeError as error:
+        return error.object.decode(errors="surrogateescape")
 
 
 def describe_declined(plan: Plan) -> str:
