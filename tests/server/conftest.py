@@ -26,9 +26,9 @@ def amount(request):
 
 @pytest.fixture
 def script(tmp_path):
-    """Runs Python in a new process, which must succeed and leave no temporary file. A hang fails only this test."""
+    """Runs Python in a new process, which must end in time, succeed, stay silent and leave no temporary file."""
 
-    def run(text, stderr=""):
+    def run(text):
         (temporary := tmp_path / "temporary").mkdir(exist_ok=True)
         command = [
             sys.executable,
@@ -37,15 +37,17 @@ def script(tmp_path):
             "-c",
             PRELUDE + textwrap.dedent(text),
         ]
-        environment, pipe = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "TMPDIR": str(temporary)}, subprocess.PIPE
+        environment, pipe = (
+            os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path]), "TMPDIR": str(temporary)},
+            subprocess.PIPE,
+        )
         with subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=pipe, start_new_session=True) as process:
             try:
                 errors = process.communicate(timeout=100)[1].decode()
             finally:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
-        assert process.returncode == 0, errors
-        assert stderr in errors if stderr else errors == ""
+        assert process.returncode == 0 and not errors, errors
         assert not [*temporary.glob("ortkiln*")]
 
     return run

@@ -19,7 +19,9 @@ def test_workers_of_a_pre_forking_server_use_drop_or_ignore_what_they_inherit(sc
                 check(session)
             assert np.array_equal(prepared.run()["y"], case(LARGE)[1])
 
+        profiled = ortkiln.Session(LAYERS, "iree-cpu", profiling=True)
         in_fork(lambda: None)
+        assert profiled.end_profiling().exists()
         in_fork(sessions.clear)
         in_fork(lambda: (use(), in_fork(use), use()))
         with multiprocessing.get_context("fork").Pool(2) as pool:

@@ -134,7 +134,8 @@ def test_memory_stays_flat_over_500_shapes(amount, rng):
     session, (x, y) = serve(), case(500)
 
     def run(count):
-        for rows in rng.integers(1, 501, count).tolist():
+        for _ in range(count):
+            rows = rng.integers(1, 501)
             assert np.array_equal(session.run(None, {"x": x[:rows]})[0], y[:rows])
         return holdings()
 
@@ -155,7 +156,7 @@ def test_sessions_that_have_used_the_workers_leave_nothing_behind(amount, kind, 
             check(create(), SMALL, 200)
         return holdings()
 
-    (warm, held), (end, still_held) = cycle(amount(10, 200)), cycle(amount(20, 200 if kind == "vulkan" else 2000))
+    (warm, held), (end, still_held) = cycle(10), cycle(amount(10, 200) if kind == "vulkan" else amount(20, 2000))
 
     print(f"growth: {end - warm} bytes")
     assert end - warm < 2**22 and all(np.less_equal(still_held, held)) and not [*tmp_path.iterdir()]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 from weakref import WeakValueDictionary
 
 from ortkiln.backends.iree.callers import ROOMY_STACK_BYTES, with_room
@@ -48,14 +49,16 @@ def waking_gently() -> Iterator[None]:
     A caller that IREE has woken spins until the worker that woke it has returned. If Linux gives the caller that
     worker's core, as it often does when all cores work, that lasts a whole time slice of over a millisecond.
     """
-    is_ordinary = False
+    restore = None
     try:
         if sys.platform == "linux":
-            with suppress(OSError):  # a sandbox may forbid it
-                if is_ordinary := os.sched_getscheduler(0) == os.SCHED_OTHER:
+            try:
+                if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                    restore = partial(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
                     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            except OSError:  # a sandbox may forbid it
+                restore = None
         yield
     finally:
-        if is_ordinary:
-            with suppress(OSError):
-                os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+        if restore:
+            restore()  # Ctrl-C could strike after any call that came before this one.

@@ -58,7 +58,7 @@ class Session:
         if self._profile_prefix:
             # Each back end that is tried starts a file, and only the one that runs should be left.
             folder = tempfile.mkdtemp(prefix="ortkiln-")
-            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            weakref.finalize(self, _remove_folder, folder, os.getpid())
             engines = replace(engines, profile_prefix=Path(folder, self._profile_prefix.name))
 
         self._runner = runner = engines.ours(loaded, binding=True)
@@ -139,6 +139,11 @@ class Session:
             if name not in known:
                 raise InputError(f"the model has no output {name!r}; its outputs are {', '.join(map(repr, known))}")
         return names
+
+
+def _remove_folder(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # A forked process leaves it to its parent.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _parse_profiling(profiling: object) -> Path | None:
