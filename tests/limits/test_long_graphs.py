@@ -21,6 +21,14 @@ def test_a_long_graph_is_one_partition(form, count, rng):
     assert len(plan.partitions) == 1
 
 
+@pytest.mark.parametrize("form", ["fan", "branches"])
+def test_tensors_outlive_the_host_program_s_basic_blocks(form, monkeypatch, rng):
+    monkeypatch.setattr("ortkiln.backends.iree.lower.host._NODES_PER_BLOCK", 2)
+    model = getattr(long_models, form)(12)
+
+    assert_matches_reference(model, x=normal(rng, 5, 8), options=WITH_FALLBACK | {"cache": 0})
+
+
 @pytest.fixture
 def low_limits(monkeypatch):
     monkeypatch.setattr(worth, "MOST_PARTITIONS", 5)

@@ -1,5 +1,8 @@
 """Weights and inputs lie wherever the file or the caller put them."""
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -47,6 +50,19 @@ def test_external_weights_may_start_at_any_byte(driver, rng, tmp_path, offset):
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
 
     assert_same(our_session(tmp_path / "model.onnx", driver=driver).run(None, feeds), expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_large_weights_go_with_their_session(rng, tmp_path, monkeypatch):
+    ortkiln.register()
+    monkeypatch.setattr("ortkiln.provider.hooks._WORTH_COLLECTING", 1)
+    onnx.save(model_and_feeds(rng)[0], tmp_path / "model.onnx", save_as_external_data=True, location="weights")
+    session, maps = our_session(tmp_path / "model.onnx"), Path("/proc/self/maps")
+    assert str(tmp_path) in maps.read_text()
+
+    del session
+
+    assert str(tmp_path) not in maps.read_text()
 
 
 def test_inputs_may_be_read_only_strided_or_misaligned(driver, rng):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import traceback
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from ortkiln.provider.interrupts import raise_in
 if TYPE_CHECKING:
     from ortkiln.provider.kernel import Kernel
     from ortkiln.provider.provider import Provider
+
+_WORTH_COLLECTING = 2**26  # bytes
 
 # All by the address of a struct in the shim. A provider owns its kernels.
 _providers: dict[int, Provider] = {}
@@ -82,7 +85,9 @@ def compute(kernel: int, call: Pointer) -> None:
 
 
 def release_provider(provider: int) -> None:
-    _providers.pop(provider, None)
+    weight_bytes = _providers.pop(provider).weight_bytes if provider in _providers else 0
+    if weight_bytes >= _WORTH_COLLECTING:  # Traced graphs are cycles, and hold their weights until a full collection.
+        gc.collect()
     _homes.pop(provider, None)
 
 

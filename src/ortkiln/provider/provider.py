@@ -36,6 +36,7 @@ class Provider:
     def __init__(self, name: str, settings: Settings, contexts: Contexts) -> None:
         self.kernels: dict[str, Kernel] = {}  # by the name of the fused node
         self.compatibility: Pointer = None  # a C string, once the session has written EPContext nodes
+        self.weight_bytes = 0  # of all offers
         self._name, self._settings, self._contexts = name, settings, contexts
         self._claims: dict[frozenset[int], Claim | Error] = {}  # in the latest offer, by node ids
         self._captured: list[str] = []
@@ -59,6 +60,7 @@ class Provider:
             self._maps_sequences = False  # ONNX Runtime rewrites them all before its next round.
         elif self._maps_sequences is None:
             self._maps_sequences = file_has_sequence_map(read_model_path(graph))
+        self.weight_bytes += sum(tensor.array.nbytes for tensor in offer.graph.constants.values())
         self._review_dim_specs(offer)
         contexts = [node for node in offer.graph.nodes if is_context(node) and node not in offer.owners]
         self._is_compiled |= is_compiled_by(self._name, graph) if offer.holder else bool(contexts)

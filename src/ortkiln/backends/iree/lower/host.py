@@ -49,6 +49,7 @@ class Host(ABC):
         self._reusable = reusable_inputs(program, schedule)
         self._slot_sizes: list[int] = []  # estimates
         self._free_slots: list[int] = []
+        self._distant: set[Tensor] = set()  # made in earlier basic blocks, and looked up again to keep registers few
         self._results: dict[Tensor, list[Place]] = {}  # of control flow
         self._commands = commands(code)
 
@@ -105,7 +106,10 @@ class Host(ABC):
     def _place(self, tensor: Tensor) -> Place:
         if tensor.is_constant:
             return Place(self._element(self._weights, self._weight_numbers[tensor]), None)
-        return self._places[tensor]
+        place = self._places[tensor]
+        if tensor in self._distant and isinstance(place.memory, int):
+            return Place(self._element(self._slots, place.memory), place.memory)
+        return place
 
     def _element(self, buffers: Value, position: int) -> Value:
         return self._code.effect(f"util.list.get {buffers}[{self._code.index(position)}] : {LIST}", opaque=BUFFER)
@@ -147,6 +151,7 @@ class Host(ABC):
         for number, node in enumerate(nodes, 1):
             if number % _NODES_PER_BLOCK == 0:
                 self._end_basic_block()
+                self._distant.update(nodes[max(number - 1 - _NODES_PER_BLOCK, 0) : number - 1])
             self._node(node)
             if node.op not in EFFECTS and isinstance(slot := self._places[node].memory, int):
                 held[last_reader.get(node)].append(slot)
