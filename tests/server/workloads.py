@@ -21,10 +21,9 @@ SMALL, LARGE = 3, 700
 COUNTER = parse(
     """g (int64 trips, float[4] x) => (float[4] y) {
         y = Loop(trips, , x) <body = step (int64 i, bool go, float[4] old) => (bool on, float[4] new) {
-            on = Identity(go)  new = Add(old, one)
+            on = Identity(go)  one = Constant<value_float = 1.0>()  new = Add(old, one)
         }>
     }""",
-    one=np.float32(1),
 )
 # Sizes 1 and N break the assumption that both are equal, so such a run compiles a second program.
 BROADCAST = parse("g (float[A] a, float[B] b) => (float[C] y) { y = Add(a, b) }")
