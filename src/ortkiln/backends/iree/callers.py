@@ -9,8 +9,9 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, TypeVar
 
-from ortkiln.backends.iree.convention import STACK_BYTES
+from ortkiln.backends.iree.convention import STACK_BYTES, STATUS_SIGNALS
 from ortkiln.backends.iree.extension import iree
+from ortkiln.graph.source import Array
 
 T = TypeVar("T")
 
@@ -56,11 +57,12 @@ def with_room(function: Callable[[], T]) -> T:
 class SignalSink:
     """IREE's debug sink, which a long loop calls only so that Python can run its signal handlers.
 
-    IREE keeps just the text of what they raise. A function would get that before it reached a `try`, so a generator,
-    which resumes inside one, catches it.
+    IREE keeps just the text of an exception, and can abort while it writes that. A function would get a handler's
+    exception before it reached a `try`, so a generator, which resumes inside one, catches it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, status: Array) -> None:
+        self._status = status
         self._caught: list[BaseException] = []
         # `min` hands IREE's two arguments to the generator, with no Python function in between.
         self._call = partial(min)
@@ -76,17 +78,21 @@ class SignalSink:
             raise self._caught.pop() from None
 
     def _listen(self) -> None:
-        next(listener := _catch_into(self._caught))
+        next(listener := _catch_into(self._caught, self._status))
         self._call.keywords["key"] = listener.send
 
 
-def _catch_into(caught: list[BaseException]) -> Generator[int, object, None]:
+def _catch_into(caught: list[BaseException], status: Array) -> Generator[int, object, None]:
     try:
         while True:
             yield 0
+    except GeneratorExit:
+        return
     except BaseException as error:
-        caught.append(error.with_traceback(None))
-        raise
+        caught.append(error)
+    status[STATUS_SIGNALS] = 0  # which stops the program
+    while True:
+        yield 0
 
 
 caller = _Caller()

@@ -38,10 +38,10 @@ class _Context(ProcessBound):
     def __init__(self, workers: int, module: Any, logbook: Logbook | None) -> None:
         super().__init__()
         pool = self._pool = open_pool(workers)
-        self.workers, self.signals = workers, SignalSink()
+        self.status = logbook.new_status() if logbook else np.zeros(STATUS_LENGTH, np.int32)
+        self.workers, self.signals = workers, SignalSink(self.status)
         self.machine = iree.VmContext(pool.instance, [self.signals.hal_module(pool.instance, pool.device), module])
         self.import_memory = pool.device.allocator.import_host_allocation
-        self.status = logbook.new_status() if logbook else np.zeros(STATUS_LENGTH, np.int32)
         self.status_buffer = self.import_memory(self.status, _MEMORY, _USAGE)
         self.empty()
 

@@ -38,8 +38,6 @@ class LoadedProgram(ProcessBound):
         gpu.enter()
         self._gpu, self._timeline = gpu, timeline
         module = iree.VmModule.copy_buffer(gpu.instance, code.module)
-        self._signals = SignalSink()
-        self._machine = iree.VmContext(gpu.instance, [self._signals.hal_module(gpu.instance, gpu.device), module])
         self._main = module.lookup_function("main")
         self._weights, self._slots = iree.VmVariantList(len(code.weights)), iree.VmVariantList(0)
         for key, weight in zip(constant_keys(code.weights), code.weights, strict=True):
@@ -48,6 +46,8 @@ class LoadedProgram(ProcessBound):
             self._weights.push_ref(shared[key].buffer)
         self._status_buffer = gpu.allocate_on_host(code.layout["status_bytes"])
         self._status = self._status_buffer.map().asarray([STATUS_LENGTH], np.dtype(np.int32))
+        self._signals = SignalSink(self._status)
+        self._machine = iree.VmContext(gpu.instance, [self._signals.hal_module(gpu.instance, gpu.device), module])
         self._returned, self._reusable = code.layout["returned"], dict(code.layout["reusable"])
         self._most_iterations = FEWEST_ITERATIONS if gpu.info.is_software else 2**62
         self._stand_ins: dict[int, DeviceArray] = {}  # for the arguments that are not on the device, by position

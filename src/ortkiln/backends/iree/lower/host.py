@@ -287,8 +287,15 @@ class Host(ABC):
 
     def _let_signals_in(self) -> None:
         code, place = self._code, self._code.index(STATUS_SIGNALS * I32.itemsize)
-        wanted = code.effect(f"hal.buffer.load<{self._status.buffer} : {BUFFER}>[{place}] : i32", I32)
-        code.branch(wanted > 0, lambda: code.emit('"hal.buffer_view.trace"() {key = "signals"} : () -> ()'))
+
+        def is_wanted() -> Value:
+            return code.effect(f"hal.buffer.load<{self._status.buffer} : {BUFFER}>[{place}] : i32", I32) > 0
+
+        def call_sink() -> None:
+            code.emit('"hal.buffer_view.trace"() {key = "signals"} : () -> ()')
+            code.emit(f'cf.assert {is_wanted()}, "interrupted"')
+
+        code.branch(is_wanted(), call_sink)
 
     def _carry(self, parameters: Sequence[Tensor], results: Sequence[Tensor], slots: Sequence[int]) -> list[int]:
         """Makes an iteration's results the next one's parameters. Returns the spare slots that this took."""
