@@ -162,6 +162,12 @@ def test_updates_that_meet_are_applied_in_order(rng):
     matches(model, *feeds)
 
 
+def test_a_kernel_may_read_an_empty_intermediate(rng):
+    model = parse("g (float[N] x) => (float[1] y) { sums = CumSum(x, axis)  y = ReduceSum(sums) }", axis=np.int64(0))
+
+    matches(model, {"x": normal(rng, 0)}, {"x": normal(rng, 3)})
+
+
 def test_a_bad_index_names_its_node_and_spoils_no_later_run(rng):
     model = parse("g (float[5] x, int64[N] at) => (float[N] y) { [lookup] y = Gather(x, at) }")
     session, x = our_session(model, driver="vulkan"), normal(rng, 5)

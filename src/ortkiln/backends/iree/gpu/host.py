@@ -70,6 +70,10 @@ class GpuHost(Host):
         self._commands.flush()
         return self._status.buffer, SIZES_OFFSET
 
+    def _reserve(self, slot: int, size: Value) -> Place:
+        """Vulkan binds no empty buffer, and may check bounds by whole words."""
+        return super()._reserve(slot, (size | 15) + 1)
+
     def _compute(self, node: Tensor) -> None:
         for tensor in (node, *self._schedule.reads(node)):
             self._limit(tensor.size, self._library.target.most_elements(tensor.dtype))
