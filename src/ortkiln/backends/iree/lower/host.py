@@ -24,7 +24,7 @@ from ortkiln.graph.core import BOOL, EFFECTS, I32, I64, Block, Branch, Loop, Ten
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.indexing import underlying
 
-_NODES_PER_BLOCK = 256
+_NODES_PER_BLOCK = 1024  # the allocator also slows with the number of blocks
 _SLOTS_CONSIDERED = 256  # of the free ones; a wide graph frees thousands at once
 
 
