@@ -1,8 +1,11 @@
 """After a fork a new session works, and an inherited one works or fails clearly, whatever other threads were doing."""
 
+import os
+
 import pytest
 
 import ortkiln
+from server.workloads import LAYERS, SMALL, case
 
 
 def test_workers_of_a_pre_forking_server_use_drop_or_ignore_what_they_inherit(script):
@@ -30,6 +33,17 @@ def test_workers_of_a_pre_forking_server_use_drop_or_ignore_what_they_inherit(sc
         in_fork(lambda: (use(), sessions.clear()), finalize=False)
         use()
     """)
+
+
+def test_a_parallel_session_refuses_to_run_after_a_fork(monkeypatch):
+    session, (x, _) = ortkiln.Session(LAYERS, "cpu", parallel_execution=True), case(SMALL)
+    prepared = session.prepare({"x": x})
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: 0)
+        for run in (lambda: session.run({"x": x}), prepared.run):
+            with pytest.raises(ortkiln.Error, match="cannot run after a fork"):
+                run()
 
 
 def test_a_fork_while_other_threads_run_and_create_sessions(script, amount):

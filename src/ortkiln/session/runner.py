@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import onnxruntime as ort
 
-from ortkiln.errors import InputError
+from ortkiln.errors import BackendUnavailable, InputError
 from ortkiln.forks import ProcessBound, cached_property
 from ortkiln.planner.report import Plan
 from ortkiln.session.backends.capture import device_work
@@ -40,6 +40,7 @@ class Runner(ProcessBound):
 
     def run(self, feeds: Values, names: Sequence[str] | None = None) -> Values:
         """The named outputs, or all."""
+        self.check_process()
         names = names or self._output_names
         try:
             with device_work(self.backend):
@@ -48,6 +49,13 @@ class Runner(ProcessBound):
                 return dict(zip(names, self.session.run(names, feeds, _QUIET), strict=True))
         except Exception as error:  # ONNX Runtime's exceptions share no base.
             raise InputError(one_line(error)) from error
+
+    def check_process(self) -> None:
+        """A parallel run in a forked process would wait for ever for the parent's threads."""
+        if os.getpid() == self.process:
+            return
+        if self.session.get_session_options().execution_mode == ort.ExecutionMode.ORT_PARALLEL:
+            raise BackendUnavailable("a session with parallel_execution cannot run after a fork; create it afterwards")
 
     def bind(self, feeds: Values) -> Callable[[], object]:
         """One run with nothing of ours around it, for timing."""

@@ -83,6 +83,7 @@ def bind(runner: Runner, buffers: Buffers) -> Callable[[], object]:
 
     def run() -> None:
         # With run options, even empty ones, ONNX Runtime's wrapper of this call takes 50 microseconds longer.
+        runner.check_process()
         runner.session.run_with_iobinding(binding)
 
     if runner.backend in (CPU, "iree-cpu"):
