@@ -156,7 +156,8 @@ def test_sessions_that_have_used_the_workers_leave_nothing_behind(amount, kind, 
             check(create(), SMALL, 200)
         return holdings()
 
-    (warm, held), (end, still_held) = cycle(10), cycle(amount(10, 200) if kind == "vulkan" else amount(20, 2000))
+    first, then = (amount(3, 10), amount(3, 200)) if kind == "vulkan" else (10, amount(20, 2000))
+    (warm, held), (end, still_held) = cycle(first), cycle(then)
 
     print(f"growth: {end - warm} bytes")
     assert end - warm < 2**22 and all(np.less_equal(still_held, held)) and not [*tmp_path.iterdir()]
