@@ -68,6 +68,12 @@ def test_an_approximate_square_root_is_corrected(monkeypatch, rng):
     matches(parse("g (float[N] x) => (float[N] y) { y = Sqrt(x) }"), {"x": x}, tolerance=(0, 0), cache=0)
 
 
+def test_the_remainder_of_the_least_integer_keeps_its_sign():
+    model = parse("g (int32[N] a, int32[N] b) => (int32[N] y) { y = Mod(a, b) }")
+
+    matches(model, {"a": np.int32([-(2**31), -(2**31), -7, 7]), "b": np.int32([7, -7, 3, -(2**31)])})
+
+
 def test_int64_and_float64_keep_all_their_bits():
     model = parse(
         """g (int64[N] n, double[N] d, int64 start) => (int64[N] q, double[N] e, int64[M] r) {

@@ -56,6 +56,8 @@ class ThreadCode(Code):
         args = self.unify(operands)
         if args[0].dtype == BOOL and op in ("min", "max"):
             return instruction(self, "and" if op == "min" else "or", *args)
+        if op == "rem" and args[0].dtype.kind == "i":  # IREE's SPIR-V gives that of the least integer the wrong sign
+            return self.where(self.equal(args[1], 0), 0, args[0] - self.apply("div", *operands) * args[1])
         if args[0].dtype.kind != "f":
             return super().apply(op, *operands)
         if op in _ROUNDED:
