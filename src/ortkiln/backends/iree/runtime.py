@@ -43,6 +43,7 @@ class _Context(ProcessBound):
         self.machine = iree.VmContext(pool.instance, [self.signals.hal_module(pool.instance, pool.device), module])
         self.import_memory = pool.device.allocator.import_host_allocation
         self.status_buffer = self.import_memory(self.status, _MEMORY, _USAGE)
+        self.status_words, self.no_results = self.status.data, iree.VmVariantList(0)  # Both save time in each run.
         self.empty()
 
     def empty(self) -> None:
@@ -76,7 +77,7 @@ class LoadedProgram:
         self.run_at(pack_spans([*inputs, *outputs]), sizes, allocate)
 
     def run_at(self, spans: bytes, sizes: Sequence[int], allocate: Allocate | None = None) -> None:
-        workers = 0 if max(sizes, default=0) <= self._serial_up_to else self._workers
+        workers = 0 if (max(sizes) if sizes else 0) <= self._serial_up_to else self._workers
         if not workers and not caller.has_room:
             workers = 1
         idle, delivered_bytes = self._idle[workers], 0
@@ -141,11 +142,12 @@ class LoadedProgram:
         context.made_for = None if context.copies else (packed, sizes)
 
     def _invoke(self, context: _Context) -> Any:
-        results, status = iree.VmVariantList(0), context.status
-        status[STATUS_SIGNALS] = caller.handles_signals
+        results, status = iree.VmVariantList(0) if self._returned else context.no_results, context.status_words
+        if self._serial_up_to < 0:  # as it is for every program with a loop
+            status[STATUS_SIGNALS] = caller.handles_signals
         try:
             if self._logbook:
-                with waking_gently(), self._logbook.recording(status):
+                with waking_gently(), self._logbook.recording(context.status):
                     context.machine.invoke(self._main, context.arguments, results)
             elif context.workers:
                 with waking_gently():
@@ -155,12 +157,12 @@ class LoadedProgram:
         except Exception as error:
             context.signals.raise_caught()
             if check := re.search(rf"{CHECK_FAILED} (\d+)", str(error)):
-                raise RunFailure(int(status[0]) - 1 if status[0] else int(check[1])) from None
+                raise RunFailure(status[0] - 1 if status[0] else int(check[1])) from None
             if "RESOURCE_EXHAUSTED" in str(error):
                 raise InputError("there is not enough memory for a run with these inputs") from error
             raise
         if status[0]:
-            raise RunFailure(int(status[0]) - 1)
+            raise RunFailure(status[0] - 1)
         return results
 
     def _deliver(self, results: Any, allocate: Allocate) -> int:
