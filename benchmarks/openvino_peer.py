@@ -50,6 +50,6 @@ class OpenVino:
 
 
 def _summary(error: Exception) -> str:
-    """The message without the places in OpenVINO's source that it passed through."""
+    """The message's first sentence, without the places in OpenVINO's source that it passed through."""
     lines = (line for line in str(error).splitlines() if not line.startswith(("Exception from", "Check '")))
-    return " ".join(" ".join(lines).split())[:200]
+    return " ".join(" ".join(lines).split()).partition(". ")[0] + "."

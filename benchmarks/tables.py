@@ -53,7 +53,8 @@ def _compared(rows: Iterable[tuple[str, Row]], ours: str, peer: str, form: str =
         times, errors = (_time(row, e) for e in engines), (_error(row, e, form) for e in erring)
         return [label + taken, *times, _speedup(row, ours, ORT), _speedup(row, ours, peer), *errors]
 
-    notes = [f"- {peer} on {label}: {row['missing'][peer]}" for label, row in rows if peer in row["missing"]]
+    reasons = {label.split()[0]: row["missing"][peer] for label, row in rows if peer in row["missing"]}
+    notes = [f"- {peer} on {workload}: {reason}" for workload, reason in reasons.items()]
     return "\n\n".join([_markdown(["Workload", *titles], (cells(*row) for row in rows)), "\n".join(notes)]).strip()
 
 

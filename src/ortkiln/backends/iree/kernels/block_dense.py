@@ -12,10 +12,10 @@ from functools import reduce
 import numpy as np
 
 from ortkiln.backends.iree.kernels import dots
-from ortkiln.backends.iree.kernels.dense import Dense
 from ortkiln.backends.iree.kernels.kernel import RESULT, Kernel
 from ortkiln.backends.iree.kernels.loops import cost_of
 from ortkiln.backends.iree.kernels.memory import Memory
+from ortkiln.backends.iree.kernels.tiles import LINE, Tiles
 from ortkiln.backends.iree.mlir import Code, Value, type_text
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph, scalar_value
@@ -28,7 +28,7 @@ from ortkiln.targets import Dot, InstructionSet
 _HEIGHT = 32
 _CHUNK = 32  # the most products that are summed as integers; with 4-bit weights, half of them fit in 16 bits
 _FLOAT_STEPS = 4  # of the depth, held in registers at a time
-_LINE, _AHEAD = 16, 1024  # in words: a cache line, and how early weights are fetched from memory
+_AHEAD = 1024  # how many words early weights are fetched from memory
 _WHOLE, _WHOLE_BITS = 1.5 * 2**23, 0x4B400000  # the lowest bits of a float near this one are its distance from it
 
 
@@ -129,20 +129,14 @@ def _sum_of_pairs(code: Code, isa: InstructionSet, total: Value, weights: Sequen
     return dots.accumulate_dot(code, isa, Dot.INT16, total, _as_type(code, sums, I32), _as_type(code, ones, I32))
 
 
-class _BlockDense(Dense):
+class _BlockDense(Tiles):
     def __init__(self, k: Kernel, node: Tensor) -> None:
         assert k.target.isa
-        self.k, self.node, self.isa = k, node, k.target.isa
-        self.bits, self.dot = node.attrs["bits"], node.attrs["dot"]
-        self.panels, self.words, self.width = map(dims.estimate, node.args[1].shape)
-        self.blocks, self.depth_size = dims.estimate(node.args[2].shape[1]), self.words * 32 // self.bits
-        self.block, self.vectors = self.depth_size // self.blocks, self.width // k.lanes
-        self.batch_shape, self.row_shape = (), node.shape[:-1]
-        self.rows, self.columns = dims.product(self.row_shape), node.shape[-1]
-        self.height = min(_HEIGHT, max(dims.bounds(self.rows)[1], 1))
-        self.batch, self.panel, self.first_row, self.row, self.column = (k.symbol() for _ in range(5))
-        self.index = unravel(self.row.dim, self.row_shape)
-        self.tile = Memory.on_stack(k.code, F32, self.height * self.width)
+        self.isa, self.bits, self.dot = k.target.isa, node.attrs["bits"], node.attrs["dot"]
+        _, words, width = map(dims.estimate, node.args[1].shape)
+        depth, self.blocks = words * 32 // self.bits, dims.estimate(node.args[2].shape[1])
+        super().__init__(k, node, width=width, height=_HEIGHT, depth=depth, sums=F32)
+        self.block = depth // self.blocks
         self.zero = scalar_value(node.args[3])
 
     def _operand(self, position: int) -> Memory:
@@ -161,7 +155,7 @@ class _BlockDense(Dense):
         """One step of the depth of this panel of a packed operand."""
         k, memory = self.k, self._operand(position)
         start = k.size(self.panel.dim * self.node.args[position].shape[1] * self.width) + step * self.width
-        for line in range(0, self.width, _LINE):
+        for line in range(0, self.width, LINE):
             memory.prefetch(start + (_AHEAD + line), locality=2)
         return [memory.load(start + at, k.lanes) for at in range(0, self.width, k.lanes)]
 
