@@ -28,7 +28,7 @@ def test_a_mean_takes_each_ratio_within_a_round_and_says_what_it_lacks():
     tables = sections({"speed": speed})
 
     assert "piper | **4.00** (lowest 2.00; only 2 of 5) | - |" in tables["means"]
-    assert "OpenVINO on piper 100-phonemes: it cannot load the model" in tables["float32"]
+    assert "OpenVINO on piper: it cannot load the model" in tables["float32"]
 
 
 def test_the_page_has_a_place_for_every_table_and_refills_alike():

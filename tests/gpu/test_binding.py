@@ -63,7 +63,6 @@ def test_a_tensor_comes_back_from_a_device(rng, driver, shape, dtype):
 
 @needs_vulkan
 def test_a_large_tensor_travels_in_pieces(rng, monkeypatch):
-    hardware.open_gpu("vulkan", 0)
     monkeypatch.setattr(hardware, "_STAGING_BYTES", 1000)
     array = normal(rng, 777)
 
@@ -262,6 +261,25 @@ def test_released_tensors_leave_nothing_on_the_device(rng):
     session.run(None, {"x": x})
 
     assert set(memory._blocks) == before
+
+
+@needs_vulkan
+def test_only_a_software_device_closes_with_its_last_user(tmp_path):
+    script = """
+        import psutil
+        from ortkiln.backends.iree.discovery import list_gpus
+        ortkiln.register()
+        device = next(d.device for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == "vulkan")
+        for _ in range(2):
+            assert_works(session := open_session("vulkan"))
+            tensor = ort.OrtValue.ortvalue_from_numpy(np.ones(4), "gpu", device.device_id, 0x1EEE)
+            del session
+            assert tensor.numpy().sum() == 4
+            threads = psutil.Process().num_threads()
+            del tensor
+            assert (psutil.Process().num_threads() < threads) == list_gpus("vulkan")[0].is_software
+    """
+    run_script(script, tmp_path)
 
 
 @needs_vulkan

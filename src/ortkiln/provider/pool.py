@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -18,21 +19,24 @@ _MOST_IDLE_BYTES = 2**28
 
 
 class _Pool:
-    """It takes no lock, since the garbage collector can end a lease at any moment. A race only miscounts the bytes."""
+    """The idle buffers of one GPU, by size. Nothing here refers to the GPU, which may close.
+
+    It takes no lock, since the garbage collector can end a lease at any moment. A race only miscounts the bytes.
+    """
 
     def __init__(self) -> None:
-        self._idle: dict[tuple[Gpu, int], list[DeviceArray]] = {}
+        self._idle: dict[int, list[Any]] = {}
         self._bytes = 0
 
     def take(self, gpu: Gpu, size: int) -> DeviceArray:
         # With four significant bits, a cache that grows by a token mostly finds a buffer of the run before.
         size += -size % (1 << max(size.bit_length() - 4, 0))
         try:
-            array = self._idle[gpu, size].pop()
+            buffer = self._idle[size].pop()
         except LookupError:
             return self._allocate(gpu, size)
         self._bytes -= size
-        return array
+        return gpu.view(buffer, (size,), np.uint8)
 
     def keep(self, array: DeviceArray) -> None:
         if array.nbytes > _MOST_IDLE_BYTES:
@@ -40,7 +44,7 @@ class _Pool:
         if self._bytes + array.nbytes > _MOST_IDLE_BYTES:
             self._empty()
         self._bytes += array.nbytes
-        self._idle.setdefault((array.gpu, array.nbytes), []).append(array)
+        self._idle.setdefault(array.nbytes, []).append(array.buffer)
 
     def _allocate(self, gpu: Gpu, size: int) -> DeviceArray:
         try:
@@ -56,7 +60,7 @@ class _Pool:
 class Lease:
     """Bytes on a GPU, for as long as this lives. They are taken at their first use, when a failure can be reported."""
 
-    _pool = _Pool()
+    _pools: ClassVar[WeakKeyDictionary[Gpu, _Pool]] = WeakKeyDictionary()
 
     def __init__(self, home: tuple[str, int], size: int) -> None:
         self._array: DeviceArray | None = None
@@ -65,7 +69,10 @@ class Lease:
 
     def array(self) -> DeviceArray:
         with self._lock:
-            self._array = self._array or self._pool.take(open_home(self._home), self.size)
+            if self._array is None:
+                gpu = open_home(self._home)
+                self._pool = self._pools.setdefault(gpu, _Pool())
+                self._array = self._pool.take(gpu, self.size)
             return self._array
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -26,7 +27,8 @@ _ON_HOST = int(iree.MemoryType.HOST_LOCAL) | int(iree.MemoryType.DEVICE_VISIBLE)
 _STAGING_BYTES = 2**24  # Larger tensors travel in pieces.
 _WORD = 16  # Shaders read narrow types by the word, and no driver makes an empty buffer.
 
-_gpus: dict[GpuInfo, Gpu] = {}
+_gpus: WeakValueDictionary[GpuInfo, Gpu] = WeakValueDictionary()
+_kept_open: list[Gpu] = []
 _opening = ProcessLock()
 iree.disable_leak_checker()  # or tensors that are alive at exit print a long report
 
@@ -78,6 +80,9 @@ class Gpu(ProcessBound):
             buffer = self.device.allocator.allocate_buffer(*_ON_DEVICE, max(size + -size % _WORD, _WORD))
         except RuntimeError as error:
             raise InputError(f"{self.info.name} has no room for a tensor of {size:,} bytes: {error}") from error
+        return self.view(buffer, shape, dtype)
+
+    def view(self, buffer: Any, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
         return DeviceArray(self, buffer, tuple(shape), np.dtype(dtype))
 
     def allocate_on_host(self, size: int) -> Any:
@@ -138,15 +143,21 @@ class Gpu(ProcessBound):
 
 
 def open_gpu(driver: str, index: int) -> Gpu:
-    """A device by its `GpuInfo.index`. All sessions share it, and it stays open."""
+    """A device by its `GpuInfo.index`. All sessions share it, and hardware stays open.
+
+    A software device closes with its last user. Until then it keeps a core busy for each queue: IREE waits there for
+    either of two semaphores, which Mesa's lavapipe does by polling.
+    """
     info = find_gpu(driver, index)
     with _opening:
-        if info not in _gpus:
+        if (gpu := _gpus.get(info)) is None:
             try:
-                _gpus[info] = Gpu(info)
+                gpu = _gpus[info] = Gpu(info)
             except (RuntimeError, ValueError) as error:
                 raise BackendUnavailable(f"the {driver} driver cannot open {info.name}: {error}") from error
-    return _gpus[info]
+            if not info.is_software:
+                _kept_open.append(gpu)
+    return gpu
 
 
 def _bytes_of(array: Array) -> Array:

@@ -44,6 +44,7 @@ class LoadedProgram(ProcessBound):
             if key not in shared:
                 shared[key] = gpu.upload(constant_value(weight))
             self._weights.push_ref(shared[key].buffer)
+        # Attributes are released in order. This one keeps the device open until the lists above have freed theirs.
         self._status_buffer = gpu.allocate_on_host(code.layout["status_bytes"])
         self._status = self._status_buffer.map().asarray([STATUS_LENGTH], np.dtype(np.int32))
         self._signals = SignalSink(self._status)
