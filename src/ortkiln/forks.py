@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# A fork waits for these two, as a child could not undo what they guard. Whoever needs both takes them in this order.
+# A fork waits for these, as a child could not undo what they guard. Whoever needs several takes them in this order.
 registering = threading.RLock()  # ONNX Runtime holds a lock of its own meanwhile.
 spawning = threading.RLock()  # A child would keep the new process's pipes open, and their reader waiting.
+multiplying = threading.RLock()  # NumPy's OpenBLAS holds a lock of its own during a matrix product.
 
 
 class ProcessLock:
@@ -66,5 +67,5 @@ def _forget_unfinished_imports() -> None:
 
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_forget_unfinished_imports)
-    for _lock in (spawning, registering):  # Python calls the last `before` first.
+    for _lock in (multiplying, spawning, registering):  # Python calls the last `before` first.
         os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -55,6 +55,21 @@ def test_a_fork_while_other_threads_run_and_create_sessions(script, amount):
     """)
 
 
+def test_a_fork_while_another_thread_multiplies_weights(script):
+    script("""
+        weights = np.ones((600, 600), np.float32)
+        model = parse("g (float[600] x) => (float[600, 600] y) { p = MatMul(w, w)  y = Add(p, x) }", w=weights)
+
+        def load():
+            assert (our_session(model).run(None, {"x": weights[0]})[0] == 601).all()
+
+        load()
+        with beside(load):
+            for _ in range(12):
+                in_fork(load, finalize=False)
+    """)
+
+
 def test_a_fork_while_another_thread_compiles(script):
     """That thread holds the session's lock, the cache's file lock and a temporary folder."""
     script("""

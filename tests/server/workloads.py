@@ -32,7 +32,8 @@ BROADCAST = parse("g (float[A] a, float[B] b) => (float[C] y) { y = Add(a, b) }"
 def case(rows, seed=0):
     """An input of LAYERS and its answer."""
     x = ((np.arange(rows * 64).reshape(rows, 64) + seed) % 5 - 2).astype(np.float32)
-    return x, np.maximum(x @ WEIGHTS, 0) @ WEIGHTS + x
+    # Not `@`: after a fork, OpenBLAS would wait for a lock that another thread held.
+    return x, np.einsum("ij,jk", np.maximum(np.einsum("ij,jk", x, WEIGHTS), 0), WEIGHTS) + x
 
 
 def check(session, *sizes, seed=0):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ortkiln.forks import multiplying
 from ortkiln.graph.core import BOOL, ELEMENTWISE, I32, I64, DType, Tensor, identity_of
 from ortkiln.graph.source import Array
 
@@ -114,7 +115,8 @@ def _contract(shape: tuple[int, ...], a: Array, b: Array, *, batch: int, depth: 
     if a.dtype != b.dtype:
         a, b = a.astype(I32), b.astype(I32)
     count, rows, inner = math.prod(shape[:batch]), math.prod(shape[batch:-1]), math.prod(b.shape[batch:-1])
-    return np.asarray(a.reshape(count, rows, inner) @ b.reshape(count, inner, shape[-1])).reshape(shape)
+    with multiplying:
+        return np.asarray(a.reshape(count, rows, inner) @ b.reshape(count, inner, shape[-1])).reshape(shape)
 
 
 _STRUCTURED: Mapping[str, Callable[..., Array]] = {
