@@ -55,6 +55,7 @@ class Options:
 
     threads: int | None = None  # None leaves the choice to the session
     precision: str = "exact"
+    winograd: bool = True
     dim_specs: tuple[DimSpec, ...] = ()
     target_cpu: str = "host"
     target_arch: str | None = None  # None asks the device
@@ -202,6 +203,7 @@ def _parse_compile_timeout(text: str) -> float:
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "threads": _parse_threads,
     "precision": _parse_precision,
+    "winograd": parse_switch,
     "dim_specs": parse_dim_specs,
     "target_cpu": _parse_target_cpu,
     "target_arch": _parse_target_arch,

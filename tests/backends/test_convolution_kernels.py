@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import ortkiln
 from helpers import assert_matches_reference, normal, parse
 from ortkiln.backends.iree.kernels import winograd
 from ortkiln.targets import TARGETS
@@ -25,6 +26,24 @@ def test_winograd_handles_partial_tiles_and_odd_channels(target, rng, monkeypatc
     assert_matches_reference(model, *feeds, options={"target_cpu": target}, tolerance=(1e-4, 3e-5))
 
     assert request.config.getoption("--interpret") or [node.op for node in rewritten] == ["from_winograd"] * 2
+
+
+@pytest.mark.skipif(not TUNED, reason="this processor has no tuned kernels")
+def test_a_model_that_winograd_rounds_too_coarsely_is_told_the_remedy(rng, tmp_path):
+    """Channels cancel a large offset. In whole numbers, a direct convolution is exact."""
+    filters = rng.integers(-3, 4, (32, 16, 3, 3)).astype(np.float32)
+    model = parse(
+        "g (float[1, 32, 18, 18] x) => (float[1, 32, 16, 16] y) { y = Conv(x, w) }", w=np.hstack([filters, -filters])
+    )
+    feed = {"x": rng.integers(10_000, 10_004, (1, 32, 18, 18)).astype(np.float32)}
+
+    report = ortkiln.check(model, feed)
+    with pytest.raises(ortkiln.CompileError, match="winograd=0"):
+        ortkiln.compile(model, tmp_path / "compiled.onnx", sample_inputs=feed)
+
+    assert not report.ok and "winograd=0" in report.note
+    assert ortkiln.compile(model, tmp_path / "compiled.onnx", sample_inputs=feed, winograd=False).checked
+    assert_matches_reference(model, feed, options={"winograd": 0}, tolerance=(0, 0))
 
 
 @pytest.mark.parametrize("target", TUNED)

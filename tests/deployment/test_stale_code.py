@@ -94,13 +94,14 @@ def test_a_node_that_is_no_longer_taken_runs_on_the_cpu(compiled, monkeypatch, c
         load(stale)
 
 
-def test_a_session_that_asks_for_another_precision_gets_it(compiled, remove_compiler):
-    rounded = rewrite_archive(compiled, lambda content, buffers: content["options"].update(precision="bf16"))
+@pytest.mark.parametrize(("name", "stored", "asked"), [("precision", "bf16", "exact"), ("winograd", "1", "0")])
+def test_a_session_that_asks_for_other_rounding_gets_it(compiled, remove_compiler, name, stored, asked):
+    rounded = rewrite_archive(compiled, lambda content, buffers: content["options"].update({name: stored}))
     remove_compiler()
 
     assert_works(load(rounded))
-    with pytest.raises(Exception, match="made with precision='bf16', and this session asks for 'exact'"):
-        load(rounded, precision="exact")
+    with pytest.raises(Exception, match=f"made with {name}='{stored}', and this session asks for '{asked}'"):
+        load(rounded, **{name: asked})
 
 
 def test_options_for_speed_apply_only_when_the_code_is_replaced(compiled, capfd):

@@ -29,6 +29,7 @@ def lasting_options(options: Options) -> dict[str, str]:
     """The options that shape a program on any machine, as text. They hold for a compiled model wherever it goes."""
     return {
         "precision": options.precision,
+        "winograd": str(int(options.winograd)),
         "dim_specs": format_dim_specs(options.dim_specs),
         "opt_level": options.opt_level,
         "enable_inplace_outputs": str(int(options.enable_inplace_outputs)),
@@ -88,7 +89,8 @@ class CompiledModel:
         """With its stored code if that can serve, and otherwise compiled again. `source` is its `graph`."""
         code = self._archive.content["code"]
         wish = self._reason_to_ignore_code(code)
-        mismatch = None if wish else find_mismatch(code, self.settings.backend) or self._changes.get("precision")
+        other_answers = self._changes.get("precision") or self._changes.get("winograd")
+        mismatch = None if wish else find_mismatch(code, self.settings.backend) or other_answers
         if mismatch:
             return self.replace_code(source, mismatch)
         try:

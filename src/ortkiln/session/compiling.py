@@ -148,7 +148,8 @@ def _verify(model: Model, compiled: Model, engines: Engines, backend: str) -> tu
     except RandomOutputs as error:
         return None, str(error)
     if not report.ok:
-        raise CompileError(f"{describe_mismatch(report)}; `ortkiln check` finds the node")
+        advice = f". {report.note}" if report.note else "; `ortkiln check` finds the node"
+        raise CompileError(describe_mismatch(report) + advice)
     return report, None
 
 

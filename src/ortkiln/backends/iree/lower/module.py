@@ -46,7 +46,7 @@ def compile_program(
 
 def schedule_program(program: Program, target: Target, options: Options) -> Schedule:
     """Rewrites the program's graph for the target, so it is called once."""
-    prepare(program.graph, target, bfloat16=options.precision == "bf16")
+    prepare(program.graph, target, options)
     return Schedule(program.graph)
 
 

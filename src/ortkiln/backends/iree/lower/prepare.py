@@ -11,15 +11,16 @@ from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import ELEMENTWISE, VIEWS, Tensor
 from ortkiln.graph.fused import PORTABLE, Formula, has_fused_type
 from ortkiln.graph.rewriting import Uses, prune, rewrite
+from ortkiln.options import Options
 from ortkiln.targets import Target
 
 _MOST_TAPS = 49
 _LONG_ROW, _LONG_FOLD = 64, 16384  # elements
 
 
-def prepare(g: Graph, target: Target, *, bfloat16: bool) -> None:
+def prepare(g: Graph, target: Target, options: Options) -> None:
     """Afterwards there is no `contract`, and each fused operator has a kernel and its operands' layout for it."""
-    isa = target.isa
+    isa, bfloat16 = target.isa, options.precision == "bf16"
 
     def has_kernel(node: Tensor) -> bool:
         return bool(isa) and has_fused_type(node) and all(x.size != 0 for x in (node, *node.args))
@@ -38,7 +39,8 @@ def prepare(g: Graph, target: Target, *, bfloat16: bool) -> None:
             node = g.node("dense", node.args, node.shape, node.dtype, **node.attrs, formula=Formula())
         if isa and node.op == "dense":
             # Winograd's transforms would multiply bfloat16's rounding errors, and it gains more than bfloat16 does.
-            fewer = winograd.rewrite_convolution(g, node, partial(pack_dense, bfloat16=False))
+            exactly = partial(pack_dense, bfloat16=False)
+            fewer = winograd.rewrite_convolution(g, node, exactly) if options.winograd else None
             return pack_dense(node, bfloat16=bfloat16) if fewer is None else fewer
         if node.op == "reduce" and _has_few_long_folds(node):
             return _reduce_rows_first(g, node)
