@@ -5,6 +5,7 @@ import pytest
 
 from helpers import assert_matches_reference, assert_same, cpu_session, emulate, normal, our_session, parse
 from ortkiln.backends.iree import cpu
+from ortkiln.backends.iree.lower.cpu_library import CpuLibrary
 from ortkiln.targets import Target, find_target
 
 
@@ -97,6 +98,31 @@ def test_bf16_rounds_the_operands_and_sums_in_float32(rng, monkeypatch):
 
     expected = [rounded(a) @ rounded(weights["w"]), np.einsum("nchwj,mcij->nmhw", windows, rounded(weights["f"]))]
     assert_same(session.run(None, {"a": a, "image": image}), expected)
+
+
+def test_bf16_operands_are_narrowed_by_the_kernels_that_make_them(rng, monkeypatch):
+    model = parse(
+        """g (float[N, 38] x) => (float[N, 5] y) {
+            n = LayerNormalization(x, gain, shift)  p = MatMul(n, up)  b = Add(p, bias)
+            t = Tanh(b)  y = MatMul(t, down)
+        }""",
+        gain=normal(rng, 38),
+        shift=normal(rng, 38),
+        up=normal(rng, 38, 70) / 6,
+        bias=normal(rng, 70),
+        down=normal(rng, 70, 5),
+    )
+    kernels, generate = [], CpuLibrary._generate
+    monkeypatch.setattr(CpuLibrary, "_generate", lambda self, node: kernels.append(node.op) or generate(self, node))
+    session = our_session(model, precision="bf16", cache=0, **target_options(monkeypatch, "x86-64-v4-bf16"))
+    x = normal(rng, 13, 38)
+    x[4, 7] = np.uint32(0x7FFFFFFF).view(np.float32)  # a NaN that rounding would carry into the sign
+
+    [ours], [exact] = session.run(None, {"x": x}), cpu_session(model).run(None, {"x": x})
+
+    assert kernels == ["normalize", "dense", "dense"]
+    assert np.isnan(ours[4]).all()
+    assert 1e-4 < np.linalg.norm(np.delete(ours - exact, 4, 0)) / np.linalg.norm(np.delete(exact, 4, 0)) < 2**-6
 
 
 def test_bf16_attention_handles_odd_lengths_and_hidden_keys(rng, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 
 from helpers import assert_matches_reference, normal, our_session, parse
 from ortkiln.backends.iree import runtime
+from ortkiln.backends.iree.kernels import affinity
 
 REVERSE = "g (float[N] x) => (float[N] y) { r = Slice(x, last, first, axis, last)  y = Add(r, x) }"
 
@@ -121,3 +122,15 @@ def test_long_chains_and_many_operands_are_split_into_kernels(rng):
     )
 
     assert_matches_reference(model, {name: normal(rng, 21) for name in names})
+
+
+@pytest.mark.parametrize("threads", [2, 5])
+def test_workers_claim_each_part_once_in_kernels_that_overlap(rng, threads):
+    """More independent kernels than the board has rows, on new data each time so that a missed part shows."""
+    names = [f"y{number}" for number in range(2 * affinity.ROWS + 1)]
+    outputs = ", ".join(f"float[N, 96] {name}" for name in names)
+    nodes = "  ".join(f"{name} = MatMul(x, {name}w)" for name in names)
+    model = parse(f"g (float[N, 8] x) => ({outputs}) {{ {nodes} }}", **{f"{n}w": normal(rng, 8, 96) for n in names})
+    feeds = [{"x": normal(rng, rows, 8)} for rows in (1, 0, *rng.integers(100, 3000, 12))]
+
+    assert_matches_reference(model, *feeds, options={"threads": threads})

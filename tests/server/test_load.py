@@ -123,7 +123,7 @@ def test_tuned_kernels_are_right_on_odd_numbers_of_threads(rng):
     ]
     expected = [cpu_session(model).run(None, feed) for feed in feeds]
 
-    for threads in (3, 7, 64):
+    for threads in (3, 7, 70):
         session = our_session(model, threads=threads)
         for feed, answers in zip(feeds, expected, strict=True):
             assert_same(session.run(None, feed), answers, (1e-3, 1e-3))

@@ -7,14 +7,24 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import ELEMENTWISE, F32, Tensor
+from ortkiln.graph.core import ELEMENTWISE, F32, FUSIBLE, Tensor
 from ortkiln.graph.fused import Formula, has_fused_type
+from ortkiln.graph.indexing import underlying
 from ortkiln.graph.rewriting import Uses, prune, rewrite
 
 _MOST_STEPS = 24
 
 
 def fuse_epilogues(g: Graph) -> None:
+    _fuse(g, {"contract": 2, "block_dense": 4, "normalize": 1}, extends=False)
+
+
+def extend_epilogues(g: Graph, main_operands: Mapping[str, int]) -> None:
+    """Fuses the steps that a back end has added after these operators, whose other operands are their formula's."""
+    _fuse(g, main_operands, extends=True)
+
+
+def _fuse(g: Graph, main_operands: Mapping[str, int], *, extends: bool) -> None:
     uses = prune(g)
     chains: dict[Tensor, list[Tensor]] = {}  # by their last node
     for block in g.main.blocks():
@@ -25,8 +35,10 @@ def fuse_epilogues(g: Graph) -> None:
         taken: set[Tensor] = set()
         # Where two chains meet, the later one goes on: the other's result exists by then.
         for node in reversed(block.nodes):
-            if node.op in ("contract", "block_dense", "normalize") and has_fused_type(node) and not node.is_constant:
-                chain = _chain(node, block.nodes, users, uses, taken)
+            if node.op in main_operands and (extends or has_fused_type(node)) and not node.is_constant:
+                # A normalization keeps its row in a float32 result between passes, unless that is stored already.
+                any_type = node.op != "normalize" or (extends and underlying(node.args[0]).op not in FUSIBLE)
+                chain = _chain(node, block.nodes, users, uses, taken, any_type)
                 chains[chain[-1]] = chain
                 taken.update(chain)
     members = {node for chain in chains.values() for node in chain[:-1]}
@@ -34,13 +46,18 @@ def fuse_epilogues(g: Graph) -> None:
     def replace(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
         if node in members:
             return node  # not kept: only the rest of its chain used it
-        return _fused(g, chains[node]) if node in chains else None
+        return _fused(g, chains[node], main_operands) if node in chains else None
 
     rewrite(g, replace)
 
 
 def _chain(
-    start: Tensor, nodes: Sequence[Tensor], users: Mapping[Tensor, list[int]], uses: Uses, taken: Container[Tensor]
+    start: Tensor,
+    nodes: Sequence[Tensor],
+    users: Mapping[Tensor, list[int]],
+    uses: Uses,
+    taken: Container[Tensor],
+    any_type: bool,
 ) -> list[Tensor]:
     """The most steps after `start` of which only the last is used by anything else."""
     chain, length = [start], 1
@@ -53,8 +70,7 @@ def _chain(
             break
         open_uses -= sum(arg in chain for arg in node.args)
         chain.append(node)
-        # A normalization keeps its row in the result between passes, so that must be float32.
-        if open_uses == 0 and (start.op != "normalize" or node.dtype == F32):
+        if open_uses == 0 and (any_type or node.dtype == F32):
             length = len(chain)
         open_uses += uses[node]
         for position in users[node]:
@@ -62,9 +78,10 @@ def _chain(
     return chain[:length]
 
 
-def _fused(g: Graph, chain: Sequence[Tensor]) -> Tensor:
+def _fused(g: Graph, chain: Sequence[Tensor], main_operands: Mapping[str, int]) -> Tensor:
     start, *steps = chain
     extras = list(dict.fromkeys(arg for step in steps for arg in step.args if arg not in chain))
-    formula = Formula.of([start, *extras], steps)
+    earlier: Formula = start.attrs.get("formula", Formula())
+    formula = earlier.then(Formula.of([start, *extras], steps), len(start.args) - main_operands[start.op], len(extras))
     g.origin, op = start.origin, "dense" if start.op == "contract" else start.op
     return g.node(op, [*start.args, *extras], start.shape, chain[-1].dtype, **{**start.attrs, "formula": formula})

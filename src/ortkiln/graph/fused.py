@@ -43,6 +43,15 @@ class Formula:
             values.append(step(op, dtype, [values[position] for position in operands]))
         return values[-1] if self.steps else main
 
+    def then(self, later: Formula, extras: int, later_extras: int) -> Formula:
+        """`later` applied to this formula's result. Its extras follow this one's."""
+        first_step, count = 1 + extras + later_extras, len(self.steps)
+        own = [*range(1 + extras), *range(first_step, first_step + count)]
+        others = [own[-1] if count else 0, *range(1 + extras, first_step)]
+        others += range(first_step + count, first_step + count + len(later.steps))
+        parts = ((self, own), (later, others))
+        return Formula(tuple((op, type_, tuple(at[i] for i in args)) for f, at in parts for op, type_, args in f.steps))
+
     def after_adding(self, extras: int, dtype: DType) -> Formula:
         """This formula of `extras` extras, applied to the sum of the main value and one more."""
 

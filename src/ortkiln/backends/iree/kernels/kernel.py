@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ortkiln.backends.iree import transcendental
+from ortkiln.backends.iree.kernels.affinity import ROW, claim_workgroup
 from ortkiln.backends.iree.kernels.expressions import Expression, Expressions
 from ortkiln.backends.iree.kernels.frame import Frame
 from ortkiln.backends.iree.kernels.memory import Memory
@@ -22,6 +23,7 @@ from ortkiln.targets import Target
 # Keys of the buffers that a kernel writes. Those that it reads have their tensors as keys.
 RESULT, STATUS = "result", "status"
 BUSY = "busy"  # the status again, for its count of busy workers, which orders no dispatches
+BOARD = "board"  # see `affinity`
 
 MOST_ARGUMENTS = 32  # IREE limits a dispatch's arguments. Further sizes come in a table, which is bound last.
 _NO_PIPELINE = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
@@ -111,8 +113,12 @@ class Kernel(Frame):
             count_busy(self.buffer(BUSY, I32), 1)
             groups = self.argument(self.groups)
             self._is_spare = group >= groups
-            group, after = code.apply("min", group, groups), code.apply("min", after, groups)
+            [group] = code.branch(self._is_spare, lambda: [groups], lambda: [self._claim(groups)])
+            after = code.apply("min", group + 1, groups)
         return self.pinned(total * group / groups), self.pinned(total * after / groups)
+
+    def _claim(self, groups: Value) -> Value:
+        return claim_workgroup(self.buffer(BOARD, I64), self.argument(ROW.dim), groups, self.argument(THREADS.dim))
 
     def end(self) -> None:
         if self._is_spare:

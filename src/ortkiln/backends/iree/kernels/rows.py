@@ -1,4 +1,4 @@
-"""Kernels for softmax and normalization. The first pass copies a row into the result, where the others find it."""
+"""Kernels for softmax and normalization. The first pass copies a row into a float32 result, for the others."""
 
 from __future__ import annotations
 
@@ -26,17 +26,19 @@ class _Row:
         self._count = dims.product(node.shape[:-1]) * dims.minimum(self.length, 1)
         self.index = (*unravel(self._row.dim, node.shape[:-1]), self._column.dim + k.lane.dim)
         self._offset = self._row.dim * self.length + self.index[-1]
-        self._source, self._result = k.expressions.element(node.args[0], self.index), k.buffer(RESULT, F32)
+        self._source, self._result = k.expressions.element(node.args[0], self.index), k.buffer(RESULT, node.dtype)
 
     def for_each(self, cost: int, body: Callable[[], None]) -> None:
         k, vectors = self._k, dims.ceil_div(self.length, self._k.lanes)
         k.loop(self._row, *k.share(self._count, vectors * (cost + cost_of(self._source)) + 50), body)
 
     def fetch(self) -> Value:
-        return self.write(self._k.vector(self._source))
+        return self.write(self._k.vector(self._source)) if self._result.dtype == F32 else self.read()
 
     def read(self) -> Value:
-        return self._k.load(self._result, self._offset)
+        """A result of another type cannot hold the row."""
+        k = self._k
+        return k.load(self._result, self._offset) if self._result.dtype == F32 else k.vector(self._source)
 
     def write(self, value: Value) -> Value:
         self._k.store(self._result, self._offset, value)

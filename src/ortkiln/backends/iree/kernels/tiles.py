@@ -10,6 +10,7 @@ from ortkiln.backends.iree.kernels.expressions import Expression
 from ortkiln.backends.iree.kernels.kernel import RESULT, Kernel
 from ortkiln.backends.iree.kernels.memory import Memory
 from ortkiln.backends.iree.mlir import Value
+from ortkiln.backends.iree.sizes import THREADS
 from ortkiln.graph import dims
 from ortkiln.graph.core import DType, Tensor
 from ortkiln.graph.dims import Dim
@@ -50,6 +51,11 @@ class Tiles(ABC):
         tiles = dims.ceil_div(self.rows, height)
         most = dims.maximum(_BLOCK // (height * dims.maximum(self.depth_size, 1)), 4)
         blocks = dims.ceil_div(tiles, most if self.chunks == 1 else _CHUNKED_TILES)
+        # Workers that divide the rows find them where their last kernel left them, but each reads all the weights.
+        even = dims.ceil_div(blocks, THREADS.dim) * THREADS.dim
+        blocks = dims.select(
+            dims.all_of(dims.less(self.columns, 4 * self.rows), dims.at_most(4 * even, tiles)), even, blocks
+        )
         per_block = dims.ceil_div(tiles, dims.maximum(blocks, 1))
         space = (dims.product(self.batch_shape), blocks, self.panels)
         number, place = k.symbol(), k.symbol()

@@ -10,7 +10,6 @@ from __future__ import annotations
 from ortkiln.backends.iree.convention import STATUS_BUSY
 from ortkiln.backends.iree.kernels.memory import Memory
 from ortkiln.backends.iree.mlir import Value
-from ortkiln.graph.core import I32
 
 # An instruction that spares the core's other thread, and the number of them in about half a millisecond.
 _PAUSES = {"x86_64": ("pause", 2**14), "aarch64": ("isb", 2**15)}
@@ -18,9 +17,7 @@ _NO_PAUSE = ("nop", 2**19)
 
 
 def count_busy(status: Memory, change: int) -> None:
-    code = status.code
-    place = f"{status.name}[{code.index(STATUS_BUSY)}]"
-    code.effect(f"memref.atomic_rmw addi {code.constant(change, I32)}, {place} : (i32, {status.type}) -> i32", I32)
+    status.add_atomically(change, STATUS_BUSY)
 
 
 def wait_while_busy(status: Memory, architecture: str) -> None:

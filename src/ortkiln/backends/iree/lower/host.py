@@ -9,10 +9,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import cycle
 
 from ortkiln.backends.interface import Program
 from ortkiln.backends.iree.convention import CHECK_FAILED, STATUS_SIGNALS
-from ortkiln.backends.iree.kernels.kernel import BUSY, MOST_ARGUMENTS, RESULT, STATUS
+from ortkiln.backends.iree.kernels.affinity import ROW, ROWS
+from ortkiln.backends.iree.kernels.kernel import BOARD, BUSY, MOST_ARGUMENTS, RESULT, STATUS
+from ortkiln.backends.iree.lower.board import board_row
 from ortkiln.backends.iree.lower.commands import BUFFER, LIST, Commands, Place
 from ortkiln.backends.iree.lower.library import Dispatch, Library
 from ortkiln.backends.iree.lower.reuse import reusable_inputs
@@ -51,6 +54,7 @@ class Host(ABC):
         self._free_slots: list[int] = []
         self._distant: set[Tensor] = set()  # made in earlier basic blocks, and looked up again to keep registers few
         self._results: dict[Tensor, list[Place]] = {}  # of control flow
+        self._board_rows = cycle(range(ROWS))
         self._commands = commands(code)
 
     @abstractmethod
@@ -203,8 +207,13 @@ class Host(ABC):
             return
         for step, call in enumerate(self._dispatches(node)):
             own = {RESULT: written, STATUS: written, BUSY: Place(self._status.buffer, None)}
+            row, writes = next(self._board_rows), [written]
+            if BOARD in call.buffers:
+                own[BOARD] = board_row(self._code, row)
+                writes.append(own[BOARD])
             places = [own[key] if isinstance(key, str) else self._place(key) for key in call.buffers]
-            entry, sizes = Library.load(self._code, call.name), [self._size(size) for size in call.sizes]
+            entry = Library.load(self._code, call.name)
+            sizes = [self._size(row if size == ROW.dim else size) for size in call.sizes]
             if further := sizes[MOST_ARGUMENTS:]:
                 slot = self._take_slot(8 * len(further))
                 places.append(self._reserve(slot, self._size(8 * len(further))))
@@ -216,7 +225,7 @@ class Host(ABC):
                 groups = self._code.where(self._code.effect(same, BOOL), 0, groups)
             elif BUSY in call.buffers:
                 spare = self._size(dims.maximum(dims.minimum(call.groups, THREADS.dim) - 1, 0))
-            self._commands.dispatch(entry, groups, sizes[:MOST_ARGUMENTS], places, written, spare_groups=spare)
+            self._commands.dispatch(entry, groups, sizes[:MOST_ARGUMENTS], places, *writes, spare_groups=spare)
 
     def _copy_to_slots(self, tensors: Sequence[Tensor], slots: Sequence[int]) -> None:
         for tensor, slot in zip(tensors, slots, strict=True):

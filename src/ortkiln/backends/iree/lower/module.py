@@ -9,6 +9,7 @@ from typing import Any
 
 from ortkiln.backends.interface import Code, Program
 from ortkiln.backends.iree.compiler import Job, compile_module
+from ortkiln.backends.iree.lower.board import BOARD_GLOBAL
 from ortkiln.backends.iree.lower.cpu_host import RESERVE, CpuHost
 from ortkiln.backends.iree.lower.cpu_library import CpuLibrary
 from ortkiln.backends.iree.lower.prepare import prepare
@@ -53,7 +54,7 @@ def schedule_program(program: Program, target: Target, options: Options) -> Sche
 def module_text(program: Program, schedule: Schedule, target: Target) -> str:
     library = CpuLibrary(target, schedule.stored)
     main = CpuHost(program, schedule, library).text()
-    return "\n".join([library.text(), RESERVE, main])
+    return "\n".join([library.text(), RESERVE, BOARD_GLOBAL * ("@board" in main), main])
 
 
 def _standalone_text(program: Program, schedule: Schedule, target: Target, options: Options) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
@@ -35,7 +36,7 @@ def convert_operands(g: Graph, node: Tensor, dot: Dot) -> Tensor:
 
     def convert(x: Tensor) -> Tensor:
         if dot is Dot.BFLOAT16:
-            return storage.narrow(g, x, ElementType.BFLOAT16)
+            return _to_bfloat16(g, x)
         if dot is Dot.INT8 and x.dtype == U8:
             return g.bitcast(x ^ 128, I8)
         return g.cast(x, dot.left) if dot is Dot.INT16 else x
@@ -59,10 +60,7 @@ def convert_attention(g: Graph, node: Tensor, isa: InstructionSet, *, bfloat16: 
     many = queries == count or dims.bounds(queries)[0] >= _LEAST_QUERIES
     if not (bfloat16 and Dot.BFLOAT16 in isa.dots and many and head % 2 == 0):
         return g.node("attention", node.args, node.shape, node.dtype, **node.attrs, dot=Dot.FLOAT)
-
-    def narrow(x: Tensor) -> Tensor:
-        return storage.narrow(g, x, ElementType.BFLOAT16)
-
+    narrow = partial(_to_bfloat16, g)
     axis, pairs = values.rank - 2, dims.ceil_div(count, 2)
     values = g.pad(values, [0] * values.rank, [0] * axis + [dims.maximum(2 * pairs - count, 0), 0])
     shape = (*values.shape[:axis], pairs, values.shape[-1])
@@ -73,6 +71,13 @@ def convert_attention(g: Graph, node: Tensor, isa: InstructionSet, *, bfloat16: 
     )
     operands = [q, _left_operand(g, keys, 0, narrow), low | high << 16, *extras]
     return g.node("attention", operands, node.shape, node.dtype, **node.attrs, dot=Dot.BFLOAT16)
+
+
+def _to_bfloat16(g: Graph, x: Tensor) -> Tensor:
+    """An activation's ties round away from zero, which takes a third of the instructions."""
+    if x.is_constant:
+        return storage.narrow(g, x, ElementType.BFLOAT16)
+    return g.cast(g.where(g.equal(x, x), g.bitcast(x, I32) + 0x8000, -1) >> 16, ElementType.BFLOAT16.storage)
 
 
 def _left_operand(g: Graph, a: Tensor, missing: dims.Dim, convert: Callable[[Tensor], Tensor]) -> Tensor:

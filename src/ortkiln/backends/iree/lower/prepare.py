@@ -6,6 +6,7 @@ from functools import partial
 
 from ortkiln.backends.iree.kernels import attention, block_dense, dense, winograd
 from ortkiln.backends.iree.lower.operands import choose_dot, convert_attention, convert_operands
+from ortkiln.fusions.epilogues import extend_epilogues
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import ELEMENTWISE, VIEWS, Tensor
@@ -54,6 +55,8 @@ def prepare(g: Graph, target: Target, options: Options) -> None:
 
     rewrite(g, expand)
     rewrite(g, pack)
+    # So that whatever makes a product's operand writes it in the narrow type.
+    extend_epilogues(g, {"dense": 2, "normalize": 1, "from_winograd": 1})
     prune(g)
 
 
