@@ -46,6 +46,20 @@ def test_a_model_that_winograd_rounds_too_coarsely_is_told_the_remedy(rng, tmp_p
     assert_matches_reference(model, feed, options={"winograd": 0}, tolerance=(0, 0))
 
 
+def test_large_depthwise_windows_match_on_images_smaller_than_themselves(rng):
+    model = parse(
+        """g (float[N, 19, H, W] x) => (float[N, 19, H, W] y) {
+            a = Conv<group=19, pads=[3, 3, 3, 3]>(x, seven)  y = Conv<group=19, pads=[4, 1, 0, 3]>(a, five)
+        }""",
+        seven=normal(rng, 19, 1, 7, 7) / 7,
+        five=normal(rng, 19, 1, 5, 5) / 5,
+    )
+
+    assert_matches_reference(
+        model, *({"x": normal(rng, n, 19, h, w)} for n, h, w in [(1, 1, 1), (2, 9, 14), (0, 3, 3)])
+    )
+
+
 @pytest.mark.parametrize("target", TUNED)
 def test_depthwise_convolution_and_pooling_read_their_padding_in_place(target, rng):
     model = parse(

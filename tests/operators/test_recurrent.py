@@ -93,3 +93,17 @@ def test_activations_take_their_parameters_in_turn(data, op, seed):
     model = layer(rng, op, attributes, "bidirectional")
 
     assert_matches_reference(model, feed(rng, 2, [2, 1], "bidirectional"), tolerance=(1e-4, 1e-4))
+
+
+def test_large_directions_run_in_turn_and_keep_their_own_states(rng):
+    model = parse(
+        """g (float[T, N, 3] x, int32[N] lengths, float[2, N, 130] h0, float[2, N, 130] c0) =>
+            (float[T, 2, N, 130] y, float[2, N, 130] h, float[2, N, 130] c) {
+            y, h, c = LSTM<hidden_size=130, direction="bidirectional">(x, w, r, , lengths, h0, c0)
+        }""",
+        w=normal(rng, 2, 520, 3),
+        r=normal(rng, 2, 520, 130) / 11,
+    )
+    states = {name: normal(rng, 2, 2, 130) for name in ("h0", "c0")}
+
+    assert_matches_reference(model, x=normal(rng, 5, 2, 3), lengths=np.int32([5, 3]), **states)

@@ -1,12 +1,13 @@
-"""LSTM, GRU and RNN. The inputs of all steps are projected at once, and one loop advances every direction."""
+"""LSTM, GRU and RNN. The inputs of all steps are projected at once, and a loop advances the states."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
-from ortkiln.graph import flow
+from ortkiln.graph import dims, flow
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import I64, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -16,6 +17,8 @@ from ortkiln.operators.rule import Family
 
 lowers = Family()
 
+# With more recurrent weights, two directions would push each other out of the cache, so each gets its own loop.
+_CACHED_WEIGHTS = 2**17
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 # A function of the graph, x, alpha and beta, with the defaults of those two that it uses.
@@ -68,20 +71,26 @@ class _Layer:
         weights = g.transpose(g.reshape(self.w, [sides * width, features]), [1, 0])
         projected = g.contract(self.x, weights) + g.reshape(bias, [sides * width])
 
-        def advance(index: Dim, carried: Sequence[Tensor]) -> flow.Iteration:
+        def advance(together: Sequence[int], index: Dim, carried: Sequence[Tensor]) -> flow.Iteration:
             states: list[Tensor] = []
             outputs = []
-            for side, backwards in enumerate(self.backwards):
-                time = steps - 1 - index if backwards else index
-                old = carried[side * count : (side + 1) * count]
+            for place, side in enumerate(together):
+                time = steps - 1 - index if self.backwards[side] else index
+                old = carried[place * count : (place + 1) * count]
                 new = cell(side, g.slice(element(g, projected, 0, time), 1, side * width, width), old)
                 states += [self._within(time, *pair) for pair in zip(new, old, strict=True)]
                 outputs.append(self._within(time, new[0], 0))
             return flow.Iteration(states, outputs)
 
         starts = [self._start(state, (sides, batch, hidden)) for state in initial]
-        first = [element(g, state, 0, side) for side in range(len(self.backwards)) for state in starts]
-        last, stacks = flow.loop(g, steps, first, advance)
+        directions = range(len(self.backwards))
+        are_cached = dims.estimate(self.r.size) <= _CACHED_WEIGHTS
+        last: list[Tensor] = []
+        stacks: list[Tensor] = []
+        for together in [directions] if are_cached else [range(side, side + 1) for side in directions]:
+            first = [element(g, state, 0, side) for side in together for state in starts]
+            states, outputs = flow.loop(g, steps, first, partial(advance, together))
+            last, stacks = last + states, stacks + outputs
         stacks = [reversed_steps(g, y) if back else y for y, back in zip(stacks, self.backwards, strict=True)]
         y = g.concat([unsqueeze(g, stack, 1) for stack in stacks], 1)
         # For a sequence of no steps the CPU provider gives zeros, not the initial state.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import product
 from typing import Any
 
@@ -12,6 +13,8 @@ from ortkiln.graph.core import ELEMENTWISE, I64, VIEWS, DType, Tensor
 from ortkiln.graph.dims import Atom, Dim, Shape
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.indexing import beneath_views, broadcast_index, ravel, source_index
+
+_PARTIAL_SUMS = 4
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -108,13 +111,17 @@ class Expressions:
     def _fold(self, tensor: Tensor, index: Shape) -> Expression:
         [x], kind, axes = tensor.args, tensor.attrs["kind"], tensor.attrs["axes"]
         places = [range(dims.estimate(size)) if axis in axes else [index[axis]] for axis, size in enumerate(x.shape)]
-        total, *terms = (self.element(x, place) for place in product(*places))
-        for term in terms:
-            if (kind, term.kind, x.dtype.kind) == ("add", "mul", "f"):
-                total = self.make("multiply_add", x.dtype, [*term.args, total])
-            else:
-                total = self.make(kind, x.dtype, [total, term])
-        return total
+        terms = [self.element(x, place) for place in product(*places)]
+        if kind == "add" and x.dtype.kind == "f" and any(term.kind == "mul" for term in terms):
+            # Several short sums, as each step of one waits for the step before.
+            length = max(-(-len(terms) // _PARTIAL_SUMS), 3)
+            terms = [reduce(self._add_product, terms[at : at + length]) for at in range(0, len(terms), length)]
+        return reduce(lambda total, term: self.make(kind, x.dtype, [total, term]), terms)
+
+    def _add_product(self, total: Expression, term: Expression) -> Expression:
+        if term.kind != "mul":  # a tap that lies in the padding
+            return self.make("add", total.dtype, [total, term])
+        return self.make("multiply_add", total.dtype, [*term.args, total])
 
     def _choice(
         self, condition: Dim, then: Callable[[], Expression], otherwise: Callable[[], Expression]

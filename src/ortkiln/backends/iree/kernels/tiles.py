@@ -21,6 +21,7 @@ LINE = 16  # words in a cache line
 # The rows of a block stay in the second-level cache while every panel passes. This is their number of words.
 _BLOCK = 64 * 1024
 _CHUNKED_TILES = 16  # that share a chunk of weights
+_WEIGHTS_COST = 4  # of fetching a vector of weights, in operations; a tile of few rows waits for that
 
 
 class Tiles(ABC):
@@ -61,7 +62,7 @@ class Tiles(ABC):
         number, place = k.symbol(), k.symbol()
         batch, block, panel = unravel(number.dim, space)
 
-        cost = self.depth_size * (height * self.vectors // 2) + 100
+        cost = self.depth_size * self.vectors * max(height // 2, _WEIGHTS_COST) + 100
         # With few rows, time goes to waiting for weights, and each workgroup starts with none of them fetched.
         per_worker = dims.clamp(tiles // 4, 1, 4)
         first, last = k.share(dims.product(space) * per_block, dims.ceil_div(cost, 4), per_worker)

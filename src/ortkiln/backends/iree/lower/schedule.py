@@ -17,6 +17,7 @@ _FREE = VIEWS | {"iota", "dims"}
 # Chains of up to this many simple operations are computed again for each reader, and longer ones if they are small.
 _CHEAP, _CHEAP_IF_SMALL = 3, 24
 _MAX_BUFFERS, _MAX_DEPTH = 28, 40  # of one fused expression
+_MOST_TESTS = 12  # for each element
 _REPEATEDLY = "repeatedly"
 
 
@@ -63,6 +64,8 @@ class Schedule:
                 continue
             computed.append(node)
             self.stored.update(_must_be_stored(node))
+            if _has_many_taps(node) and (padded := beneath_views(node.args[0])).op == "pad":
+                self.stored.add(padded)
             own = {node} if node in self.stored else ways[node]
             for position, arg in enumerate(node.args):
                 if arg.op == "constant":
@@ -151,6 +154,11 @@ def _must_be_stored(node: Tensor) -> Iterator[Tensor]:
         yield from (source for source in map(underlying, node.args[:4]) if not _is_literal(source))
     elif node.op == "attention":
         yield from (extra for extra in extras_of(node) if 1 not in extra.shape[-2:] and _reads_matrix(extra))
+
+
+def _has_many_taps(node: Tensor) -> bool:
+    """Whether testing each tap of a window for padding would cost more than a padded copy."""
+    return node.op == "window" and dims.estimate(node.size) > _MOST_TESTS * dims.estimate(node.args[0].size)
 
 
 def _reads_matrix(tensor: Tensor, budget: int = 8) -> bool:
