@@ -77,6 +77,24 @@ def test_scales_that_change_along_the_depth_stay_in_floats(rng):
     assert assert_matches_reference(model, q=rng.integers(0, 256, (3, 6), np.uint8)).fusions == {"Dense": 1}
 
 
+@pytest.mark.parametrize("channels", [3, 8])
+def test_a_byte_convolution_of_an_input_image_copies_the_image_and_not_its_windows(rng, monkeypatch, channels):
+    model = parse(
+        f"""g (uint8[N, {channels}, H, W] x) => (int32[N, 5, P, Q] y) {{
+            y = ConvInteger<pads=[2, 0, 1, 3], strides=[2, 1], dilations=[1, 2]>(x, w, zero)
+        }}""",
+        w=rng.integers(-60, 60, (5, channels, 3, 2), np.int8),
+        zero=np.uint8(7),
+    )
+    ranks, generate = [], CpuLibrary._generate
+    monkeypatch.setattr(CpuLibrary, "_generate", lambda self, node: ranks.append(node.rank) or generate(self, node))
+    feeds = [{"x": rng.integers(0, 256, (n, channels, h, w), np.uint8)} for n, h, w in [(1, 1, 1), (2, 9, 14)]]
+
+    assert_matches_reference(model, *feeds, options={"cache": 0})
+
+    assert max(ranks) == 4
+
+
 def float_model(rng):
     weights = {"w": normal(rng, 37, 50), "f": normal(rng, 260, 4, 1, 3)}
     text = """g (float[M, 37] a, float[1, 4, 2, W] image) => (float[M, 50] y, float[1, 260, 2, V] z) {

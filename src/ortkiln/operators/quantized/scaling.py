@@ -11,6 +11,9 @@ from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import F32, I32, U8, DType, Tensor, require
 from ortkiln.graph.dims import Dim
 
+# Adding this to a small float32 leaves the nearest integer in the low bits, in a third of a conversion's instructions.
+_ROUNDER = 1.5 * 2**23
+
 
 def single(g: Graph, x: Tensor, what: str) -> Tensor:
     """A parameter of a whole tensor, as a scalar."""
@@ -66,7 +69,12 @@ def saturate(g: Graph, x: Tensor, dtype: DType, bits: int | None = None) -> Tens
 
 def to_steps(g: Graph, x: Tensor, zero: Tensor, bits: int | None = None) -> Tensor:
     """Rounds `x` to even, and only then moves it by the zero point, whose type it takes."""
-    return saturate(g, g.apply("round", x) + g.cast(zero, F32), zero.dtype, bits)
+    if x.dtype != F32 or zero.dtype.itemsize > 2:
+        return saturate(g, g.apply("round", x) + g.cast(zero, F32), zero.dtype, bits)
+    low, high = (limit - g.cast(zero, F32) for limit in limits(zero.dtype, bits))
+    x = g.where(x > low, x, low)
+    rounded = g.bitcast(g.where(x < high, x, high) + _ROUNDER, I32)
+    return g.cast(rounded + g.cast(zero, I32), zero.dtype)
 
 
 def quantize(g: Graph, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:

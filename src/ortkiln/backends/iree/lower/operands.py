@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ortkiln.graph import dims
-from ortkiln.graph.builder import Graph
+from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import F32, I8, I32, U8, VIEWS, Tensor
 from ortkiln.graph.indexing import beneath_views, ravel, source_index
 from ortkiln.graph.source import ElementType
@@ -20,7 +20,8 @@ def choose_dot(node: Tensor, isa: InstructionSet, *, bfloat16: bool) -> Dot:
     a, b = node.args[:2]
     if a.dtype == F32:
         # Only weights are worth it, as they are converted once. Copying windows out takes many columns to pay.
-        unfolds = not _is_in_words(a, Dot.BFLOAT16) and dims.estimate(a.size) > dims.estimate(beneath_views(a).size)
+        is_viewed = _is_in_words(a, Dot.BFLOAT16) or (a.shape[-1] != 1 and _windows_of(a) is not None)
+        unfolds = not is_viewed and dims.estimate(a.size) > dims.estimate(beneath_views(a).size)
         pays = b.is_constant and (not unfolds or dims.estimate(b.shape[-1]) >= _LEAST_COLUMNS)
         return Dot.BFLOAT16 if bfloat16 and pays and Dot.BFLOAT16 in isa.dots else Dot.FLOAT
     # x86's own product of bytes saturates at 16 bits, so without VNNI they are widened.
@@ -81,11 +82,25 @@ def _to_bfloat16(g: Graph, x: Tensor) -> Tensor:
 
 
 def _left_operand(g: Graph, a: Tensor, missing: dims.Dim, convert: Callable[[Tensor], Tensor]) -> Tensor:
-    """A convolution's windows stay a view wherever they can."""
+    """A convolution's windows stay a view wherever they can, if need be of a copy of the image."""
     if missing == 0 and _is_contiguous(a):
         return g.beneath_views(a, convert)
-    padded = g.pad(convert(a), [0] * a.rank, [0] * (a.rank - 1) + [missing])
-    return g.node("cast", [padded], padded.shape, padded.dtype)  # no view, so it is stored as it stands
+    windows = _windows_of(a)
+    [x] = [a] if windows is None else windows.args
+    padded = g.pad(convert(x), [0] * x.rank, [0] * (x.rank - 1) + [missing])
+    stored = g.node("cast", [padded], padded.shape, padded.dtype)  # no view, so it is stored as it stands
+    if windows is None:
+        return stored
+    shape = replaced(windows.shape, x.rank - 1, stored.shape[-1])
+    return g.transpose(g.node("window", [stored], shape, stored.dtype, **windows.attrs), a.attrs["perm"])
+
+
+def _windows_of(a: Tensor) -> Tensor | None:
+    """The `window` node, if `a` is an image's windows with its channels last."""
+    if a.op != "transpose" or (windows := a.args[0]).op != "window":
+        return None
+    channels = windows.args[0].rank - 1
+    return windows if a.attrs["perm"][-1] == channels and channels not in windows.attrs["axes"] else None
 
 
 def _is_in_words(x: Tensor, dot: Dot) -> bool:
