@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ortkiln.backends.iree.kernels.kernel import Kernel
-from ortkiln.backends.iree.kernels.microkernel import Axis, accumulate, scalar_readers, unrolling
+from ortkiln.backends.iree.kernels.microkernel import Axis, accumulate, free_registers, scalar_readers, unrolling
 from ortkiln.backends.iree.kernels.tiles import LINE, Tiles
 from ortkiln.backends.iree.mlir import Value
 from ortkiln.graph import dims
@@ -134,6 +134,7 @@ class _Dense(Tiles):
                 weights.prefetch((position + (_STEPS_AHEAD * width + line)) * group, locality=3)
             return [weights.load_words((position + at) * group, self.dot, k.lanes) for at in range(0, width, k.lanes)]
 
+        free_registers(k)
         places = [sums + at for at in range(0, height * width, k.lanes)]
         totals = zeros = [code.constant(0, self.tile.dtype, k.lanes)] * len(places)
         if self.chunks > 1:

@@ -49,6 +49,14 @@ def _as_word(k: Kernel, value: Value, dot: Dot) -> Value:
     return field * sum(1 << at for at in range(0, 32, 32 // dot.group))
 
 
+def free_registers(k: Kernel) -> None:
+    """Empties the vector registers. LLVM would keep an epilogue's constants there, and spill the sums instead."""
+    assert k.target.isa
+    name = "xmm" if k.target.architecture == "x86_64" else "q"
+    clobbered = ",".join(f"~{{{name}{number}}}" for number in range(k.target.isa.registers))
+    k.code.emit(f'llvm.inline_asm has_side_effects "", "{clobbered}" : () -> ()')
+
+
 def accumulate(
     k: Kernel,
     depth: Sequence[Axis],

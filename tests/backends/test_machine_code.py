@@ -1,0 +1,49 @@
+"""What LLVM makes of the microkernel. A spill there changes no answer, but can halve the speed."""
+
+import re
+import shutil
+
+import pytest
+
+from helpers import normal, our_session, parse
+from ortkiln.backends.iree import compiler
+from ortkiln.targets import find_target
+from processes import run
+
+
+def inner_loops(listing):
+    """The instructions of each loop without branches."""
+    lines = re.findall(r"^ *([0-9a-f]+):\t(.*)$", listing, re.MULTILINE)
+    positions = {address: position for position, (address, _) in enumerate(lines)}
+    for end, (_, text) in enumerate(lines):
+        if jump := re.match(r"j\w+ +(?:0x)?([0-9a-f]+)", text):
+            body = [text for _, text in lines[positions.get(jump[1], end) : end]]
+            if not any(text.startswith("j") for text in body):
+                yield body
+
+
+@pytest.mark.skipif(not shutil.which("objdump"), reason="there is no disassembler")
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
+def test_sums_stay_in_registers_beside_an_epilogue_with_many_constants(target, rng, monkeypatch, tmp_path):
+    if not find_target(target).runs_here:
+        pytest.skip(f"this processor cannot run {target}")
+    modules, run_compiler = [], compiler.run_compiler
+    monkeypatch.setattr(compiler, "run_compiler", lambda *a: modules.append(run_compiler(*a)) or modules[-1])
+    model = parse(
+        """g (float[1, 64, 40, 40] x) => (float[1, 64, 19, 19] y) {
+            c = Conv<strides=[2, 2]>(x, w, bias)  s = Sigmoid(c)  m = Mul(c, s)  y = Gelu(m)
+        }""",
+        w=normal(rng, 64, 64, 3, 3),
+        bias=normal(rng, 64),
+    )
+    our_session(model, target_cpu=target, cache=0)
+    [module], library = modules, tmp_path / "kernels.so"
+    loops = []
+    for start in re.finditer(b"\x7fELF", module):
+        library.write_bytes(module[start.start() :])
+        loops += inner_loops(run("objdump", "--disassemble", "--no-show-raw-insn", library).stdout)
+
+    products = [loop for loop in loops if any("prefetcht0" in text for text in loop)]
+
+    assert products
+    assert not [text for loop in products for text in loop if re.match(r"vmov\w+ +%[yz]mm\d+,.*\(%r[sb]p\)", text)]
