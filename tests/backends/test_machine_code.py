@@ -30,11 +30,13 @@ def test_sums_stay_in_registers_beside_an_epilogue_with_many_constants(target, r
     modules, run_compiler = [], compiler.run_compiler
     monkeypatch.setattr(compiler, "run_compiler", lambda *a: modules.append(run_compiler(*a)) or modules[-1])
     model = parse(
-        """g (float[1, 64, 40, 40] x) => (float[1, 64, 19, 19] y) {
-            c = Conv<strides=[2, 2]>(x, w, bias)  s = Sigmoid(c)  m = Mul(c, s)  y = Gelu(m)
+        """g (float[N, 512, L] x, float[M, 384] rows) => (float[N, 512, ?] y, float[M, 1536] z) {
+            c = Conv<strides=[2]>(x, filters)  y = Gelu(c)
+            p = MatMul(rows, w)  b = Add(p, bias)  z = Gelu(b)
         }""",
-        w=normal(rng, 64, 64, 3, 3),
-        bias=normal(rng, 64),
+        filters=normal(rng, 512, 512, 3),
+        w=normal(rng, 384, 1536),
+        bias=normal(rng, 1536),
     )
     our_session(model, target_cpu=target, cache=0)
     [module], library = modules, tmp_path / "kernels.so"
