@@ -280,3 +280,23 @@ def test_side_files_that_may_be_another_model_s_stay(weighty, tmp_path, how):
     ortkiln.compile(weighty(), output, overwrite=True)
 
     assert set(tmp_path.iterdir()) == before
+
+
+def test_a_body_on_the_cpu_provider_may_hold_constants_to_fold(tmp_path, rng):
+    model = parse(
+        """g (float[N, 64] x, bool c) => (float[N, 64] y) {
+            p = MatMul(x, w)
+            y = If(c) <
+                then_branch = a () => (float[N, 64] t) {
+                    two = Constant<value = float[1] {2}>()  four = Mul(two, two)
+                    noise = RandomUniformLike<low = 1.0, high = 1.0>(p)  scaled = Mul(noise, four)  t = Add(p, scaled)
+                },
+                else_branch = b () => (float[N, 64] e) { e = Neg(p) }>
+        }""",
+        w=normal(rng, 64, 64),
+    )
+    feed = {"x": normal(rng, 3, 64), "c": np.array(True)}
+
+    report = ortkiln.compile(model, tmp_path / "out.onnx", sample_inputs=feed)
+
+    assert report.checked and report.plan.partitions

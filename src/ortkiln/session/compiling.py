@@ -30,6 +30,8 @@ from ortkiln.session.values import named_inputs
 
 # What our provider and ONNX Runtime say of a model past protobuf's 2 GB.
 _TOO_LARGE = re.compile("too large to embed|larger than 2GB|Protobuf serialization failed")
+# What ONNX Runtime says when it cannot write a body in which it has folded constants.
+_FOLDED_BODY = "Duplicate definition of name"
 
 
 @dataclass(frozen=True)
@@ -110,10 +112,13 @@ def _require_some_node(plan: Plan) -> None:
         raise declining(plan, "it takes no node:")
 
 
-def _export(model: Model, staged: Path, engines: Engines, backend: str, side_file: bool) -> tuple[str, Plan]:
+def _export(
+    model: Model, staged: Path, engines: Engines, backend: str, side_file: bool, folds: bool = True
+) -> tuple[str, Plan]:
     # Our back ends all compile from the CPU device, since their own may be absent.
     driver = DRIVERS.get(backend)
     settings, name = engines.settings_for(DEFAULT_BACKEND if driver else backend, (), FATAL)
+    levels = ort.GraphOptimizationLevel
     try:
         with observe(engines.progress, driver=driver) as plan:
             ort.ModelCompiler(
@@ -122,13 +127,18 @@ def _export(model: Model, staged: Path, engines: Engines, backend: str, side_fil
                 embed_compiled_data_into_model=not side_file,
                 external_initializers_file_path=data_name(staged.name) if side_file else None,
                 # What a provider sees in any session. Higher levels would tie the CPU's nodes to this processor.
-                graph_optimization_level=ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+                graph_optimization_level=levels.ORT_ENABLE_BASIC if folds else levels.ORT_DISABLE_ALL,
             ).compile_to_file(str(staged))
     except Exception as error:  # ONNX Runtime's exceptions share no base.
-        if side_file or not _TOO_LARGE.search(str(error)):
+        if folds and _FOLDED_BODY in str(error):
+            folds = False
+        elif not side_file and _TOO_LARGE.search(str(error)):
+            side_file = True
+        else:
             raise failure_to_load(error, plan) from error
-        staged.unlink(missing_ok=True)
-        return _export(model, staged, engines, backend, side_file=True)
+        for partial in staged.parent.iterdir():
+            partial.unlink()
+        return _export(model, staged, engines, backend, side_file, folds)
     return backend if driver else name, plan
 
 
