@@ -1,4 +1,4 @@
-"""The measurements behind docs/performance.md, kept so that a partial run can replace only its own."""
+"""The measurements behind docs/reference/performance.md, kept so that a partial run can replace only its own."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ from ortkiln import Error
 from ortkiln.cli.arguments import parse_provider_options
 from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
 
-PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "performance.md"
 RESULTS = Path(__file__).with_name("results.json")
 _PARTS = ("startup", "growth", "speed")  # the cold start comes first, as it fills the cache for the others
 
@@ -64,7 +64,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--rounds", type=int, default=5, choices=range(1, 1000), metavar="N", help="of the speed part; default: 5")
     add("--option", action="append", metavar="NAME=VALUE", help="a provider option; may be repeated")
     add("--no-openvino", action="store_true", help="compare with the CPU provider only")
-    add("--write", action="store_true", help="replace these workloads' rows in docs/performance.md, and its chart")
+    add("--write", action="store_true", help="replace these workloads' rows on the performance page, and its chart")
     return parser.parse_args(arguments)
 
 

@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the lowering rules."""
+"""Writes docs/reference/operators.md from the lowering rules."""
 
 import argparse
 import functools
@@ -15,7 +15,7 @@ from ortkiln.operators import storage
 from ortkiln.operators.registry import all_rules
 from ortkiln.operators.rule import Rule
 
-PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
+PAGE = Path(__file__).parent.parent / "docs" / "reference" / "operators.md"
 # Later opsets are left out, so that the page does not change with the installed `onnx`.
 NEWEST_OPSET = 28
 
@@ -92,8 +92,8 @@ def main() -> None:
     if not parser.parse_args().check:
         PAGE.write_text(page())
     elif PAGE.read_text() != page():
-        sys.exit("docs/operators.md is out of date; run `python scripts/generate_operator_docs.py`")
-    print("docs/operators.md agrees with the rules")
+        sys.exit("docs/reference/operators.md is out of date; run `python scripts/generate_operator_docs.py`")
+    print("docs/reference/operators.md agrees with the rules")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ from markdown_it import MarkdownIt
 
 from processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+_FILES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+PAGES = {page.relative_to(ROOT).as_posix(): page.read_text("utf-8") for page in sorted(_FILES)}
 _MARKER = re.compile(r"<!-- not run: \S.* -->")
 
 

@@ -1,4 +1,4 @@
-// Runs a model with one float input on ortkiln, through ONNX Runtime's C API. See docs/embedding.md.
+// Runs a model with one float input on ortkiln, through ONNX Runtime's C API. See docs/guides/embedding.md.
 
 #include <onnxruntime_c_api.h>
 #include <stdio.h>

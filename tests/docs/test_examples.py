@@ -15,8 +15,11 @@ from ortkiln.backends.iree.discovery import list_gpus
 from ortkiln.provider.registration import has_mlx
 from processes import run
 
-NEEDS = {"gpus.md": ("a Vulkan device", lambda: list_gpus("vulkan")), "mlx.md": ("MLX", has_mlx)}
-SCRIPTS = {page.name: code for page in manual.PAGES if (code := manual.script(page.read_text("utf-8"))).strip()}
+NEEDS = {
+    "docs/guides/gpus.md": ("a Vulkan device", lambda: list_gpus("vulkan")),
+    "docs/guides/mlx.md": ("MLX", has_mlx),
+}
+SCRIPTS = {name: code for name, text in manual.PAGES.items() if (code := manual.script(text)).strip()}
 READER = Path(__file__).with_name("reader.py")
 
 

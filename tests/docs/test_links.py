@@ -3,11 +3,13 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 import manual
+from processes import ROOT
 
 
-@pytest.mark.parametrize("page", manual.PAGES, ids=lambda page: page.name)
-def test_relative_links_and_anchors_resolve(page):
-    for link in manual.links(page.read_text("utf-8")):
+@pytest.mark.parametrize("name", manual.PAGES)
+def test_relative_links_and_anchors_resolve(name):
+    page = ROOT / name
+    for link in manual.links(manual.PAGES[name]):
         address = urlsplit(link)
         if address.scheme:
             continue
@@ -17,7 +19,6 @@ def test_relative_links_and_anchors_resolve(page):
 
 
 def test_the_readme_lists_every_page():
-    readme, *pages = manual.PAGES
-    table = readme.read_text("utf-8").partition("## Manual")[2]
+    table = manual.PAGES["README.md"].partition("## Manual")[2]
 
-    assert {f"docs/{page.name}" for page in pages} <= set(manual.links(table))
+    assert {name for name in manual.PAGES if name.startswith("docs/")} <= set(manual.links(table))

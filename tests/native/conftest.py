@@ -15,7 +15,7 @@ def ort_headers():
     folder = os.environ.get("ORTKILN_TEST_ORT_HEADERS") or ROOT / "build" / "onnxruntime"
     header = next(Path(folder).expanduser().absolute().rglob("onnxruntime_c_api.h"), None)
     if header is None:
-        pytest.skip(f"ONNX Runtime's C headers are not under {folder}; see docs/testing.md")
+        pytest.skip(f"ONNX Runtime's C headers are not under {folder}; see docs/internals/testing.md")
     return header.parent
 
 

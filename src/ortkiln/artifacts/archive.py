@@ -1,6 +1,6 @@
 """The container of compiled models and of cache entries: JSON and raw buffers, versioned and checksummed.
 
-docs/deployment.md specifies the layout.
+docs/reference/format.md specifies the layout.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Source graphs, sizes and constant expressions in JSON's types, with their arrays in a list of buffers beside it.
 
-Compiled models hold source graphs for good: docs/deployment.md specifies their encoding, which may only be added to.
+Compiled models hold source graphs for good: docs/reference/format.md specifies the encoding, which may only grow.
 Sizes and constant expressions are part of the stored code, and may change with its version.
 """
 

@@ -40,7 +40,7 @@ def extern_dispatch(
     contents: TensorData | str = "its kernel object has not been read",
     node: Node,
 ) -> list[Tensor | None]:
-    """Calls a precompiled CPU or HIP kernel: see [extern-kernels.md](extern-kernels.md)."""
+    """Calls a precompiled CPU or HIP kernel: see [Your own kernels](../guides/extern-kernels.md)."""
     name, source = str(kernel_name).strip(), node.source
     require(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII), f"kernel_name is {kernel_name!r}; it must name a C function")
     require(kernel_object, "it has no kernel_object")

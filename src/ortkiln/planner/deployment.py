@@ -1,6 +1,6 @@
 """The archive of a compiled model: its partitions' source graphs and weights, and their code with what it is for.
 
-Every later release must read `options` and `graphs` as docs/deployment.md specifies them. Of `code` it need only
+Every later release must read `options` and `graphs` as docs/reference/format.md specifies them. Of `code` it need only
 understand `version`: code of another version is never looked at, and the graphs are compiled again.
 """
 

@@ -1,4 +1,4 @@
-"""Calls a user's C function once for each of its workgroups. docs/extern-kernels.md has the signature."""
+"""Calls a user's C function once for each of its workgroups. See docs/guides/extern-kernels.md."""
 
 from __future__ import annotations
 
