@@ -4,11 +4,14 @@ import errno
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import ortkiln
+from ortkiln.artifacts import cache as cache_module
 from ortkiln.artifacts.archive import Archive, pack
-from ortkiln.artifacts.cache import Cache
+from ortkiln.artifacts.cache import Cache, make_key
 from ortkiln.artifacts.files import write_atomically
 from ortkiln.options import parse_options
 
@@ -193,3 +196,20 @@ def test_a_writer_that_is_killed_loses_nothing_and_blocks_nobody(tmp_path, write
     printed, _ = start(KILL_AT_EVERY_STEP.format(write=write), tmp_path).communicate(timeout=120)
 
     assert printed == f"{seen} True\n"
+
+
+def test_a_key_changes_with_any_file_of_the_package(tmp_path_factory, monkeypatch):
+    def key(files):
+        package = tmp_path_factory.mktemp("package")
+        for name, text in files.items():
+            (package / name).parent.mkdir(parents=True, exist_ok=True)
+            (package / name).write_text(text)
+        monkeypatch.setattr(cache_module, "_PACKAGE", package)
+        return make_key({})
+
+    assert Path(ortkiln.__file__).parent == cache_module._PACKAGE
+    files = {"top.py": "1", "any/folder/deep.py": "2", "any/kernel.mlir": "3"}
+
+    assert key(files) == key(files | {"any/__pycache__/deep.pyc": "4"})
+    assert len({key(files), *(key(files | {name: "edited"}) for name in files)}) == 4
+    assert key({"here.py": "1"}) != key({"there.py": "1"})

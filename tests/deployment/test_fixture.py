@@ -6,12 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
-from compiled_models import embedded_archive, load
+from compiled_models import load
 from format_fixture import CONVENTION, MODEL, SOURCE, compile_source, describe_convention
 from helpers import assert_same, cpu_session, normal
-from ortkiln.backends.iree.compiler import runtime_version
-from ortkiln.planner.records import CODE_VERSION
-from ortkiln.targets import find_target
 from provider.support import needs_ort
 
 
@@ -35,15 +32,11 @@ def test_the_first_release_s_model_opens_whole(rng, load_compiled):
     assert_answers(load(read_fixture(), load_compiled=load_compiled), rng)
 
 
-def test_its_code_runs_as_it_is_for_as_long_as_its_version_is_current(rng, remove_compiler):
-    code = embedded_archive(MODEL.read_bytes()).content["code"]
-    if (code["version"], code["made_for"]["runtime"]) != (CODE_VERSION, runtime_version()):
-        pytest.skip("its code is of an earlier version")
-    if not find_target("x86-64").runs_here:
-        pytest.skip("its code is for x86-64")
+def test_its_code_is_never_run_for_it_can_be_wrong(remove_compiler):
     remove_compiler()
 
-    assert_answers(load(read_fixture()), rng)
+    with pytest.raises(Exception, match="its code is of version 1"):
+        load(read_fixture(), load_compiled=1)
 
 
 @needs_ort(27, "a node whose body reads outer values is declined")

@@ -22,20 +22,20 @@ from ortkiln.options import Options
 _ENTRY = re.compile(r"[0-9a-f]{64}\.kiln")
 _LEFTOVER = re.compile(rf"[0-9a-f]{{64}}\.lock|{re.escape(PARTIAL_PREFIX)}[0-9a-f]+")
 _ABANDONED_AFTER = 3600  # seconds
+_PACKAGE = Path(__file__).parents[__name__.count(".") - 1]
 
 
 def make_key(parts: Mapping[str, str]) -> str:
     """A name for whatever follows from these named parts and from ortkiln's own source."""
-    return hashlib.sha256(ascii([_source_digest(), *parts.items()]).encode()).hexdigest()
+    return hashlib.sha256(ascii([_source_digest(_PACKAGE), *parts.items()]).encode()).hexdigest()
 
 
 @cache
-def _source_digest() -> str:
+def _source_digest(package: Path) -> str:
     """Unlike a version number, this also changes with every edit of a checkout."""
-    package = Path(__file__).parents[1]
-    layers = ("backends", "fusions", "graph", "operators", "planner")
-    paths = [package / "targets.py", *(path for layer in layers for path in package.glob(f"{layer}/**/*.py"))]
-    return digest(path.read_bytes() for path in sorted(paths)).hex()
+    files = {path.relative_to(package).as_posix(): path for path in package.rglob("*") if path.is_file()}
+    names = sorted(name for name in files if "__pycache__" not in name)
+    return digest(part for name in names for part in (os.fsencode(name), digest([files[name].read_bytes()]))).hex()
 
 
 @dataclass(frozen=True)
