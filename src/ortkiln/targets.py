@@ -57,6 +57,12 @@ class Target:
     isa: InstructionSet | None  # without one, fused operators run in their portable form
     needs: frozenset[str] = frozenset()  # the host's feature flags, as archspec names them
     features: str = ""
+    flushes_subnormals: bool = False  # whether kernels take them for zero
+
+    @property
+    def key(self) -> str:
+        """Tells its code from that of every other target."""
+        return f"{self.name}+flush" if self.flushes_subnormals else self.name
 
     @property
     def lanes(self) -> int:

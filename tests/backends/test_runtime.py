@@ -96,12 +96,6 @@ def test_a_forked_process_can_use_an_inherited_session(mirror, rng):
     assert answers.get() == x[0] + x[-1]
 
 
-def test_subnormal_numbers_survive_elementwise_operators():
-    model = parse("g (float[N] x) => (float[N] twice, bool[N] set) { twice = Add(x, x)  set = Cast<to=9>(x) }")
-
-    assert_matches_reference(model, x=np.float32([1e-40, -1e-45, 0, 1]), tolerance=(0, 0))
-
-
 def test_an_impossibly_large_tensor_is_an_error():
     session = our_session(parse("g (int64[2] shape) => (float[A, B] y) { y = ConstantOfShape(shape) }"))
 

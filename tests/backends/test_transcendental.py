@@ -53,9 +53,9 @@ def special(dtype):
 
 
 def any_size(rng, dtype):
-    """Floats with every exponent but the least, since kernels may take subnormals for zero."""
+    """Floats with every exponent."""
     x = np.frombuffer(rng.bytes(COUNT * dtype.itemsize), dtype)
-    return np.where(abs(x) > 4 * np.finfo(dtype).tiny, x, 1)
+    return np.where(np.isnan(x), 1, x)
 
 
 def sweep(rng, dtype):
@@ -67,11 +67,10 @@ def sweep(rng, dtype):
 
 
 def assert_within(ulps, actual, exact, name, *inputs):
-    """Also compares NaNs, infinities and the signs of zeros. A subnormal result may be flushed to zero."""
+    """Also compares NaNs, infinities and the signs of zeros."""
     info, rounded = np.finfo(actual.dtype), exact.astype(actual.dtype)
     close = abs(actual - exact) <= (ulps + SLACK) * np.spacing(np.minimum(abs(rounded), info.max / 1.5)).astype(WIDE)
-    flushed = (actual == 0) & (abs(exact) < info.tiny)
-    right = (close | flushed | (actual == rounded)) & (np.signbit(actual) == np.signbit(rounded))
+    right = (close | (actual == rounded)) & (np.signbit(actual) == np.signbit(rounded))
     wrong = ~np.where(np.isnan(rounded), np.isnan(actual), right)
     assert not wrong.any(), f"{name}{[x[wrong][:4] for x in inputs]} is {actual[wrong][:4]}, not {rounded[wrong][:4]}"
 

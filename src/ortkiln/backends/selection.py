@@ -22,12 +22,15 @@ DRIVERS = {
 }
 
 
-def open_backend(driver: str, options: Options, threads: int, warn: Callable[[str], None]) -> Backend:
+def open_backend(
+    driver: str, options: Options, threads: int, warn: Callable[[str], None], *, flush_subnormals: bool = False
+) -> Backend:
+    """With `flush_subnormals`, a back end may take subnormal floats for zero."""
     check_library(options)
     if driver in CPU_DRIVERS:
         from ortkiln.backends.iree.cpu import CpuBackend
 
-        return CpuBackend(driver, options, threads, warn)
+        return CpuBackend(driver, options, threads, warn, flush_subnormals=flush_subnormals)
     if driver in GPU_DRIVERS:
         from ortkiln.backends.iree.gpu.backend import GpuBackend
 

@@ -29,6 +29,8 @@ def read_settings(device: Offered, entries: Mapping[str, str], logger: Pointer) 
     warn = cache(partial(log_warning, logger))  # Each message is given once.
     observer = current_observer()
     exports = entries.get("ep.context_enable") == "1"
+    # A compiled model's code also serves sessions that do not ask for this.
+    flushes = entries.get("session.set_denormal_as_zero") == "1" and not exports
     driver = device.driver
     if device.gpu:
         options = replace(options, device_id=device.gpu.index) if options.device_id is None else options
@@ -40,7 +42,7 @@ def read_settings(device: Offered, entries: Mapping[str, str], logger: Pointer) 
     return Settings(
         options=options,
         driver=driver,
-        backend=open_backend(driver, options, threads, warn),
+        backend=open_backend(driver, options, threads, warn, flush_subnormals=flushes),
         threads=threads,
         allow_fallback=entries.get("session.disable_cpu_ep_fallback") != "1",
         warn=warn,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ortkiln.backends.interface import Code, Compiled, Executable, Program, SharedWeights
@@ -19,16 +19,25 @@ if TYPE_CHECKING:
 class CpuBackend:
     fuses_rotary = False
 
-    def __init__(self, driver: str, options: Options, threads: int, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        driver: str,
+        options: Options,
+        threads: int,
+        warn: Callable[[str], None],
+        *,
+        flush_subnormals: bool = False,
+    ) -> None:
         self.driver, self.options, self.threads, self.warn = driver, options, threads, warn
-        self.target = find_target(options.target_cpu)
+        self.target = replace(find_target(options.target_cpu), flushes_subnormals=flush_subnormals)
         isa = self.target.isa
         if options.precision == "fp16" or (options.precision == "bf16" and not (isa and Dot.BFLOAT16 in isa.dots)):
             warn(f"ortkiln finds no {options.precision} instructions in this processor, so precision stays exact")
 
     @property
     def identity(self) -> Mapping[str, str]:
-        return {"backend": "iree-cpu", "target": self.target.name, "runtime": runtime_version()}
+        mode = {"subnormals": "flushed"} if self.target.flushes_subnormals else {}
+        return {"backend": "iree-cpu", "target": self.target.name, "runtime": runtime_version(), **mode}
 
     @property
     def obstacle(self) -> str | None:

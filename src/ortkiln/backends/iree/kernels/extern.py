@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ortkiln.backends.iree.kernels.kernel import Kernel
 from ortkiln.backends.iree.kernels.memory import Memory
-from ortkiln.backends.iree.kernels.subnormals import keeping_subnormals
+from ortkiln.backends.iree.kernels.subnormals import subnormal_mode
 from ortkiln.backends.iree.mlir import Value
 from ortkiln.graph import dims
 from ortkiln.graph.core import I32, U8
@@ -49,6 +49,6 @@ def call_function(k: Kernel, call: ExternCall, buffers: int) -> Import:
             workgroup.store(field, position)
         code.emit(f"func.call @{call.name}({', '.join(map(str, arguments))}) : {signature}")
 
-    with keeping_subnormals(code, k.target.architecture):
+    with subnormal_mode(code, k.target.architecture, flush=False):
         code.loop(*k.share(total, _COST, has_spares=False), 1, run)
     return Import(f"func.func private @{call.name}{signature} attributes {{hal.import.static}}", call.code)

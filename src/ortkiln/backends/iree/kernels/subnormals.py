@@ -1,4 +1,4 @@
-"""IREE runs kernels with subnormal floats flushed to zero. ONNX Runtime does not, and a comparison can tell."""
+"""Whether a thread flushes subnormal floats to zero depends on who owns it, so each kernel sets its own mode."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ _FLUSH_BITS = {"x86_64": 0x8040, "aarch64": 1 << 24}  # in MXCSR and in FPCR
 
 
 @contextmanager
-def keeping_subnormals(code: Code, architecture: str) -> Iterator[None]:
+def subnormal_mode(code: Code, architecture: str, *, flush: bool) -> Iterator[None]:
+    """The code emitted meanwhile flushes subnormals or keeps them. Then the thread gets its own mode back."""
     if architecture not in _FLUSH_BITS:  # RISC-V has no such mode
         yield
         return
@@ -30,6 +31,7 @@ def keeping_subnormals(code: Code, architecture: str) -> Iterator[None]:
         else:
             code.emit(f'llvm.call_intrinsic "llvm.aarch64.set.fpcr"({mode}) : (i64) -> ()')
 
-    switch(before & ~_FLUSH_BITS[architecture])
+    bits = _FLUSH_BITS[architecture]
+    switch(before | bits if flush else before & ~bits)
     yield
     switch(before)

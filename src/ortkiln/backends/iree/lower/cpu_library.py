@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator
-from contextlib import nullcontext
 
 from ortkiln.backends.iree.convention import STACK_BYTES
 from ortkiln.backends.iree.kernels.extern import Import, call_function
 from ortkiln.backends.iree.kernels.generators import GENERATORS
 from ortkiln.backends.iree.kernels.kernel import Kernel
-from ortkiln.backends.iree.kernels.subnormals import keeping_subnormals
+from ortkiln.backends.iree.kernels.subnormals import subnormal_mode
 from ortkiln.backends.iree.lower.library import Dispatch, Entry, Library, loader
 from ortkiln.backends.iree.mlir import object_attribute
 from ortkiln.graph.core import Tensor
-from ortkiln.graph.fused import PORTABLE
 from ortkiln.targets import Target
 
 # IREE compiles executables side by side, but each costs about as much as this many lines.
@@ -31,8 +29,7 @@ class CpuLibrary(Library):
     def _generate(self, node: Tensor) -> Iterator[Dispatch]:
         for make in GENERATORS[node.op]:
             kernel = Kernel(self.target, self._stored)
-            # The tuned kernels keep the flushing: subnormals are slow, and below what their sums can resolve.
-            with nullcontext() if node.op in PORTABLE else keeping_subnormals(kernel.code, self.target.architecture):
+            with subnormal_mode(kernel.code, self.target.architecture, flush=self.target.flushes_subnormals):
                 make(kernel, node)
             kernel.end()
             yield Dispatch(self.add(node.op, kernel), kernel.groups, list(kernel.arguments), list(kernel.buffers))

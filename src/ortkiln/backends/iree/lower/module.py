@@ -35,7 +35,7 @@ def compile_program(
     schedule = schedule_program(program, target, options)
     # A profiled program writes to a log that only a session provides.
     standalone = partial(_standalone_text, program, schedule, target, options) if program.timeline is None else None
-    job = Job(program, schedule.weights, target.name, FLAGS, lambda: module_text(program, schedule, target), standalone)
+    job = Job(program, schedule.weights, target.key, FLAGS, lambda: module_text(program, schedule, target), standalone)
     module, cached = compile_module(job, options, warn)
     layout = {
         **describe_outputs(program, schedule),

@@ -4,7 +4,7 @@ Generated code can call no maths library, so these are written out in arithmetic
 range (`tan` within 5), and treat NaN, infinities and signed zeros as C does. All are free of branches, except that
 `sin`, `cos` and `tan` take a longer way for angles from 2^20 on, and `rem` loops for quotients from 2^23 on.
 
-In the tuned kernels subnormals are flushed to zero, so such operands and results may be 0. `log` still reads them.
+Where a session or a GPU flushes subnormals to zero, such operands and results may be 0. `log` still reads them.
 """
 
 from __future__ import annotations

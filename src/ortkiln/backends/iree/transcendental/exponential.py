@@ -49,14 +49,18 @@ def exp(x: Value, doublings: int = 0) -> Value:
 
 
 def exp_nonpositive(code: Code, x: Value) -> Value:
-    """The cheapest float32 `exp` for `x <= 0`. It is exactly 0 below -87.7, and NaN for NaN.
+    """The cheapest float32 `exp` for `x <= 0`. It is exactly 0 below -104, and NaN for NaN.
 
     Its relative error is below `3e-7 + 6e-8 * |x|`, whose second term is the rounding error of `x` itself.
+    The 0 of a masked score comes without subnormal arithmetic, which is slow on many processors.
     """
     assert x.dtype == F32
-    x = at_least(x, -88)  # here n = -127, whose exponent field spells 0
-    n, bits = nearest_integer(x, LOG2_E, BIAS[F32])
-    return polynomial(code.multiply_add(n, -math.log(2), x), (1, *EXP_SHORT[F32])) * power_of_two(bits)
+    # The power is too large and the polynomial too small by this many doublings, so their product can be subnormal.
+    lift = FRACTION_BITS[F32] + 1
+    x = at_least(x, -(BIAS[F32] + lift) * math.log(2))  # here the power's exponent field spells 0
+    n, bits = nearest_integer(x, LOG2_E, BIAS[F32] + lift)
+    coefficients = [coefficient / 2**lift for coefficient in (1, *EXP_SHORT[F32])]
+    return polynomial(code.multiply_add(n, -math.log(2), x), coefficients) * power_of_two(bits)
 
 
 def expm1(x: Value) -> Value:
