@@ -1,5 +1,14 @@
 """The exceptions that ortkiln raises."""
 
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    """ONNX Runtime's codes, by which its Python API picks the type of an exception."""
+
+    FAIL = 1
+    INVALID_ARGUMENT = 2
+
 
 class Error(Exception):
     """Base of every error that ortkiln raises on purpose."""
@@ -15,6 +24,14 @@ class ModelError(Error):
 
 class InputError(Error):
     """The inputs of a run are not valid for the model."""
+
+
+class RefusedRun(InputError):
+    """It reaches the caller of a session as ONNX Runtime's exception for `status`."""
+
+    def __init__(self, message: str, status: int = Status.FAIL) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class BackendUnavailable(Error):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from ortkiln import InputError
+from ortkiln.graph.export import detach_weights, to_model
 from ortkiln.graph.source import ElementType, SourceGraph, SourceNode, TensorData, ValueInfo
 from ortkiln.planner.fallback import CpuRunner
 
@@ -50,3 +51,22 @@ def test_types_that_numpy_lacks_pass_in_and_out(type, bits):
 def test_bad_inputs_name_the_node():
     with pytest.raises(InputError, match="the_node"):
         run_node("Add", [floats([1, 2]), floats([1, 2, 3])], ElementType.FLOAT)
+
+
+def test_weights_of_the_graph_and_its_bodies_stay_out_of_the_model(rng):
+    weight, info = floats(rng.standard_normal(2000)), ValueInfo(ElementType.FLOAT, None)
+    values = dict.fromkeys(("w", "x", "y", "z"), info) | {"c": ValueInfo(ElementType.BOOL, None)}
+
+    def branch(constant):
+        node = SourceNode(1, "", "", "Mul", 14, ("x", "w"), ("z",))
+        return SourceGraph((node,), (), ("z",), values, {"w": constant}, {"": 21})
+
+    bodies = {"then_branch": branch(weight), "else_branch": branch(floats(-weight.array))}
+    node = SourceNode(0, "", "", "If", 21, ("c",), ("y",), bodies, ("x", "w"))
+    graph = SourceGraph((node,), ("c", "x"), ("y",), values, {"w": weight}, {"": 21})
+    runner, y = CpuRunner(graph, doubts_inputs=True), np.empty(2000, np.float32)
+
+    for condition, sign in ((True, 1), (False, -1)):
+        runner.run([TensorData(ElementType.BOOL, (), np.array(condition)), floats(2)], lambda *_: y)
+        np.testing.assert_array_equal(y, 2 * sign * weight.array)
+    assert to_model(*detach_weights(graph)).ByteSize() < 1000

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import uuid
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -13,10 +15,41 @@ from ortkiln.graph.source import SourceGraph, SourceNode, TensorData, ValueInfo
 
 # The first version in which an initializer need not be an input.
 _MIN_IR_VERSION = 4
+_SMALL_CONSTANT = 4096  # bytes; shapes, axes and scales stay in the model, where ONNX Runtime's inference reads them
 
 
-def to_model(graph: SourceGraph) -> onnx.ModelProto:
-    """A model that computes `graph`.
+def detach_weights(graph: SourceGraph) -> tuple[SourceGraph, dict[str, TensorData]]:
+    """The graph without its large constants and those of its bodies, and these by the new names that it reads."""
+    prefix, names = uuid.uuid4().hex, dict[Hashable, str]()
+    weights: dict[str, TensorData] = {}
+
+    def name_of(tensor: TensorData) -> str:
+        name = names.setdefault((tensor.array.ctypes.data, tensor.type, tensor.shape), f"{prefix}_{len(names)}")
+        weights[name] = tensor
+        return name
+
+    def detach(graph: SourceGraph) -> SourceGraph:
+        large = {name: tensor for name, tensor in graph.constants.items() if tensor.array.nbytes > _SMALL_CONSTANT}
+        read = (name for node in graph.nodes for name in node.inputs)
+        renamed = {name: name_of(large[name]) for name in read if name in large}
+        nodes = tuple(
+            replace(
+                node,
+                inputs=tuple(renamed.get(name, name) for name in node.inputs),
+                attributes={k: detach(v) if isinstance(v, SourceGraph) else v for k, v in node.attributes.items()},
+            )
+            for node in graph.nodes
+        )
+        kept = {name: tensor for name, tensor in graph.constants.items() if name not in large or name in graph.outputs}
+        return replace(graph, nodes=nodes, constants=kept)
+
+    detached = detach(graph)
+    declared = {name: ValueInfo(tensor.type, tensor.shape) for name, tensor in weights.items()}
+    return replace(detached, values={**graph.values, **declared}), weights
+
+
+def to_model(graph: SourceGraph, external: Mapping[str, TensorData] | None = None) -> onnx.ModelProto:
+    """A model that computes `graph`. It only declares the `external` initializers, which its session must be given.
 
     Declared shapes can be wrong, so it has none, except on the inputs and outputs of bodies: Loop and Scan need those.
     """
@@ -24,6 +57,10 @@ def to_model(graph: SourceGraph) -> onnx.ModelProto:
     ir_version = max(_MIN_IR_VERSION, helper.find_min_ir_version_for(opsets, ignore_unknown=True))
     model = onnx.ModelProto(ir_version=ir_version, opset_import=opsets, producer_name="ortkiln")
     _write_graph(model.graph, "main", graph, outer=None)
+    for name, tensor in (external or {}).items():
+        declared = model.graph.initializer.add(name=exported_name(name), data_type=tensor.type, dims=tensor.shape)
+        declared.data_location = onnx.TensorProto.EXTERNAL
+        declared.external_data.add(key="location", value=declared.name)
     return model
 
 

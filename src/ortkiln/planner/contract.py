@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ortkiln.dim_specs import SizeRange
-from ortkiln.errors import InputError
 from ortkiln.forks import cached_property
 from ortkiln.graph import dims
 from ortkiln.graph.core import Check, Failure
 from ortkiln.graph.dims import Atom, Dim, Shape
 from ortkiln.graph.recorder import describe
+from ortkiln.planner.refusals import FailedCheck
 
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 Place: TypeAlias = tuple[int, int]  # an input's position and an axis
@@ -37,7 +37,7 @@ class Contract:
     in_place: Mapping[int, Shape]  # the outputs that the caller allocates, by position
 
     def prepare(self, shapes: Shapes) -> Call | None:
-        """None if the program assumes something that these shapes contradict. Raises if they cannot be valid."""
+        """None if the program assumes something that these shapes contradict. Raises `FailedCheck` for bad ones."""
         if [len(shape) for shape in shapes] != [len(shape) for shape in self.input_shapes]:
             return None
         if not all(allowed.admits(shapes[value][axis]) for (value, axis), allowed in self.ranges.items()):
@@ -48,14 +48,15 @@ class Contract:
             return None
         for check in self.checks:
             if not next(values):
-                self.fail(check.failure, sizes)
+                if not self.may_be_wrong:  # Otherwise this check may rest on an assumption that is yet to be tested.
+                    self.fail(check.failure, sizes)
                 return None
         return Call(sizes, tuple((at, tuple(next(values) for _ in shape)) for at, shape in self.in_place.items()))
 
     def fail(self, position: int, sizes: Sequence[int]) -> None:
-        """Raises the error for a failed check, unless an assumption may be to blame."""
+        """Raises the error for a failed check, unless it was an assumption."""
         failure = self.failures[position]
-        if failure.assumed or self.may_be_wrong:
+        if failure.assumed:
             return
         known = dict(zip(self.symbols, sizes, strict=True))
 
@@ -64,7 +65,7 @@ class Contract:
                 return describe(tuple(dims.substitute(size, known) for size in value))
             return describe(dims.substitute(value, known))
 
-        raise InputError(f"{failure.origin}: {failure.message.format(*map(concrete, failure.values))}")
+        raise FailedCheck(failure, failure.message.format(*map(concrete, failure.values)))
 
     @cached_property
     def _symbol_places(self) -> list[tuple[Place | None, int]]:

@@ -10,7 +10,8 @@ from ortkiln.dim_specs import DimSpec
 from ortkiln.errors import CompileError
 from ortkiln.fusions import fuse
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import Check
+from ortkiln.graph.core import Tensor
+from ortkiln.graph.indexing import underlying
 from ortkiln.graph.source import DeclaredShape, SourceGraph
 from ortkiln.operators.tracer import Trace, trace
 from ortkiln.planner.contract import Contract
@@ -41,13 +42,10 @@ def trace_whole(
 
 
 def build_variant(source: SourceGraph, traced: Trace, settings: Settings, spec: DimSpec | None = None) -> Variant:
-    g = traced.graph
-    checks = _take_early_checks(g)
-    # If the program can find an assumption wrong, another will run, and its outputs may have other shapes.
-    may_be_wrong = any(node.op == "check" and g.failures[node.attrs["check"].failure].assumed for node in g.main.walk())
+    g, contract = traced.graph, draft_contract(source, traced, settings, spec)
+    g.main.nodes = [node for node in g.main.nodes if not _is_early_check(g, node)]
     shapes = tuple(traced.shapes[name] for name in source.outputs)
-    may_write = settings.options.enable_inplace_outputs and not may_be_wrong
-    in_place = tuple(may_write and g.is_early(*shape) for shape in shapes)
+    in_place = tuple(position in contract.in_place for position in range(len(shapes)))
     try:
         fusions = fuse(g, rotary=settings.backend.fuses_rotary)
         compiled = settings.backend.build(Program(g, shapes, in_place, settings.timeline))
@@ -55,7 +53,25 @@ def build_variant(source: SourceGraph, traced: Trace, settings: Settings, spec: 
         raise
     except Exception as error:
         raise CompileError(f"ortkiln has a bug: {error!r}") from error
-    contract = Contract(
+    return Variant(contract, compiled, fusions)
+
+
+def draft_contract(source: SourceGraph, traced: Trace, settings: Settings, spec: DimSpec | None = None) -> Contract:
+    """The contract that the trace's program will have."""
+    g = traced.graph
+    early = {node: None for node in g.main.nodes if _is_early_check(g, node)}
+    late = (node.attrs["check"] for node in g.main.walk() if node.op == "check" and node not in early)
+    # An output cannot change its shape once it is allocated. If the program finds an assumption wrong, another will
+    # run, with other shapes. So may the CPU provider, if a size from data is not the one that the rules put for it.
+    may_be_wrong = any(g.failures[check.failure].assumed for check in late)
+    replaces_size = any(g.is_early(a) != g.is_early(b) for a, b in g.equalities)
+    in_place = {
+        position: traced.shapes[name]
+        for position, name in enumerate(source.outputs)
+        if settings.options.enable_inplace_outputs and not may_be_wrong and g.is_early(*traced.shapes[name])
+        if not replaces_size or "update" in underlying(g.main.results[position]).attrs
+    }
+    return Contract(
         symbols=g.input_symbols,
         input_shapes=[traced.shapes[name] for name in source.inputs],
         ranges={
@@ -64,16 +80,13 @@ def build_variant(source: SourceGraph, traced: Trace, settings: Settings, spec: 
             for axis, size in enumerate(source.values[name].shape or ())
             if spec and isinstance(size, str) and size in spec
         },
-        checks=checks,
+        checks=[node.attrs["check"] for node in early],
         failures=g.failures,
         may_be_wrong=may_be_wrong,
-        in_place={position: shape for position, shape in enumerate(shapes) if in_place[position]},
+        in_place=in_place,
     )
-    return Variant(contract, compiled, fusions)
 
 
-def _take_early_checks(g: Graph) -> list[Check]:
-    """Removes the checks that can be made before the program starts."""
-    early = {node: None for node in g.main.nodes if node.op == "check" and g.is_early(node.attrs["check"].condition)}
-    g.main.nodes = [node for node in g.main.nodes if node not in early]
-    return [node.attrs["check"] for node in early]
+def _is_early_check(g: Graph, node: Tensor) -> bool:
+    """Whether it is one that can be made before the program starts."""
+    return node.op == "check" and g.is_early(node.attrs["check"].condition)

@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-from ortkiln.errors import Error
+from ortkiln.errors import Error, RefusedRun
 from ortkiln.provider import devices, memory
 from ortkiln.provider.api import Pointer, address_of, api, decode, encode, ffi, shim
 from ortkiln.provider.interrupts import raise_in
@@ -109,7 +109,7 @@ def _to_status(kind: type[BaseException], error: BaseException, trace: Traceback
         message = f"ortkiln: {error}"
     else:
         message = "ortkiln failed unexpectedly:\n" + "".join(traceback.format_exception(kind, error, trace))
-    return api.CreateStatus(shim.ORT_FAIL, encode(message))
+    return api.CreateStatus(error.status if isinstance(error, RefusedRun) else shim.ORT_FAIL, encode(message))
 
 
 def _install(hook: Callable[..., None]) -> Pointer:
