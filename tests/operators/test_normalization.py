@@ -89,7 +89,12 @@ def test_channel_normalizations_match(rng):
         **channel_parameters(rng, 6),
     )
 
-    assert_matches_reference(model, {"x": normal(rng, 2, 6, 5, 7)}, {"x": np.zeros((1, 6, 1, 2), np.float32)})
+    ours, reference = our_session(model), cpu_session(model)
+    varied, blank = {"x": normal(rng, 2, 6, 5, 7)}, {"x": np.zeros((1, 6, 1, 2), np.float32)}
+
+    assert_same(ours.run(None, varied), reference.run(None, varied))
+    # The CPU provider's MeanVarianceNormalization divides 0 by 0, where ONNX defines 0.
+    assert_same(ours.run(None, blank), [*reference.run(list("abcde"), blank), blank["x"], blank["x"]])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from ortkiln.fusions.layout import ViewSinker
 from ortkiln.fusions.names import fusion_names
 from ortkiln.fusions.quantized import fuse_quantized
 from ortkiln.fusions.rotary import RotaryFuser
-from ortkiln.fusions.rows import fuse_rows
+from ortkiln.fusions.rows import center_exactly, fuse_rows
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.rewriting import prune, rewrite
 
@@ -22,6 +22,7 @@ def fuse(g: Graph, *, rotary: bool = False) -> tuple[str, ...]:
     rewrite(g, fuse_quantized)
     rewrite(g, ViewSinker())
     rewrite(g, fuse_rows)
+    rewrite(g, center_exactly)
     fuse_epilogues(g)
     rewrite(g, fuse_attention)
     rewrite(g, absorb_transpose)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from ortkiln.graph import fused
+from ortkiln.graph import dims, fused
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import F32, Tensor
+from ortkiln.graph.means import shifted_mean
 from ortkiln.graph.rewriting import Uses
 
 
@@ -27,6 +28,16 @@ def fuse_rows(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
     return None
 
 
+def center_exactly(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
+    """`x - mean(x)` in any other normalization, such as one over channels, is 0 for constant data too."""
+    if node.op != "sub" or node.dtype.kind != "f" or node.is_constant:
+        return None
+    x, mean = node.args
+    if uses[mean] != 1 or _averaged_anywhere(mean) is not x:
+        return None
+    return x - shifted_mean(g, x, mean.args[0].attrs["axes"])
+
+
 def _as_quotient(node: Tensor) -> tuple[Tensor, ...] | None:
     """`a` and `b` of `a / b` or of `a * (1 / b)`."""
     if node.op == "div":
@@ -46,9 +57,18 @@ def _folded(kind: str, node: Tensor) -> Tensor | None:
 
 def _averaged(node: Tensor) -> Tensor | None:
     """The tensor whose last axis this is the mean of."""
-    if node.op != "div" or (x := _folded("add", node.args[0])) is None or node.shape != node.args[0].shape:
+    return _folded("add", node.args[0]) if _averaged_anywhere(node) is not None else None
+
+
+def _averaged_anywhere(node: Tensor) -> Tensor | None:
+    """The tensor that this is a mean of, over any axes."""
+    if node.op != "div":
         return None
-    count = node.args[1]
+    total, count = node.args
+    if total.op != "reduce" or total.attrs["kind"] != "add" or node.shape != total.shape:
+        return None
+    [x] = total.args
+    terms = dims.product(x.shape[axis] for axis in total.attrs["axes"])
     if count.op == "cast" and (size := count.args[0]).op == "dims" and size.content is not None:
-        return x if list(size.content.flat) == [x.shape[-1]] else None
-    return x if scalar_value(count) == x.shape[-1] else None
+        return x if list(size.content.flat) in ([terms], [dims.maximum(terms, 1)]) else None
+    return x if scalar_value(count) == terms else None

@@ -21,6 +21,7 @@ from typing import TypeVar
 
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, I8, U8, DType, Tensor
+from ortkiln.graph.means import shifted_mean
 
 T = TypeVar("T")
 
@@ -115,7 +116,7 @@ def finish(g: Graph, node: Tensor, main: Tensor) -> Tensor:
 def _portable_normalize(g: Graph, node: Tensor) -> Tensor:
     x = node.args[0]
     if node.attrs["center"]:
-        x = x - g.reduce("add", x, [x.rank - 1]) / x.shape[-1]
+        x = x - shifted_mean(g, x, [x.rank - 1])
     variance = g.reduce("add", x * x, [x.rank - 1]) / x.shape[-1]
     return finish(g, node, x / g.apply("sqrt", variance + node.attrs["epsilon"]))
 

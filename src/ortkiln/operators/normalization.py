@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ortkiln.graph import dims, fused
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import I32, I64, Tensor, require
+from ortkiln.graph.means import shifted_mean
 from ortkiln.operators import common, storage
 from ortkiln.operators.rule import MICROSOFT, Family, Node
 
@@ -26,9 +27,8 @@ def _affine(g: Graph, x: Tensor, gain: Tensor, bias: Tensor | None) -> Tensor:
 
 def _moments(g: Graph, x: Tensor, axes: Sequence[int], *, center: bool = True) -> tuple[Tensor, Tensor]:
     """The mean, which is 0 unless `center`, and the variance around it."""
-    mean = common.mean(g, x, axes)
-    if not center:
-        mean = g.full(mean.shape, 0, x.dtype)
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    mean = shifted_mean(g, x, axes) if center else g.full(kept, 0, x.dtype)
     return mean, common.mean(g, (x - mean) * (x - mean), axes)
 
 
@@ -172,7 +172,8 @@ def batch_normalization(
         # As its saved variance, the CPU provider gives the inverse of the standard deviation.
         statistics += [mean, 1 / g.apply("sqrt", variance + epsilon)]
     factor = gain / g.apply("sqrt", variance + epsilon)
-    y = x * factor + (bias - mean * factor)
+    # The shorter form is the CPU provider's, but a constant channel's own statistics make its terms huge.
+    y = (x - mean) * factor + bias if statistics else x * factor + (bias - mean * factor)
     return [y, *(g.cast(g.reshape(values, [values.size]), running_mean.dtype) for values in statistics)]
 
 
@@ -220,5 +221,6 @@ def mean_variance_normalization(
         axes = (0, 1, 2, 3) if across_channels else (0, 2, 3)
     require(len(axes) > 0, "its list of axes is empty")
     mean, variance = _moments(g, x, [common.normalize_axis(axis, x.rank) for axis in axes])
-    # The CPU provider leaves out the epsilon of ONNX's definition.
-    return (x - mean) / g.apply("sqrt", variance) if normalize_variance else x - mean
+    # The CPU provider leaves out the epsilon of ONNX's definition. Only constant data cannot do without it.
+    deviation = g.where(g.equal(variance, 0), 1e-9, g.apply("sqrt", variance))
+    return (x - mean) / deviation if normalize_variance else x - mean

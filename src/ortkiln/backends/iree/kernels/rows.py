@@ -9,7 +9,7 @@ from ortkiln.backends.iree.kernels.loops import cost_of
 from ortkiln.backends.iree.mlir import Code, Value
 from ortkiln.backends.iree.transcendental import exp_nonpositive
 from ortkiln.graph import dims
-from ortkiln.graph.core import F32, Tensor, identity_of
+from ortkiln.graph.core import F32, F64, DType, Tensor, identity_of
 from ortkiln.graph.fused import extras_of
 from ortkiln.graph.indexing import unravel
 
@@ -44,9 +44,9 @@ class _Row:
         self._k.store(self._result, self._offset, value)
         return value
 
-    def fold(self, kind: str, terms: Callable[[], Value]) -> Value:
+    def fold(self, kind: str, terms: Callable[[], Value], dtype: DType = F32) -> Value:
         k, code = self._k, self._k.code
-        identity = code.constant(identity_of(kind, F32), F32, k.lanes)
+        identity = code.constant(identity_of(kind, dtype), dtype, k.lanes)
 
         def step(total: Value) -> list[Value]:
             term = code.where(k.mask, terms(), identity) if k.mask else terms()
@@ -82,8 +82,10 @@ def normalize(k: Kernel, node: Tensor) -> None:
     def body() -> None:
         count = code.cast(k.size(row.length), F32)
         if node.attrs["center"]:
+            # In float64 the sum of a constant row is exact. An error in its mean would be scaled up to about 1.
+            total = row.fold("add", lambda: code.cast(row.fetch(), F64), F64)
+            mean = code.cast(total / code.cast(k.size(row.length), F64), F32)
             # The variance comes from a second pass: the mean of squares would cancel when the mean is large.
-            mean = row.fold("add", row.fetch) / count
             squares = row.fold("add", lambda: square(row.read() - mean))
         else:
             mean, squares = code.constant(0, F32), row.fold("add", lambda: square(row.fetch()))

@@ -12,6 +12,7 @@ from ortkiln.fusions.rows import fuse_rows
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, F64, Tensor
 from ortkiln.graph.fused import PORTABLE, finish
+from ortkiln.graph.means import pivot
 from ortkiln.graph.rewriting import Uses, prune, rewrite
 
 # On a CPU, MLX adds floats one after the other, so that the error of a sum grows with its length.
@@ -63,6 +64,8 @@ def _lower_row(g: Graph, node: Tensor, *, on_gpu: bool) -> Tensor | None:
     if node.op == "softmax":
         return None
     attrs = {name: node.attrs[name] for name in ("epsilon", "center")}
+    if attrs["center"]:
+        x = x - pivot(g, x, [x.rank - 1])  # MLX's own mean of a constant row is not exact
     return finish(g, node, g.node("normalize", [x], x.shape, F32, **attrs))
 
 

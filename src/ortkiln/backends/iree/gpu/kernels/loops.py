@@ -14,6 +14,7 @@ from ortkiln.graph import dims
 from ortkiln.graph.core import F32, I32, Tensor, identity_of
 from ortkiln.graph.dims import Dim, Shape
 from ortkiln.graph.indexing import ravel, unravel
+from ortkiln.graph.means import median, sample_places
 
 
 def materialize(k: Kernel, node: Tensor) -> None:
@@ -109,6 +110,12 @@ class _Row:
         [x, *_] = self._node.args
         return self._team.total(kind, F32, x.shape[-1], lambda at: term(self._k.element(x, (*self._outer, at))))
 
+    def mean(self, count: Value) -> Value:
+        """As in `graph/means.py`."""
+        k, [x, *_] = self._k, self._node.args
+        pivot = median(k.code.apply, *(k.element(x, (*self._outer, at)) for at in sample_places(x.shape[-1])))
+        return pivot + k.apply("div", F32, [self.total("add", lambda x: x - pivot), count])
+
     def write(self, result: Callable[[Value, Shape], Value]) -> None:
         k, team, [x, *_] = self._k, self._team, self._node.args
 
@@ -124,7 +131,7 @@ class _Row:
 
 def _for_each_row(k: Kernel, node: Tensor, body: Callable[[_Row], None]) -> None:
     team = Team(k, dims.product(node.shape[:-1]), node.shape[-1])
-    team.launch(lambda number: body(_Row(k, node, team, number)))
+    team.launch(lambda number: body(_Row(k, node, team, number)), enabled=dims.less(0, node.shape[-1]))
 
 
 def softmax(k: Kernel, node: Tensor) -> None:
@@ -141,7 +148,7 @@ def normalize(k: Kernel, node: Tensor) -> None:
 
     def one_row(row: _Row) -> None:
         count = code.cast(k.size(node.shape[-1]), F32)
-        mean = k.apply("div", F32, [row.total("add", lambda x: x), count]) if node.attrs["center"] else None
+        mean = row.mean(count) if node.attrs["center"] else None
 
         def centered(x: Value) -> Value:
             return x - mean if mean else x
