@@ -18,7 +18,6 @@ from ortkiln.session.values import Values
 
 # Two draws of the same noise differ, and one flipped step in a small model may meet none in the nudged run.
 _NOISE_MARGIN, _NOISE_FLOOR = 3, 2e-2
-_WINOGRAD_NOTE = "Winograd's convolutions round too coarsely for this model. With the option winograd=0 it agrees."
 
 
 @dataclass(frozen=True)
@@ -45,22 +44,11 @@ def diagnose(
         trials = Trials(replace(engines, options={**engines.options, "cache_dir": folder}), workspace, tolerance)
         if find_quantizers(whole):
             return _diagnose_quantized(whole, expected, results, trials, locate)
-        if _agrees_without_winograd(whole, trials):
-            return Diagnosis(note=_WINOGRAD_NOTE)
         if not locate:
             return Diagnosis()
         if divergence := find_divergence(whole, trials):
             return Diagnosis(divergence=divergence)
         return Diagnosis(note="The search for the first wrong node did not meet the fault again.")
-
-
-def _agrees_without_winograd(whole: Excerpt, trials: Trials) -> bool:
-    engines = trials.engines
-    if not any(node.op_type == "Conv" for node in whole.proto.graph.node):
-        return False
-    engines.progress("Trying direct convolutions")
-    direct = replace(engines, options={**engines.options, "winograd": "0"})
-    return not replace(trials, engines=direct).mismatch(whole)
 
 
 def _diagnose_quantized(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from ortkiln.backends.iree.kernels import attention, block_dense, dense, winograd
+from ortkiln.backends.iree.kernels.exactness import sensitive_nodes
 from ortkiln.backends.iree.lower.operands import choose_dot, convert_attention, convert_operands
 from ortkiln.fusions.epilogues import extend_epilogues
 from ortkiln.graph import dims
@@ -34,6 +35,7 @@ def prepare(g: Graph, target: Target, options: Options) -> None:
         return dense.pack(g, convert_operands(g, node, choose_dot(node, isa, bfloat16=bfloat16)), isa)
 
     def pack(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
+        may_transform = options.winograd and node not in sensitive
         if node.op == "contract" and not node.is_constant:
             if not has_kernel(node):
                 return _sum_of_products(g, node)
@@ -41,7 +43,7 @@ def prepare(g: Graph, target: Target, options: Options) -> None:
         if isa and node.op == "dense":
             # Winograd's transforms would multiply bfloat16's rounding errors, and it gains more than bfloat16 does.
             exactly = partial(pack_dense, bfloat16=False)
-            fewer = winograd.rewrite_convolution(g, node, exactly) if options.winograd else None
+            fewer = winograd.rewrite_convolution(g, node, isa.lanes, exactly) if may_transform else None
             return pack_dense(node, bfloat16=bfloat16) if fewer is None else fewer
         if node.op == "reduce" and _has_few_long_folds(node):
             return _reduce_rows_first(g, node)
@@ -54,9 +56,11 @@ def prepare(g: Graph, target: Target, options: Options) -> None:
         return None
 
     rewrite(g, expand)
+    convolves = any(node.attrs.get("depth") == 3 for node in g.main.walk())
+    sensitive = sensitive_nodes(g) if convolves else set()
     rewrite(g, pack)
     # So that whatever makes a product's operand writes it in the narrow type.
-    extend_epilogues(g, {"dense": 2, "normalize": 1, "from_winograd": 1})
+    extend_epilogues(g, {"dense": 2, "normalize": 1, "from_winograd": winograd.MAIN_OPERANDS})
     prune(g)
 
 
