@@ -6,17 +6,14 @@ from pathlib import Path
 from types import ModuleType
 from unittest.mock import patch
 
-SMALL_ENCODER = {"layers": 1, "hidden": 32, "heads": 2, "intermediate": 32, "vocabulary": 64}
-
 
 def command(arguments):
-    """To be quick, `bench` has short rounds and a small encoder, and `build` works on threads."""
+    """To be quick, `bench` has short rounds, and `build` works on threads."""
     from ortkiln.cli import main
-    from ortkiln.session import encoder, timing
+    from ortkiln.session import timing
 
     with (
         patch.multiple(timing, _ROUND_SECONDS=0, _PAUSE_SECONDS=0),
-        patch.dict(encoder.build_encoder.__kwdefaults__, SMALL_ENCODER),
         patch("ortkiln.build.builder.Workers", ThreadPoolExecutor),
     ):
         try:

@@ -27,13 +27,12 @@ READER = Path(__file__).with_name("reader.py")
 def folder(tmp_path):
     rng = np.random.default_rng(0)
     model = parse(
-        "g (float[batch, sequence, 16] x) => (float[batch, sequence, 16] y) { p = MatMul(x, w)  y = Relu(p) }",
+        "g (float[batch_size, sequence, 16] x) => (float[batch_size, sequence, 16] y) { p = MatMul(x, w)  y = Relu(p) }",
         w=normal(rng, 16, 16),
     )
     x = normal(rng, 1, 4, 16)
     [y] = cpu_session(model).run(None, {"x": x})
     onnx.save(model, tmp_path / "model.onnx")
-    np.save(tmp_path / "x.npy", x)
     np.savez(tmp_path / "inputs.npz", x=x)
     for copy in ["a.onnx", "b.onnx", "models/model.onnx", "cases/a/model.onnx", "fault/model.onnx", "fault/inputs.npz"]:
         path = tmp_path / copy
@@ -47,7 +46,7 @@ def folder(tmp_path):
 
 
 def follow(code, folder, name="page.md", status=0):
-    """Gives all that the examples print. They have a cache of their own, which one of them clears."""
+    """Gives all that the examples print. The pages share a cache, so that the model compiles once."""
     (folder / "examples.py").write_text(code, "utf-8")
     cache = folder.parent / "manual-cache"
     result = run(sys.executable, READER, "examples.py", name, status=status, cwd=folder, ORTKILN_CACHE_DIR=cache)

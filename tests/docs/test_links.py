@@ -18,7 +18,9 @@ def test_relative_links_and_anchors_resolve(name):
         assert not address.fragment or unquote(address.fragment) in manual.anchors(target.read_text("utf-8")), link
 
 
-def test_the_readme_lists_every_page():
-    table = manual.PAGES["README.md"].partition("## Manual")[2]
+@pytest.mark.parametrize("index", ["README.md", "docs/README.md"])
+def test_an_index_lists_every_page(index):
+    tables = manual.PAGES[index].rpartition("## Manual")[2]
+    listed = {(ROOT / index).parent / link for link in manual.links(tables)}
 
-    assert {name for name in manual.PAGES if name.startswith("docs/")} <= set(manual.links(table))
+    assert set(ROOT.glob("docs/*/*.md")) <= listed
