@@ -27,7 +27,7 @@ READER = Path(__file__).with_name("reader.py")
 def folder(tmp_path):
     rng = np.random.default_rng(0)
     model = parse(
-        "g (float[batch_size, sequence, 16] x) => (float[batch_size, sequence, 16] y) { p = MatMul(x, w)  y = Relu(p) }",
+        "g (float[batch_size, length, 16] x) => (float[batch_size, length, 16] y) { p = MatMul(x, w)  y = Relu(p) }",
         w=normal(rng, 16, 16),
     )
     x = normal(rng, 1, 4, 16)
