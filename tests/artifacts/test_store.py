@@ -13,6 +13,7 @@ from ortkiln.artifacts import cache as cache_module
 from ortkiln.artifacts.archive import Archive, pack
 from ortkiln.artifacts.cache import Cache, make_key
 from ortkiln.artifacts.files import write_atomically
+from ortkiln.artifacts.sealing import seal
 from ortkiln.options import parse_options
 
 A, B, C = (letter * 64 for letter in "abc")
@@ -27,14 +28,14 @@ def entry(size=1000):
 
 
 def keys(cache):
-    return {path.stem for path in cache.entries()}
+    return {key for key in (A, B, C) if cache._path(key) in cache.entries()}
 
 
 def test_the_least_recently_used_entries_go_first(tmp_path):
     cache = open_cache(tmp_path, cache_limit="2.5K")
     for age, key in enumerate([A, B]):
         cache.write(key, entry())
-        os.utime(tmp_path / f"{key}.kiln", (age, age))
+        os.utime(cache._path(key), (age, age))
 
     assert cache.read(A)
     cache.write(C, entry())
@@ -85,10 +86,10 @@ def test_it_is_private_to_its_user(tmp_path, monkeypatch):
     assert cache.read(A) is None
 
 
-@pytest.mark.parametrize("content", [[B, "content"], {"other": "archive"}, None])
-def test_an_entry_under_the_wrong_name_is_rebuilt(tmp_path, content):
-    write_atomically(tmp_path / f"{A}.kiln", pack(Archive(content, [])), 0o600)
+@pytest.mark.parametrize("stored", [seal(entry(), B), Archive({"other": "archive"}, []), entry()])
+def test_an_entry_under_the_wrong_name_is_rebuilt(tmp_path, stored):
     cache = open_cache(tmp_path)
+    write_atomically(cache._path(A), pack(stored), 0o600)
 
     assert [cache.read_or_make(A, entry)[1] for _ in range(2)] == [False, True]
 
@@ -187,7 +188,7 @@ print(sorted(seen), step > 5)
 @pytest.mark.parametrize(
     ("write", "seen"),
     [
-        ("files.write_atomically(folder / f'{key}.kiln', cache.pack(new._replace(content=[key, 0])), 0o600)", [1, 2]),
+        ("files.write_atomically(store._path(key), cache.pack(cache.seal(new, key)), 0o600)", [1, 2]),
         ("store.read_or_make(64 * 'b', lambda: new)", [1]),
     ],
     ids=["replacing a file", "making an entry"],
@@ -213,3 +214,14 @@ def test_a_key_changes_with_any_file_of_the_package(tmp_path_factory, monkeypatc
     assert key(files) == key(files | {"any/__pycache__/deep.pyc": "4"})
     assert len({key(files), *(key(files | {name: "edited"}) for name in files)}) == 4
     assert key({"here.py": "1"}) != key({"there.py": "1"})
+
+
+def test_an_entry_is_encrypted_and_its_key_is_not_stored(tmp_path):
+    cache, plain = open_cache(tmp_path), Archive("content", [bytes(9 * 2**20)])
+    cache.write(A, plain)
+    [path] = tmp_path.iterdir()
+    stored = path.name.encode() + path.read_bytes()
+
+    assert cache.read(A) == plain
+    assert not any(secret in stored for secret in (A.encode(), bytes(100)))
+    assert stored.count(stored[1000:1032]) == 1  # The key stream does not repeat.

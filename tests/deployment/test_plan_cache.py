@@ -43,10 +43,10 @@ def test_a_plan_serves_only_the_same_graph_weights_and_options(is_planned):
     assert not is_planned(layer(w=-W))
 
 
-def test_a_stored_plan_holds_no_weights(is_planned, tmp_path):
-    is_planned(layer())
+def test_a_stored_plan_does_not_grow_with_the_weights(is_planned, tmp_path):
+    is_planned(layer(w=(w := np.arange(3 * 100_000, dtype=np.float32).reshape(3, -1))))
 
-    assert not any(W.tobytes() in path.read_bytes() for path in tmp_path.iterdir())
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < w.nbytes / 4
 
 
 def test_a_plan_that_a_failure_shaped_is_not_kept(is_planned, monkeypatch):

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ortkiln.artifacts.archive import Archive, digest, pack, unpack
 from ortkiln.artifacts.files import PARTIAL_PREFIX, write_atomically
+from ortkiln.artifacts.sealing import public_name, seal, unseal
 from ortkiln.errors import ArtifactError
 from ortkiln.options import Options
 
@@ -26,7 +27,7 @@ _PACKAGE = Path(__file__).parents[__name__.count(".") - 1]
 
 
 def make_key(parts: Mapping[str, str]) -> str:
-    """A name for whatever follows from these named parts and from ortkiln's own source."""
+    """A name for whatever follows from these named parts and from ortkiln's own source. It also unlocks the entry."""
     return hashlib.sha256(ascii([_source_digest(_PACKAGE), *parts.items()]).encode()).hexdigest()
 
 
@@ -53,22 +54,19 @@ class Cache:
             with self._path(key).open("rb") as file:
                 if not _is_private(os.fstat(file.fileno())):
                     return None
-                entry = unpack(file.read())
+                entry = unseal(unpack(file.read()), key)
         except (OSError, ArtifactError):
             return None
         with suppress(OSError):
             os.utime(self._path(key))
-        match entry.content:
-            case [stored_key, content] if stored_key == key:
-                return Archive(content, entry.buffers)
-        return None
+        return entry
 
     def write(self, key: str, entry: Archive) -> None:
         if not self.options.cache:
             return
         try:
             self._make_folder()
-            write_atomically(self._path(key), pack(Archive([key, entry.content], entry.buffers)), mode=0o600)
+            write_atomically(self._path(key), pack(seal(entry, key)), mode=0o600)
             self._evict()
         except OSError as error:
             problem = f"ortkiln cannot write to its cache in {self.options.cache_dir} ({error.strerror})"
@@ -91,7 +89,7 @@ class Cache:
             path.unlink(missing_ok=True)
 
     def _path(self, key: str) -> Path:
-        return self.options.cache_dir / f"{key}.kiln"
+        return self.options.cache_dir / f"{public_name(key)}.kiln"
 
     def _make_folder(self) -> None:
         self.options.cache_dir.mkdir(mode=0o700, parents=True, exist_ok=True)

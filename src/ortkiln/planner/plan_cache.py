@@ -22,7 +22,10 @@ _WITHOUT_EFFECT = frozenset({"threads", "compile_timeout", "load_compiled", "cac
 
 
 def find_plan(graph: SourceGraph, settings: Settings, taken: Set[int], nested: bool) -> GraphPlan:
-    """What `plan_graph` gives. Rules may look at the weights, so these are part of the key, but are not stored."""
+    """What `plan_graph` gives. Rules may look at the weights, so these are part of the key.
+
+    The entry refers to the graph's own weights. What was folded from them is stored, and the key encrypts it.
+    """
     if len(graph.nodes) < _FEWEST_NODES or not _may_store(settings):
         return plan_graph(graph, settings, taken, nested)
     encoder, cache = Encoder(), Cache(settings.options, settings.warn)
