@@ -27,6 +27,8 @@ from ortkiln.provider.settings import OPTION_PREFIX
 from ortkiln.provider.side_files import map_side_file, write_side_file
 
 SOURCE = "ortkiln"  # the attribute `source`, by which providers know their own nodes
+# With this entry, ONNX Runtime tells providers that the model lies in that folder, and hides where it really is.
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _MOST_EMBEDDED = 2**31 - 2**20  # protobuf's limit, less room for the graph
 
 _editor = ffi.cast("OrtModelEditorApi*", api.GetModelEditorApi())
@@ -37,9 +39,14 @@ def is_context(node: SourceNode) -> bool:
 
 
 def captured_constants(graph: SourceGraph, claimed: Set[int]) -> list[str]:
-    """Those that the bodies of other providers' nodes read. ONNX Runtime writes only constants that a node lists."""
+    """Those that the bodies of other providers' nodes read. ONNX Runtime writes only constants that a node lists.
+
+    An input counts, as it may have a default.
+    """
     read = dict.fromkeys(name for node in graph.nodes if node.id not in claimed for name in node.implicit_inputs)
-    return [name for name in read if name in graph.constants and fits_context_node(graph.constants[name].type)]
+    types = {name: graph.values[name].type for name in graph.inputs}
+    types |= {name: tensor.type for name, tensor in graph.constants.items()}
+    return [name for name in read if (type := types.get(name)) and fits_context_node(type)]
 
 
 class Claim(NamedTuple):
@@ -57,19 +64,21 @@ class Contexts:
     def __init__(self, entries: Mapping[str, str]) -> None:
         self._embeds = entries.get("ep.context_embed_mode") == "1"
         self._named_path = entries.get("ep.context_file_path", "")
+        self._weights_folder = entries.get(_WEIGHTS_FOLDER, "")
         self._chosen = {key.lower().removeprefix(OPTION_PREFIX).strip() for key in entries}
         self._opened: dict[str, CompiledModel] = {}  # by the attribute `notes`, which identifies an archive
 
     def write(self, graph: Pointer, kernels: Mapping[str, Kernel], captured: Sequence[str]) -> list[Pointer]:
         """A new OrtNode for each kernel, by its fused node's name. The first also lists the `captured_constants`."""
         settings, model = next(iter(kernels.values())).settings, self._named_path or read_model_path(graph)
-        embeds = self._embeds or not model  # From bytes to bytes there is no place for a side file.
         with _blaming("cannot write the compiled model"):
             if any(
                 lasting_options(each.settings.options) != lasting_options(settings.options) for each in kernels.values()
             ):
                 raise ArtifactError("its parts were compiled with different options; set them in this session")
             chunks = pack(write_archive({name: kernel.partition for name, kernel in kernels.items()}, settings))
+            # From bytes to bytes there is no place for a side file.
+            embeds = self._embeds or not model or self._would_lose_side_file(Path(model), chunks)
             content = _embed(chunks) if embeds else write_side_file(Path(model), chunks)
         identity, nodes = settings.backend.identity, list[Pointer]()
         for name, kernel in kernels.items():
@@ -113,6 +122,24 @@ class Contexts:
     def forget(self) -> None:
         self._opened.clear()
 
+    def _would_lose_side_file(self, model: Path, chunks: Sequence[Buffer]) -> bool:
+        """Whether a session with the same weights folder would not find one, and the archive can do without."""
+        is_elsewhere = bool(self._weights_folder) and Path(self._weights_folder).resolve() != model.parent.resolve()
+        return is_elsewhere and sum(map(len, chunks)) <= _MOST_EMBEDDED
+
+    def _map_side_file(self, graph: Pointer, name: str) -> Buffer:
+        reported, advice = read_model_path(graph), "set the session entry 'ep.context_file_path' to the model's path"
+        if not (reported or self._named_path):
+            raise ArtifactError(f"it has a side file, and the model has no path; {advice}")
+        if not self._weights_folder:
+            return map_side_file(Path(reported or self._named_path), name)
+        if self._named_path and not os.path.lexists(Path(self._weights_folder, name)):
+            return map_side_file(Path(self._named_path), name)
+        try:
+            return map_side_file(Path(reported or self._named_path), name)
+        except ArtifactError as error:
+            raise ArtifactError(f"{error}. A weights folder hides where the model lies; {advice}") from None
+
     def _find(self, graph: Pointer, offer: Offer, identifier: str) -> Buffer:
         if (observer := current_observer()) and identifier in observer.archives:
             return observer.archives[identifier]
@@ -121,11 +148,7 @@ class Contexts:
                 content = read_context(offer.handles[node.id])
                 if node.attributes.get("embed_mode", 1):
                     return content
-                if model := read_model_path(graph) or self._named_path:
-                    return map_side_file(Path(model), os.fsdecode(bytes(content)))
-                raise ArtifactError(
-                    "it has a side file, and the model has no path; set the session entry 'ep.context_file_path' to one"
-                )
+                return self._map_side_file(graph, os.fsdecode(bytes(content)))
         raise ArtifactError("the node that holds its archive is missing")
 
 

@@ -7,6 +7,7 @@ import re
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,15 +24,17 @@ from ortkiln.session.backends.names import BackendLike
 from ortkiln.session.checking import CheckReport, Examiner, RandomOutputs, describe_mismatch
 from ortkiln.session.engines import DEFAULT_BACKEND, Engines, select_engines
 from ortkiln.session.failures import UnsupportedModel, declining, failure_to_load
+from ortkiln.session.mending import restore_overridable_inputs, with_external_weights
 from ortkiln.session.model import Model, ModelLike, load_model
 from ortkiln.session.publishing import data_name, parse_output, publish, require_free, staged_name
 from ortkiln.session.runner import FATAL, FallbackEvent
 from ortkiln.session.values import named_inputs
+from ortkiln.session.wire import open_model
 
 # What our provider and ONNX Runtime say of a model past protobuf's 2 GB.
 _TOO_LARGE = re.compile("too large to embed|larger than 2GB|Protobuf serialization failed")
-# What ONNX Runtime says when it cannot write a body in which it has folded constants.
-_FOLDED_BODY = "Duplicate definition of name"
+# What it says of a body's tensor that it holds in memory, and so cannot write.
+_HELD_IN_MEMORY = "in-memory address"
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ def compile_model(
             if backend in DRIVERS and later:  # A list asks for what this machine can run.
                 engines.require_runnable(backend)
             name, plan = _export(model, staged, engines, backend, side_file)
+            restore_overridable_inputs(model, staged)
             record_backend(staged, name)
             _require_some_node(plan)
             try:
@@ -113,7 +117,13 @@ def _require_some_node(plan: Plan) -> None:
 
 
 def _export(
-    model: Model, staged: Path, engines: Engines, backend: str, side_file: bool, folds: bool = True
+    model: Model,
+    staged: Path,
+    engines: Engines,
+    backend: str,
+    side_file: bool,
+    folds: bool = True,
+    is_copy: bool = False,
 ) -> tuple[str, Plan]:
     # Our back ends all compile from the CPU device, since their own may be absent.
     driver = DRIVERS.get(backend)
@@ -130,16 +140,29 @@ def _export(
                 graph_optimization_level=levels.ORT_ENABLE_BASIC if folds else levels.ORT_DISABLE_ALL,
             ).compile_to_file(str(staged))
     except Exception as error:  # ONNX Runtime's exceptions share no base.
-        if folds and _FOLDED_BODY in str(error):
-            folds = False
-        elif not side_file and _TOO_LARGE.search(str(error)):
-            side_file = True
-        else:
-            raise failure_to_load(error, plan) from error
         for partial in staged.parent.iterdir():
             partial.unlink()
-        return _export(model, staged, engines, backend, side_file, folds)
+        if not side_file and _TOO_LARGE.search(str(error)):
+            side_file = True
+        elif folds and _leaves_a_body(model, plan):
+            folds = False  # ONNX Runtime writes the nodes of a body as they were, with its constants as they are now.
+        elif not is_copy and _HELD_IN_MEMORY in str(error):
+            with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=staged.parent.parent) as folder:
+                copy = with_external_weights(model, Path(folder))
+                return _export(copy, staged, engines, backend, side_file, folds, is_copy=True)
+        else:
+            raise failure_to_load(error, plan) from error
+        return _export(model, staged, engines, backend, side_file, folds, is_copy)
     return backend if driver else name, plan
+
+
+def _leaves_a_body(model: Model, plan: Plan) -> bool:
+    """Whether a node with a body may be written as it is. Another's provider gives no plan."""
+    with suppress(ValueError):
+        message = open_model(model.source)
+        nodes = (*message.all("graph", "node"), *message.all("functions", "node"))
+        return any(any(node.all("attribute", "g")) for node in nodes) and bool(plan.declined or not plan.partitions)
+    return False
 
 
 def _verify(model: Model, compiled: Model, engines: Engines, backend: str) -> tuple[CheckReport | None, str | None]:
