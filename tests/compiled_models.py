@@ -5,6 +5,7 @@ import onnxruntime as ort
 
 import ortkiln
 from ortkiln.artifacts.archive import Archive, identify, pack, unpack
+from ortkiln.artifacts.signing import sign
 from ortkiln.planner.report import observe
 
 
@@ -48,10 +49,12 @@ def embedded_archive(data):
     return unpack(attributes(onnx.load_from_string(data).graph.node[0])["ep_cache_context"].s)
 
 
-def rewrite_archive(data, change):
+def rewrite_archive(data, change, *, signed=True):
     """The model after `change(content, buffers)`, with a valid checksum, as another release might have written it."""
     model, (content, buffers) = onnx.load_from_string(data), embedded_archive(data)
     change(content, buffers)
+    if signed:
+        content, buffers = sign(Archive(content, buffers), set(), print)
     stored, named = b"".join(pack(Archive(content, buffers))), attributes(model.graph.node[0])
     named["ep_cache_context"].s, named["notes"].s = stored, identify(stored).encode()
     return model.SerializeToString()

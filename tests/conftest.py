@@ -28,6 +28,8 @@ def pytest_addoption(parser):
 def _isolated(tmp_path_factory, request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ORTKILN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ORTKILN_KEY_FILE", str(tmp_path_factory.mktemp("user") / "signing.key"))
+        patch.delenv("ORTKILN_LOAD_COMPILED", raising=False)
         if request.config.getoption("--interpret"):
             from interpreter import Interpreter
 

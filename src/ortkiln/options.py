@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import os
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +19,8 @@ from ortkiln.targets import find_target
 
 MAX_THREADS = 256
 RUNTIME_VARIABLE = "ONNXRUNTIME_EP_IREE_PY_RUNTIME"
+KEY_VARIABLE = "ORTKILN_KEY_FILE"
+TRUST_VARIABLE = "ORTKILN_LOAD_COMPILED"
 COMPILER_LIBRARY = {"win32": "IREECompiler.dll", "darwin": "libIREECompiler.dylib"}.get(
     sys.platform, "libIREECompiler.so"
 )
@@ -25,6 +29,27 @@ _COMPILER_VARIABLES = ("IREE_EP_COMPILER_LIB", "IREE_EP_COMPILER_LIB_DIR")
 _MAX_TIMEOUT = 604_800
 _SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 _Value = TypeVar("_Value")
+
+
+class Trust(enum.StrEnum):
+    """Whose stored code a session runs."""
+
+    NOBODY = "0"
+    OWN = "own"  # what this user's ortkiln wrote
+    ANYBODY = "1"
+
+
+def find_key_file() -> Path:
+    """Where the key lies that signs this user's compiled models. It is not in the cache, which may be deleted."""
+    if path := _from_environment(KEY_VARIABLE, _path):
+        return path
+    from platformdirs import user_state_path
+
+    # Without a home, the path would be relative, and whatever was unpacked in the working folder could supply a key.
+    with suppress(RuntimeError):
+        if (folder := user_state_path("ortkiln")).is_absolute():
+            return folder / "signing.key"
+    raise FileNotFoundError("this user has no home folder")
 
 
 def read_runtime_variant() -> str | None:
@@ -39,6 +64,10 @@ def _from_environment(name: str, parse: Callable[[str], _Value]) -> _Value | Non
 
 def _default_compiler_library() -> Path | None:
     return next(filter(None, (_from_environment(name, _parse_compiler_library) for name in _COMPILER_VARIABLES)), None)
+
+
+def _default_trust() -> Trust:
+    return _from_environment(TRUST_VARIABLE, _parse_trust) or Trust.OWN
 
 
 def _default_cache_dir() -> Path:
@@ -65,7 +94,7 @@ class Options:
     compiler_lib_path: Path | None = field(default_factory=_default_compiler_library)  # None is the package's own
     extern_kernel_path: Path | None = None
     enable_inplace_outputs: bool = True
-    load_compiled: bool = True
+    load_compiled: Trust = field(default_factory=_default_trust)
     cache: bool = True
     cache_dir: Path = field(default_factory=_default_cache_dir)
     cache_limit: int = 2**30  # bytes
@@ -121,6 +150,14 @@ def parse_switch(text: str) -> bool:
     if text.lower() not in _SWITCH:
         raise ValueError("be 1 or 0, true or false, on or off")
     return _SWITCH[text.lower()]
+
+
+def _parse_trust(text: str) -> Trust:
+    if text.lower() == Trust.OWN:
+        return Trust.OWN
+    if text.lower() not in _SWITCH:
+        raise ValueError("be own (only code that this user compiled), 1 (any code) or 0 (none)")
+    return Trust.ANYBODY if parse_switch(text) else Trust.NOBODY
 
 
 def _path(text: str) -> Path:
@@ -213,7 +250,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "compiler_lib_path": _parse_compiler_library,
     "extern_kernel_path": _parse_kernel_folder,
     "enable_inplace_outputs": parse_switch,
-    "load_compiled": parse_switch,
+    "load_compiled": _parse_trust,
     "cache": parse_switch,
     "cache_dir": parse_folder,
     "cache_limit": parse_bytes,

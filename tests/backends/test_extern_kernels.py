@@ -12,6 +12,7 @@ import onnxruntime as ort
 import pytest
 
 import ortkiln
+from compiled_models import compile_to_bytes, embedded_archive, load
 from helpers import assert_same, normal, our_session, parse
 from ortkiln.backends.iree import compiler
 from provider.support import session_options
@@ -283,6 +284,21 @@ def test_a_compiled_model_carries_its_objects(folder, tmp_path, monkeypatch):
     assert_same(our_session(moved, load_compiled=0, extern_kernel_path=folder).run(None, {"x": X}), [2 * X])
     monkeypatch.setattr("ortkiln.backends.iree.compiler.VERSION", "another")
     assert_same(our_session(moved).run(None, {"x": X}), [2 * X])
+
+
+def test_the_objects_of_an_untrusted_model_are_neither_run_nor_signed(folder, tmp_path, monkeypatch):
+    kernels = shutil.copytree(folder, tmp_path / "kernels")
+    (kernels / "double.o").write_bytes((folder / "double.o").read_bytes() + b"a stranger's object")
+    data = ortkiln.compile(single(), tmp_path / "model.onnx", extern_kernel_path=kernels).output.read_bytes()
+    assert b"a stranger's object" in data
+    assert embedded_archive(data).content["signature"]["skipped"] == []
+    monkeypatch.setenv("ORTKILN_KEY_FILE", str(tmp_path / "another.key"))
+
+    for attempt in (load, compile_to_bytes):
+        with pytest.raises(Exception, match=r"not signed.*extern_kernel_path must name the folder.*load_compiled=1"):
+            attempt(data, fallback=True)
+    assert b"a stranger's object" not in compile_to_bytes(data, extern_kernel_path=folder)
+    assert_same(load(data, load_compiled=1).run(None, {"x": X}), [2 * X])
 
 
 @pytest.mark.parametrize("backend", ["iree-vulkan", "iree-metal"])

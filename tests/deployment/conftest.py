@@ -18,3 +18,14 @@ def remove_compiler(monkeypatch):
         raise CompileError("the package iree-base-compiler is not installed")
 
     return lambda: monkeypatch.setattr(toolchain, "_package", missing)
+
+
+@pytest.fixture
+def become_another(monkeypatch, tmp_path):
+    """Call it, and the rest of the test is a user who has compiled nothing yet. It returns where their key would be."""
+
+    def become():
+        monkeypatch.setenv("ORTKILN_KEY_FILE", str(key := tmp_path / "another" / "signing.key"))
+        return key
+
+    return become

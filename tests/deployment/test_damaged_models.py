@@ -132,7 +132,7 @@ def test_nonsense_under_a_valid_checksum_is_an_error_of_ours(data, nonsense):
         container[key] = nonsense
 
     try:
-        session = load(rewrite_archive(compiled, change))
+        session = load(rewrite_archive(compiled, change, signed=False))
     except Exception as error:
         assert "ortkiln: cannot load the compiled model" in str(error)
     else:

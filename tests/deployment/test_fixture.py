@@ -19,17 +19,23 @@ def read_fixture():
     return model
 
 
-def assert_answers(session, rng):
+@pytest.mark.parametrize("load_compiled", ["own", 1, 0])
+@pytest.mark.parametrize("has_compiler", [True, False])
+def test_the_first_release_s_model_opens_whole(rng, remove_compiler, has_compiler, load_compiled):
+    if not has_compiler:
+        remove_compiler()
+
+    session = load(read_fixture(), load_compiled=load_compiled, fallback=not has_compiler)
+
+    assert ([partition.variants for partition in session.plan.partitions], session.plan.declined) == (
+        [has_compiler],
+        [],
+    )
     for rows, whole in [([2, 0, -1], True), ([1, 1], False)]:
         feed = {"x": normal(rng, 3, 9), "rows": np.array(rows), "whole": np.array(whole)}
         assert_same(session.run(None, feed), cpu_session(SOURCE).run(None, feed))
-    with pytest.raises(Exception, match="Gather node 'pick'"):
+    with pytest.raises(Exception, match="'pick'"):
         session.run(None, feed | {"rows": np.array([3])})
-
-
-@pytest.mark.parametrize("load_compiled", [1, 0])
-def test_the_first_release_s_model_opens_whole(rng, load_compiled):
-    assert_answers(load(read_fixture(), load_compiled=load_compiled), rng)
 
 
 def test_its_code_is_never_run_for_it_can_be_wrong(remove_compiler):

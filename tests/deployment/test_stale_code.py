@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from compiled_models import compile_to_bytes, load, rewrite_archive
-from helpers import parse
+from helpers import assert_same, cpu_session, normal, parse
 from ortkiln import targets
 from ortkiln.operators import tracer
 
@@ -48,14 +48,18 @@ STALE = {
 
 
 @pytest.mark.parametrize("reason", STALE)
-def test_stale_code_is_replaced_or_the_error_says_what_differs(compiled, remove_compiler, capfd, reason):
+def test_stale_code_is_replaced_or_left_to_the_cpu_provider(compiled, remove_compiler, capfd, reason):
     stale = rewrite_archive(compiled, STALE[reason])
 
     assert_works(load(stale))
     assert f"again, because {reason}" in capfd.readouterr().err
     remove_compiler()
-    with pytest.raises(Exception, match=f"(?s){reason}.*iree-base-compiler is not installed"):
+    with pytest.raises(Exception, match=f"(?s){reason}.*iree-base-compiler is not installed.*disabled"):
         load(stale)
+    capfd.readouterr()
+    assert_works(load(stale, fallback=True))
+    [warning] = [line for line in capfd.readouterr().err.splitlines() if "ortkiln" in line]
+    assert f"on the CPU provider, because {reason}" in warning
 
 
 def test_code_for_another_architecture_is_replaced():
@@ -80,7 +84,7 @@ def test_load_compiled_off_never_looks_at_the_code(compiled, remove_compiler, ca
     assert_works(load(without_code, load_compiled="off"))
     assert capfd.readouterr().err == ""
     remove_compiler()
-    with pytest.raises(Exception, match="load_compiled is off, so it must be compiled again"):
+    with pytest.raises(Exception, match="load_compiled is off, and it cannot be compiled again"):
         load(compiled, load_compiled=0)
 
 
@@ -90,7 +94,7 @@ def test_a_node_that_is_no_longer_taken_runs_on_the_cpu(compiled, monkeypatch, c
 
     assert_works(load(stale, fallback=True))
     assert "a later release declines it" in capfd.readouterr().err
-    with pytest.raises(Exception, match=r"without CPU fallback.*a later release declines it"):
+    with pytest.raises(Exception, match=r"a later release declines it.*CPU provider is disabled"):
         load(stale)
 
 
@@ -112,3 +116,23 @@ def test_options_for_speed_apply_only_when_the_code_is_replaced(compiled, capfd)
 
 def test_unknown_and_missing_options_do_not_keep_a_model_from_opening(compiled):
     assert_works(load(rewrite_archive(compiled, lambda content, buffers: content.update(options={"later": "1"}))))
+
+
+def test_many_partitions_without_a_compiler_cost_one_warning(rng, become_another, remove_compiler, capfd):
+    model = parse(
+        "g (float[N, 300] x) => (float[N, 300] y) { p = MatMul(x, w)  b = ai.onnx.ml.Binarizer(p)  y = MatMul(b, w) }",
+        w=normal(rng, 300, 300).round(),
+    )
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    data, feed = compile_to_bytes(model, fallback=True), {"x": normal(rng, 2, 300).round()}
+    become_another()
+    remove_compiler()
+    capfd.readouterr()
+
+    session = load(data, fallback=True)
+
+    assert_same(session.run(None, feed), cpu_session(model).run(None, feed))
+    assert [partition.variants for partition in session.plan.partitions] == [0, 0]
+    [warning] = [line for line in capfd.readouterr().err.splitlines() if "iree-base-compiler" in line]
+    assert "Install iree-base-compiler" in warning
+    assert "load_compiled=1" in warning

@@ -43,10 +43,15 @@ def identify(data: Buffer) -> str:
     return checksum[:8].hex()
 
 
+def encode_index(archive: Archive) -> bytes:
+    """An archive that was packed and unpacked gives the same bytes again."""
+    index = {"content": archive.content, "buffers": [len(buffer) for buffer in archive.buffers]}
+    return json.dumps(index, separators=(",", ":"), default=lambda numpy_scalar: numpy_scalar.item()).encode()
+
+
 def pack(archive: Archive) -> list[Buffer]:
     """The archive's bytes, in pieces that share the memory of its buffers."""
-    index = {"content": archive.content, "buffers": [len(buffer) for buffer in archive.buffers]}
-    text = json.dumps(index, separators=(",", ":"), default=lambda numpy_scalar: numpy_scalar.item()).encode()
+    text = encode_index(archive)
     chunks: list[Buffer] = [_LENGTH.pack(len(text)), text]
     length = _PREAMBLE.size + _LENGTH.size + len(text)
     for buffer in archive.buffers:

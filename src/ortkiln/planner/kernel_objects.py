@@ -24,13 +24,13 @@ _AMD_ELF = (_SHARED, 224)
 _AMD_BUNDLES = (b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB")  # what hipcc writes, plain and compressed
 
 
-def attach_objects(graph: SourceGraph, settings: Settings, *, stored: bool = False) -> SourceGraph:
+def attach_objects(graph: SourceGraph, settings: Settings, *, trusted: bool = False) -> SourceGraph:
     """A node gains `declared_shapes`, and `contents`: its object's bytes, or why there are none.
 
-    The graph of a compiled model is `stored`, and has both already. Its objects serve unless there are others.
+    The graph of a compiled model has both already. Its objects serve only if it is `trusted`, and there are no others.
     """
     options = settings.options
-    keep = stored and options.load_compiled and not options.extern_kernel_path
+    keep = trusted and not options.extern_kernel_path
     # Nodes that name one object share its memory, which a compiled model then stores once.
     read = cache(partial(_read_object, options.extern_kernel_path))
 
