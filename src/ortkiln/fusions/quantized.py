@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import F32, I8, U8, VIEWS, Tensor
-from ortkiln.graph.dims import Shape, estimate, product
+from ortkiln.graph.dims import Shape, product, static
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.rewriting import Uses
 from ortkiln.operators.quantized.integer import integer_contract
@@ -25,7 +25,7 @@ def fuse_quantized(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
     if node.op != "contract" or node.dtype != F32 or node.is_constant or not node.args[1].is_constant:
         return None
     batch, depth, matrix = node.attrs["batch"], node.attrs["depth"], node.args[1]
-    if matrix.size == 0 or estimate(product(matrix.shape[batch:-1])) > _LONGEST:
+    if matrix.size == 0 or static(product(matrix.shape[batch:-1])) > _LONGEST:
         return None
     a = _parts(g, node.args[0])
     if a is None or a.zero.size != 1 or a.scale.size != 1 or (b := _parts(g, matrix)) is None:
@@ -72,4 +72,4 @@ def _per_column(g: Graph, parameter: Tensor, depth: range, shape: Shape) -> Tens
         return g.reshape(parameter, ())
     values = constant_value(parameter)
     first = values[tuple(slice(1 if axis in depth else None) for axis in range(values.ndim))]
-    return g.constant(first.reshape([estimate(size) for size in shape]).copy()) if (values == first).all() else None
+    return g.constant(first.reshape([static(size) for size in shape]).copy()) if (values == first).all() else None

@@ -366,6 +366,34 @@ def select(condition: Dim, a: Dim, b: Dim) -> Dim:
     return _function("select", (condition, a, b), min(a_low, b_low), max(a_high, b_high))
 
 
+def congruent(dim: Dim, bits: int) -> Dim:
+    """The same modulo `2**bits`, with coefficients that fit a signed integer of that width."""
+    half = 2 ** (bits - 1)
+    return from_terms({monomial: (c + half) % (2 * half) - half for monomial, c in terms_of(dim).items()})
+
+
+def wrap(dim: Dim, bits: int) -> Dim:
+    """What a signed integer of 32 or 64 bits holds of `dim`."""
+    dim, half = congruent(dim, bits), 2 ** (bits - 1)
+    low, high = bounds(dim)
+    return dim if -half <= low and high < half else _function("wrap", (dim, bits), -half, half - 1)
+
+
+def cannot_overflow(dim: Dim) -> Dim:
+    """A condition under which `dim` fits int64. Working it out in int64 does not overflow either."""
+
+    def reach(limit: int) -> int:
+        sizes = {atom: min(max(-atom.low, atom.high), limit) for atom in atoms_of(dim)}
+        return sum(abs(c) * math.prod(sizes[atom] for atom in monomial) for monomial, c in terms_of(dim).items())
+
+    limit = next((2**power for power in range(62, -1, -1) if reach(2**power) <= INT64_MAX), 0)
+    return all_of(*(within(atom.dim, -limit, limit) for atom in sorted(set(atoms_of(dim)))))
+
+
+def within(dim: Dim, low: int, high: int) -> Dim:
+    return all_of(at_most(low, dim), at_most(dim, high))
+
+
 def broadcast_size(a: Dim, b: Dim) -> Dim:
     """Whichever of two sizes is not 1. Repeating it with the same sizes gives the same expression."""
     sizes: set[Dim] = set()
@@ -398,6 +426,7 @@ _REBUILD: dict[str, Callable[..., Dim]] = {
     "less": less,
     "equal": equal,
     "select": select,
+    "wrap": wrap,
     "broadcast": lambda *sizes: reduce(broadcast_size, sizes),
 }
 
@@ -412,6 +441,12 @@ def substitute(dim: Dim, values: Mapping[Atom, Dim]) -> Dim:
     for atom in inside_out([dim], lambda atom: atom in known or atom.symbols.isdisjoint(values)):
         known[atom] = _REBUILD[atom.kind](*map(value_of, atom.args))
     return value_of(dim)
+
+
+def static(dim: Dim) -> int:
+    """A size that is a number by construction."""
+    assert isinstance(dim, int), f"{dim} is not static"
+    return dim
 
 
 @_remembered
@@ -431,6 +466,7 @@ _PYTHON = {
     "less": "int({0} < {1})",
     "equal": "int({0} == {1})",
     "select": "{1} if {0} else {2}",
+    "wrap": "({0} + 2 ** ({1} - 1)) % 2 ** {1} - 2 ** ({1} - 1)",
 }
 
 

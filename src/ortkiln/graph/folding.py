@@ -20,14 +20,28 @@ SMALL = 64
 _SIZE_TYPES = (I64, I32, BOOL)
 _MOVES = (VIEWS - {"window"}) | {"concat", "pad"}
 
+_NEVER_OVERFLOW = frozenset({"min", "max", "select", "rem"})
+
+
+def _quotient(a: Dim, b: Dim) -> Dim:
+    """Rounded towards zero. A number that may be the least int64 is not negated, which would overflow."""
+    if isinstance(a, int) or dims.bounds(a)[0] != dims.INT64_MIN:
+        return dims.truncating_div(a, b)
+    if isinstance(b, int) and b < 0:
+        return -_quotient(a, -b)
+    floor = a // b
+    signs_differ = 1 - dims.equal(dims.less(a, 0), dims.less(b, 0))
+    return floor + dims.all_of(signs_differ, 1 - dims.equal(a, floor * b))
+
+
 _ARITHMETIC: Mapping[str, Callable[..., Dim]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
     "neg": operator.neg,
     "abs": dims.absolute,
-    "div": dims.truncating_div,
-    "rem": lambda a, b: a - b * dims.truncating_div(a, b),
+    "div": _quotient,
+    "rem": lambda a, b: a - b * _quotient(a, b),
     "min": dims.minimum,
     "max": dims.maximum,
     "equal": dims.equal,
@@ -65,35 +79,45 @@ def known_sizes(tensor: Tensor) -> Array | None:
     return None
 
 
-def fold_sizes(op: str, args: Sequence[Tensor], attrs: Mapping[str, Any], shape: Shape, dtype: DType) -> Array | None:
-    """The result of an operator on tensors of symbolic sizes, where `Dim`s can express it."""
+def fold_sizes(
+    op: str,
+    args: Sequence[Tensor],
+    attrs: Mapping[str, Any],
+    shape: Shape,
+    dtype: DType,
+    wrap: Callable[[Dim, int], Dim],
+) -> Array | None:
+    """The result of an operator on tensors of symbolic sizes, where `Dim`s can express it.
+
+    Integers wrap and `Dim`s do not, so `wrap(value, bits)` gives what an integer holds of each result.
+    """
     if dtype not in _SIZE_TYPES or not any(arg.op == "dims" for arg in args) or not is_small(shape):
         return None
     contents = [content for arg in args if (content := known_sizes(arg)) is not None]
     if len(contents) < len(args):
         return None
+
+    def compute(kind: str, *operands: Dim) -> Dim:
+        if dtype == BOOL:
+            return (_LOGIC.get(kind) or _ARITHMETIC[kind])(*operands)
+        value = _ARITHMETIC[kind](*operands)
+        is_safe = kind in _NEVER_OVERFLOW or (kind == "cast" and dtype == I64)
+        return value if is_safe else wrap(value, 8 * dtype.itemsize)
+
     if op in ELEMENTWISE:
-        function = (_LOGIC.get(op) if dtype == BOOL else None) or _ARITHMETIC.get(op)
-        if function is None:
+        if op not in _ARITHMETIC and not (dtype == BOOL and op in _LOGIC):
             return None
         columns = [np.broadcast_to(content, shape).flat for content in contents]  # type: ignore[arg-type]
-        return _within_type([function(*row) for row in zip(*columns, strict=True)], shape, dtype)
+        return object_array([compute(op, *row) for row in zip(*columns, strict=True)], shape)
     if op == "reduce" and contents[0].size:
         axes = attrs["axes"]
-        rows = np.moveaxis(contents[0], axes, range(-len(axes), 0)).reshape(dims.estimate(dims.product(shape)), -1)
-        return _within_type([functools.reduce(_ARITHMETIC[attrs["kind"]], row) for row in rows], shape, dtype)
+        rows = np.moveaxis(contents[0], axes, range(-len(axes), 0)).reshape(dims.static(dims.product(shape)), -1)
+        return object_array([functools.reduce(functools.partial(compute, attrs["kind"]), row) for row in rows], shape)
     if op == "gather" and all(index.is_constant for index in args[1:]):
         contents[1:] = [constant_value(index) for index in args[1:]]
     elif op not in _MOVES or not has_static_attributes(attrs):
         return None
     return evaluate(op, contents, attrs, shape, np.dtype(object))
-
-
-def _within_type(values: Sequence[Dim], shape: Shape, dtype: DType) -> Array | None:
-    """Integers wrap and `Dim`s do not, so what overflows for typical sizes, such as a hash, is left to a kernel."""
-    half = 2 ** (8 * dtype.itemsize - 1)
-    wrapped = [(value + half) % (2 * half) - half if isinstance(value, int) else value for value in values]
-    return object_array(wrapped, shape) if all(-half <= dims.estimate(value) < half for value in wrapped) else None
 
 
 def has_static_attributes(attrs: Mapping[str, Any]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -95,7 +95,7 @@ class Recorder:
         keeps_iota = op == "iota" or (op == "reshape" and args[0].op == "iota")
         if constant and not keeps_iota and is_small(shape) and all(is_small(arg.shape) for arg in args):
             return self.constant(evaluate(op, [constant_value(arg) for arg in args], attrs, shape, dtype))
-        if (content := fold_sizes(op, args, attrs, shape, dtype)) is not None:
+        if (content := fold_sizes(op, args, attrs, shape, dtype, self._wrap)) is not None:
             return self._from_content(content, dtype)
         if self.checks_sizes:
             self._check_fit(shape)
@@ -104,6 +104,19 @@ class Recorder:
         self._seen[key] = tensor
         self.block.nodes.append(tensor)
         return tensor
+
+    def _wrap(self, value: Dim, bits: int) -> Dim:
+        """What an integer holds of `value`. Overflow is rare, and only plain polynomials cancel."""
+        value, wrapped = dims.congruent(value, bits), dims.wrap(value, bits)
+        if wrapped == value or not self.checks_sizes:
+            return wrapped
+        # Python makes the main block's early checks, and the program makes the others in int64.
+        is_early, half = self.is_early(value), 2 ** (bits - 1)
+        fits = dims.within(value, -half, half - 1) if is_early or bits < 64 else dims.cannot_overflow(value)
+        if not dims.estimate(fits):  # such as a hash
+            return wrapped
+        with self.inside(self.main) if is_early and self.block is not self.main else nullcontext():
+            return value if self.assume(fits) else wrapped
 
     def keep(self, tensor: Tensor) -> Tensor:
         """Appends a node to the current block, or returns its equal if there is one."""
@@ -180,7 +193,7 @@ class Recorder:
         found = self._seen.get(("read", tensor))
         if found is None:
             low, high = (0, 1) if tensor.dtype == BOOL else (low, high)
-            symbols = tuple(self.new_symbol(low, high) for _ in range(dims.estimate(tensor.size)))
+            symbols = tuple(self.new_symbol(low, high) for _ in range(dims.static(tensor.size)))
             wide = tensor if tensor.dtype == I64 else self.node("cast", [tensor], tensor.shape, I64)
             found = self._seen["read", tensor] = self.effect("read", [wide], symbols=symbols)
         return [atom.dim for atom in found.attrs["symbols"]]

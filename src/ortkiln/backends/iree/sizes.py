@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ortkiln.backends.iree.arithmetic import instruction
 from ortkiln.backends.iree.mlir import Code, Value
 from ortkiln.graph import dims
-from ortkiln.graph.core import I64
+from ortkiln.graph.core import I32, I64
 from ortkiln.graph.dims import Atom, Dim
 
 # The number of workers. It is an argument of the program, so one compilation serves every count.
@@ -63,6 +63,8 @@ class Sizes:
             return code.cast(code.apply(atom.kind, *args), I64)
         if atom.kind == "select":
             return code.where(args[0] > 0, args[1], args[2])
+        if atom.kind == "wrap":  # int64 has wrapped by itself
+            return args[0] if atom.args[1] == 64 else code.cast(code.cast(args[0], I32), I64)
         if atom.kind == "broadcast":
             result = args[0]
             for arg in args[1:]:

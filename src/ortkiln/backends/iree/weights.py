@@ -23,7 +23,7 @@ def load_weights(weights: Sequence[Tensor], shared: SharedWeights) -> list[Array
     keys = constant_keys(weights)
     missing = {key: tensor for key, tensor in zip(keys, weights, strict=True) if key not in shared}
     loaded = {key: array for key, t in missing.items() if (array := t.content) is not None and _is_usable(array)}
-    sizes = {key: dims.estimate(t.size) * t.dtype.itemsize for key, t in missing.items() if key not in loaded}
+    sizes = {key: dims.static(t.size) * t.dtype.itemsize for key, t in missing.items() if key not in loaded}
     block = np.empty(sum(sizes.values()) + _ALIGNMENT * (len(sizes) + 1), np.uint8)
     end = 0
     for key, size in sizes.items():

@@ -221,4 +221,4 @@ def _varying_sizes(flow: Branch | Loop, values: Sequence[mx.array]) -> list[int]
 
 def _from_sizes(node: Tensor, sizes: Sizes) -> mx.array:
     wrapped = np.array([size % 2**64 for size in sizes], np.uint64)
-    return upload(wrapped.astype(node.dtype).reshape([dims.estimate(size) for size in node.shape]))
+    return upload(wrapped.astype(node.dtype).reshape([dims.static(size) for size in node.shape]))

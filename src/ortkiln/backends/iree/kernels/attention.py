@@ -43,7 +43,7 @@ class _Attention:
         self.k, self.node, self.dot = k, node, node.attrs["dot"]
         q, key, value = node.args[:3]
         self.queries, self.keys = q.shape[-2], key.shape[-2]
-        self.head, self.value_head = dims.estimate(q.shape[-1]), dims.estimate(value.shape[-1])
+        self.head, self.value_head = dims.static(q.shape[-1]), dims.static(value.shape[-1])
         self.most_vectors = min(k.target.isa.tile_vectors, _MOST_VECTORS)
         self.height = k.target.isa.tile_rows(self.most_vectors)
         self.block = _KEY_TILES * self.height

@@ -32,7 +32,7 @@ class SingleQuery:
 
     def _features(self, tensor: Tensor, row: dims.Dim) -> list[Expression]:
         k = self._k
-        starts = range(0, dims.estimate(tensor.shape[-1]), k.lanes)
+        starts = range(0, dims.static(tensor.shape[-1]), k.lanes)
         return [k.expressions.element(tensor, (*self._batch, row, start + k.lane.dim)) for start in starts]
 
     @property

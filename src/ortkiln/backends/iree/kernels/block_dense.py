@@ -35,7 +35,7 @@ _WHOLE, _WHOLE_BITS = 1.5 * 2**23, 0x4B400000  # the lowest bits of a float near
 def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     """The same node, with weights, scales and zero points as `[panel, depth, column]`, and its rows quantized."""
     a, steps, scales, zeros, *extras = node.args
-    bits, (columns, blocks, length) = node.attrs["bits"], map(dims.estimate, steps.shape)
+    bits, (columns, blocks, length) = node.attrs["bits"], map(dims.static, steps.shape)
     block = length * 8 // bits
     dot = _integer_dot(isa, bits) if node.attrs["rounds"] else Dot.FLOAT
     # The unpacked weights take half the registers.
@@ -77,7 +77,7 @@ def quantize_blocks(k: Kernel, node: Tensor) -> None:
     The result is `[chunk, rows..., word]`. A chunk's bytes are followed by its scale and by `factor` times its sum.
     """
     code, [x], block, number = k.code, node.args, node.attrs["block"], k.symbol()
-    words, rows = dims.estimate(node.shape[-1]) - 2, dims.product(x.shape[:-1])
+    words, rows = dims.static(node.shape[-1]) - 2, dims.product(x.shape[:-1])
     chunk, space = 4 * words, (rows, x.shape[-1] // block)
     row, place = unravel(number.dim, space)
     first, index = place * block + k.lane.dim, unravel(row, x.shape[:-1])
@@ -133,8 +133,8 @@ class _BlockDense(Tiles):
     def __init__(self, k: Kernel, node: Tensor) -> None:
         assert k.target.isa
         self.isa, self.bits, self.dot = k.target.isa, node.attrs["bits"], node.attrs["dot"]
-        _, words, width = map(dims.estimate, node.args[1].shape)
-        depth, self.blocks = words * 32 // self.bits, dims.estimate(node.args[2].shape[1])
+        _, words, width = map(dims.static, node.args[1].shape)
+        depth, self.blocks = words * 32 // self.bits, dims.static(node.args[2].shape[1])
         super().__init__(k, node, width=width, height=_HEIGHT, depth=depth, sums=F32)
         self.block = depth // self.blocks
         self.zero = scalar_value(node.args[3])

@@ -110,7 +110,7 @@ class Expressions:
 
     def _fold(self, tensor: Tensor, index: Shape) -> Expression:
         [x], kind, axes = tensor.args, tensor.attrs["kind"], tensor.attrs["axes"]
-        places = [range(dims.estimate(size)) if axis in axes else [index[axis]] for axis, size in enumerate(x.shape)]
+        places = [range(dims.static(size)) if axis in axes else [index[axis]] for axis, size in enumerate(x.shape)]
         terms = [self.element(x, place) for place in product(*places)]
         if kind == "add" and x.dtype.kind == "f" and any(term.kind == "mul" for term in terms):
             # Several short sums, as each step of one waits for the step before.
