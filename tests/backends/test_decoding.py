@@ -28,8 +28,9 @@ def step(rng, counts, length, held):
     return feed | lengths | {"x": normal(rng, len(counts), length, 256)}
 
 
-def run_in_place(session, feed):
-    binding, caches = session.io_binding(), {name: ort.OrtValue.ortvalue_from_numpy(feed[name].copy()) for name in "kv"}
+def run_in_place(session, feed, arrays=None):
+    arrays = arrays or {name: feed[name].copy() for name in "kv"}
+    binding, caches = session.io_binding(), {name: ort.OrtValue.ortvalue_from_numpy(arrays[name]) for name in "kv"}
     for name, value in feed.items():
         binding.bind_ortvalue_input(name, caches.get(name) or ort.OrtValue.ortvalue_from_numpy(value))
     for output in session.get_outputs():
@@ -72,3 +73,29 @@ def test_a_shared_cache_that_another_node_reads_is_still_read_as_it_was(rng):
     change = run_in_place(our_session(model), feed)[3]
 
     assert_same([change], cpu_session(model).run(["change"], feed))
+
+
+def test_a_refused_length_leaves_a_shared_cache_as_it_was(rng):
+    session, feed = our_session(layer()), step(rng, [9], 3, CAPACITY)
+
+    for last in (-1, 0, CAPACITY):
+        caches = {name: feed[name].copy() for name in "kv"}
+        with pytest.raises(RuntimeError, match="seqlens_k is out of range"):
+            run_in_place(session, feed | {"last": np.int32([last])}, caches)
+        assert_same([caches["k"], caches["v"]], [feed["k"], feed["v"]])
+
+
+def test_the_cpu_provider_can_repeat_a_step_that_has_written_to_a_shared_cache(rng, monkeypatch):
+    monkeypatch.setattr("ortkiln.operators.fourier.LONGEST", 4)
+    model = layer(
+        ", float[] spectrum",
+        """count = ReduceMax<keepdims=0>(last)
+           length = Cast<to=7>(count)
+           form = Constant<value_ints=[1, 128, 1]>()
+           column = Reshape(y, form)
+           spectrum = DFT(column, length)""",
+    )
+    session, feed = our_session(model, fallback=True, cache=0), step(rng, [9], 1, CAPACITY)
+    assert not session.plan.declined
+
+    assert_same(run_in_place(session, feed), cpu_session(model).run(None, feed), (1e-4, 1e-4))

@@ -120,6 +120,20 @@ def test_rotary_embeddings_turn_whole_and_partial_heads(rng):
     assert_matches_reference(model, feed(2, 5), feed(1, 1))
 
 
+def test_a_partial_rotation_takes_tables_for_a_whole_head(rng):
+    rotary = "com.microsoft.RotaryEmbedding<num_heads = 2, rotary_embedding_dim = 8>"
+    model = parse(
+        f"""g (float[B, S, 32] x, int64[B, S] at, float[M, W] table) => (float[] a, float[] b) {{
+            a = {rotary}(x, at, table, table)
+            b = {rotary}(x, at, cos, sin)
+        }}""",
+        **normals(rng, cos=(9, 8), sin=(9, 8)),
+    )
+    feeds = [normals(rng, x=(2, 3, 32), table=(9, width)) | {"at": rng.integers(0, 9, (2, 3))} for width in (4, 8)]
+
+    assert_matches_reference(model, *feeds)
+
+
 def test_a_position_outside_the_rotary_cache_fails(rng):
     session = our_session(
         parse(
@@ -153,3 +167,16 @@ def test_linear_attention_follows_each_update_rule(rng, operator):
         return normals(rng, q=(b, t, 12), k=(b, t, 6), v=(b, t, 10), past=(b, 2, 3, 5), each=(b, t, 2), all=(b, t, 1))
 
     assert_matches_reference(model, feed(2, 3), feed(1, 1), tolerance=(1e-4, 1e-4))
+
+
+@pytest.mark.parametrize(("declared", "widths"), [("6", [6]), ("W", [12, 6, 3])])
+def test_heads_of_linear_attention_share_keys_and_queries(rng, declared, widths):
+    model = parse(
+        f"""g (float[B, T, 6] q, float[B, T, {declared}] k, float[B, T, 20] v, float[B, T, 4] each)
+            => (float[] y, float[] state) {{
+            y, state = com.microsoft.LinearAttention<q_num_heads = 2, kv_num_heads = 4>(q, k, v, "", each, each)
+        }}"""
+    )
+    feeds = [normals(rng, q=(2, 3, 6), k=(2, 3, width), v=(2, 3, 20), each=(2, 3, 4)) for width in widths]
+
+    assert_matches_reference(model, *feeds, tolerance=(1e-4, 1e-4))

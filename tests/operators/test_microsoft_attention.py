@@ -116,13 +116,57 @@ def test_group_query_attention_generates(rng, attributes):
 
 
 def test_group_query_attention_takes_positions_a_bias_and_sinks(rng):
-    model = decoder(rng, "", ", int64[B, S] at, float[B, 1, S, T] add, float[4] sink", ", at, add, sink")
+    model = decoder(rng, "", ", int64[B, N] at, float[B, 1, S, T] add, float[4] sink", ", at, add, sink")
+
+    def extended(feed, spare):
+        b, s, _ = feed["qkv"].shape
+        at = rng.integers(0, 20, (b, s + spare))
+        return feed | normals(rng, add=(b, 1, s, int(feed["total"])), sink=(4,)) | {"at": at}
+
+    assert_matches_reference(model, *(extended(feed, spare) for feed in generation(rng) for spare in (0, 3)))
+
+
+def test_a_layer_without_keys_borrows_a_cache_in_the_first_program(rng, monkeypatch):
+    """One borrows from an earlier layer, and one from an input, which may hold anything after each sequence."""
+    attention = "com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2, do_rotary = 1"
+    model = parse(
+        f"""g (float[B, S, 128] qkv, float[B, 2, P, 16] pk, float[B, 2, P, 16] pv, int32[B] last, int32 total,
+               float[B, 0, 32] none, float[B, 2, L, 16] lent) => (float[] y, float[] z, float[] kept) {{
+            x, keys, values = {attention}>(qkv, "", "", pk, pv, last, total, cos, sin)
+            y = {attention}, local_window_size = 3>(x, none, none, keys, values, last, total, cos, sin)
+            z, kept, unused = {attention}>(x, none, none, lent, lent, last, total, cos, sin)
+        }}""",
+        **normals(rng, cos=(40, 8), sin=(40, 8)),
+    )
+    monkeypatch.delattr("ortkiln.planner.runner.build_variant")
 
     def extended(feed):
-        b, s, _ = feed["qkv"].shape
-        return feed | normals(rng, add=(b, 1, s, int(feed["total"])), sink=(4,)) | {"at": rng.integers(0, 20, (b, s))}
+        lent = normal(rng, len(feed["last"]), 2, 11, 16)
+        for row, last in zip(lent, feed["last"], strict=True):
+            row[:, last + 1 :] = np.nan
+        return feed | {"none": normal(rng, len(lent), 0, 32), "lent": lent}
 
-    assert_matches_reference(model, *map(extended, generation(rng)))
+    assert_matches_reference(model, *map(extended, generation(rng)), tolerance=(1e-4, 1e-4))
+
+
+def test_a_layer_may_have_keys_in_one_run_and_borrow_in_the_next(rng):
+    model = parse(
+        """g (float[B, S, 32] q, float[B, K, 16] k, float[B, 1, P, 16] past, int32[B] last, int32 total)
+            => (float[] y, float[] keys, float[] values) {
+            y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1, do_rotary = 1>(
+                q, k, k, past, past, last, total, cos, sin)
+        }""",
+        **normals(rng, cos=(9, 8), sin=(9, 8)),
+    )
+
+    def feed(queries, keys, lengths):
+        b, sizes = len(lengths), {"last": np.int32(lengths) - 1, "total": np.array(max(lengths), np.int32)}
+        return normals(rng, q=(b, queries, 32), k=(b, keys, 16), past=(b, 1, 6, 16)) | sizes
+
+    feeds = feed(1, 1, [7, 3]), feed(1, 0, [6, 3]), feed(4, 0, [4, 2]), feed(2, 0, [5])
+    assert_matches_reference(model, *feeds)
+    with pytest.raises(Exception, match="2 new keys for 3 queries"):
+        our_session(model).run(None, feed(3, 2, [5]))
 
 
 def test_unused_cache_entries_do_not_matter_and_bad_lengths_fail(rng):

@@ -1,5 +1,6 @@
 """When a check fails in a run, the CPU provider decides if it may, and otherwise the error is of its type."""
 
+from importlib.util import find_spec
 from unittest import mock
 
 import numpy as np
@@ -8,6 +9,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import ortkiln
 from helpers import assert_same, cpu_session, normal, our_session, parse
+from ortkiln.backends.iree import discovery
 from ortkiln.planner import fallback, runner
 
 LOOKUP = """g (int64[N] ids, float[M, 40] x, int64[N] divisors) => (float[N, 40] y, int64[N] quotients) {
@@ -77,6 +79,21 @@ STATEFUL = """g (float[4] state, float[1, 4, 1] x, int64 length) => (float[4] ne
     [dft] spectrum = DFT(x, length)
     y = ReduceMax(spectrum, axes)
 }"""
+
+
+@pytest.mark.parametrize("driver", ["vulkan", "mlx"])
+def test_the_cpu_provider_takes_over_on_other_back_ends(rng, monkeypatch, driver):
+    if not (find_spec("mlx") if driver == "mlx" else discovery.list_gpus(driver)):
+        pytest.skip(f"there is no {driver}")
+    monkeypatch.setattr("ortkiln.operators.fourier.LONGEST", 16)
+    model = parse(STATEFUL, axes=np.array([1, 2]))
+    session = our_session(model, fallback=True, driver=driver, cache=0)
+    feed = {"state": normal(rng, 4), "x": normal(rng, 1, 4, 1), "length": np.array(32)}
+    assert not session.plan.declined
+
+    assert_same(session.run(None, feed), cpu_session(model).run(None, feed))
+    with pytest.raises(Fail, match=r"DFT node 'dft'.*The CPU provider refuses too"):
+        session.run(None, feed | {"length": np.array(0)})
 
 
 def test_the_cpu_provider_takes_over_a_stopped_program_unless_its_inputs_are_overwritten(rng, monkeypatch):

@@ -5,9 +5,10 @@ from __future__ import annotations
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import I64, Declined, Tensor, require
-from ortkiln.graph.dims import Dim
+from ortkiln.graph.dims import Dim, Poly
 from ortkiln.graph.source import ElementType
 from ortkiln.operators import common
+from ortkiln.operators.arguments import expect
 from ortkiln.operators.attention import core, rotary
 from ortkiln.operators.attention.core import BATCH, HEADS, KEYS, LENGTH, QUERIES
 from ortkiln.operators.rule import MICROSOFT, Family, Node
@@ -48,7 +49,10 @@ def group_query_attention(
     softcap: float = 0.0,
     node: Node,
 ) -> list[Tensor]:
-    """A float32 cache bound to both past and present is updated in place, if the total length follows from shapes."""
+    """A float32 cache bound to both past and present is updated in place, if the total length follows from shapes.
+
+    Keys and values of length 0 borrow the past, which then holds the new tokens too.
+    """
     require(k_quant_type == v_quant_type == "NONE" and not kv_cache_bit_width, "a quantized cache is not supported")
     require(not further, "cache scales, weights that normalize queries and keys, and query_seqlens are not supported")
     require(not sliding_window_cache, "sliding_window_cache is not supported")
@@ -58,28 +62,39 @@ def group_query_attention(
     require(total_length.size == 1, "total_sequence_length must be one number")
     q, k, v = _heads(g, q, k, v, num_heads, kv_num_heads)
     batch, _, length, _ = q.shape
-    [total] = g.sizes(total_length)
-    capacity = _capacity(g, past_key, length, total)
+    [total], added = g.sizes(total_length), k.shape[LENGTH]
+    capacity = _capacity(g, past_key, length, added, total)
 
     # A prompt starts at 0 and may be padded on the right. Otherwise the new tokens end each sequence.
     is_prompt = dims.equal(total, length)
     counts = g.cast(g.reshape(last_positions, (batch, 1, 1, 1)), I64) + 1
     starts = (counts - length) * (1 - is_prompt)
-    g.verify((counts < 1) | (counts > capacity) | (starts < 0), "seqlens_k is out of range")
+    is_wrong = (counts < 1) | (counts > capacity) | (starts < 0)
+    g.verify(is_wrong, "seqlens_k is out of range")
     positions = starts + g.iota(length, QUERIES, 4)
 
     if do_rotary:
         if cos is None or sin is None:
             raise Declined("it has do_rotary but no cosine and sine caches")
         angles = rotary.look_up(g, cos, sin, _rotary_positions(g, positions, position_ids, is_prompt))
-        q, k = (rotary.rotate(g, x, *angles, interleaved=bool(rotary_interleaved)) for x in (q, k))
+        q = rotary.rotate(g, q, *angles, interleaved=bool(rotary_interleaved))
+        if added != 0:
+            k = rotary.rotate(g, k, *(g.slice(x, 1, 0, added) for x in angles), interleaved=bool(rotary_interleaved))
 
-    # A buffer of fixed size may be far longer than the sequences in it. All layers share this one wait.
-    longest = g.reduce("max", counts, [BATCH])
-    # What a buffer holds after a shorter sequence gets no weight, but it must be cleared, as it may be NaN.
-    lengths = g.concat([longest, longest - length - g.reduce("min", starts, [BATCH])], BATCH)
-    keys, slack = (dims.minimum(size, capacity) for size in g.sizes(g.maximum(lengths, 0), low=0, high=2**33))
-    present = [_updated(g, past, new, starts, capacity, slack) for past, new in ((past_key, k), (past_value, v))]
+    if added == 0 and past_key is not None and past_value is not None:
+        keys, slack = _extents(g, counts, starts, length, capacity)
+        pasts = [_fitted(g, past, k) for past in (past_key, past_value)]
+        present = [g.where(g.iota(past.shape[LENGTH], LENGTH, 4) < counts, past, 0) for past in pasts]
+        # Hidden keys do no harm, but hidden values must be cleared, unless the layer that lends them has done so.
+        is_cleared = past_value.op == "scatter" and past_value.args[1].shape[LENGTH] == length + slack
+        caches = pasts if batch == 1 or (is_cleared and isinstance(slack, Poly)) else [pasts[0], present[1]]
+    else:
+        held = starts if added == length else g.where(g.equal(g.tensor(added, I64), 0), counts, starts)
+        keys, slack = _extents(g, counts, held, added, capacity)
+        # The run goes on after a wrong length, and must not overwrite that sequence's past.
+        held = g.where(is_wrong, g.tensor(capacity, I64), held)
+        pairs = ((past_key, k), (past_value, v))
+        caches = present = [_updated(g, past, new, held, capacity, slack) for past, new in pairs]
     key = g.iota(keys, KEYS, 4)
     if bias is not None:
         require(bias.rank == 4, f"its attention bias has rank {bias.rank}; it must be 4")
@@ -92,7 +107,7 @@ def group_query_attention(
     is_flash = node.input_types[0] == ElementType.FLOAT and softcap == 0 and sink is None
     window_starts = (positions + 1 if is_flash else ends) - local_window_size
     visible = key < ends if local_window_size < 0 else (key < ends) & (key >= window_starts)
-    k, v = (g.slice(cache, LENGTH, 0, keys) for cache in present)
+    k, v = (g.slice(cache, LENGTH, 0, keys) for cache in caches)
     y, _ = core.attend(g, q, k, v, scale=scale or None, softcap=softcap, bias=bias, visible=visible, sink=sink)
     if local_window_size >= 0:
         y = g.where(window_starts < ends, y, 0)
@@ -104,25 +119,45 @@ def _heads(g: Graph, q: Tensor, k: Tensor | None, v: Tensor | None, heads: int, 
         require(k is v, "it needs keys and values, or neither")
         return core.split(g, core.split_heads(g, q, heads + 2 * kv_heads), HEADS, [heads, kv_heads, kv_heads])
     q = core.split_heads(g, q, heads)
-    shape = replaced(q.shape, HEADS, kv_heads)
-    return [q, *(g.with_shape(core.split_heads(g, x, kv_heads), shape) for x in (k, v))]
+    k, v = (core.split_heads(g, x, kv_heads) for x in (k, v))
+    batch, _, length, width = q.shape
+    added = k.shape[LENGTH]
+    if added != 0 and expect(g, dims.equal(added, length)):
+        added = length
+    fits = dims.any_of(dims.equal(added, length), dims.equal(added, 0))
+    g.check(fits, "it has {} new keys for {} queries; it needs as many, or none", added, length)
+    return [q, *(g.with_shape(x, (batch, kv_heads, added, width)) for x in (k, v))]
 
 
-def _capacity(g: Graph, past: Tensor | None, length: Dim, total: Dim) -> Dim:
+def _capacity(g: Graph, past: Tensor | None, length: Dim, added: Dim, total: Dim) -> Dim:
     """The length of the present cache, which either grows by the new tokens or is a buffer of fixed size."""
     require(past is None or past.rank == 4, "its past must have rank 4")
     held = 0 if past is None else past.shape[LENGTH]
-    fits = dims.any_of(dims.equal(total, held + length), dims.at_most(total, held))
+    fits = dims.any_of(dims.equal(total, held + added), dims.at_most(total, held))
     valid = dims.all_of(fits, dims.less(0, length), dims.at_most(length, total))
-    g.check(valid, "total_sequence_length {} does not fit {} new tokens and a past of {}", total, length, held)
-    return dims.maximum(held, total)
+    g.check(valid, "total_sequence_length {} does not fit {} new tokens and a past of {}", total, added, held)
+    return held if added == 0 else dims.maximum(held, total)
+
+
+def _extents(g: Graph, counts: Tensor, starts: Tensor, added: Dim, capacity: Dim) -> list[Dim]:
+    """The length of the longest sequence, and by how much the shortest ends before it. All layers share this one wait.
+
+    A buffer of fixed size may be far longer than the sequences in it. What it holds after a shorter sequence gets no
+    weight, but it must be cleared, as it may be NaN.
+    """
+    longest = g.reduce("max", counts, [BATCH])
+    lengths = g.concat([longest, longest - added - g.reduce("min", starts, [BATCH])], BATCH)
+    return [dims.minimum(size, capacity) for size in g.sizes(g.maximum(lengths, 0), low=0, high=2**33)]
 
 
 def _rotary_positions(g: Graph, positions: Tensor, given: Tensor | None, is_prompt: Dim) -> Tensor:
     batch, _, length, _ = positions.shape
     if given is None:
         return g.reshape(positions, (batch, length))
-    given = g.with_shape(given, (batch, length))
+    require(given.rank == 2, f"its position ids have rank {given.rank}; it must be 2")
+    given = g.with_shape(given, (batch, given.shape[1]))
+    g.check(dims.at_most(length, given.shape[1]), "it has {} position ids for {} tokens", given.shape[1], length)
+    given = rotary.with_short_rows(g, given, length)
     # In a prompt, the CPU provider counts on from the very first id.
     counted = g.slice(g.slice(given, 0, 0, 1), 1, 0, 1) + g.iota(length, 1, 2)
     return g.where(g.equal(g.tensor(is_prompt, I64), 1), counted, given)
@@ -136,6 +171,9 @@ def _updated(g: Graph, past: Tensor | None, new: Tensor, starts: Tensor, capacit
     indices[LENGTH] += starts
     if past is None:
         return g.scatter(g.full(shape, 0, new.dtype), indices, new)
+    return g.update(_fitted(g, past, new), g.iota(capacity, LENGTH, 4) < starts, shape, indices, new)
+
+
+def _fitted(g: Graph, past: Tensor, new: Tensor) -> Tensor:
     require(past.rank == 4 and past.dtype == new.dtype, "its past must have the rank and the type of its keys")
-    past = g.with_shape(past, replaced(shape, LENGTH, past.shape[LENGTH]))
-    return g.update(past, g.iota(capacity, LENGTH, 4) < starts, shape, indices, new)
+    return g.with_shape(past, replaced(new.shape, LENGTH, past.shape[LENGTH]))

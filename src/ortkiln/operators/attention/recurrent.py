@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ortkiln.graph import flow
+from ortkiln.graph import dims, flow
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor, require
 from ortkiln.graph.dims import Dim
 from ortkiln.operators import common
+from ortkiln.operators.arguments import expect
 from ortkiln.operators.attention import core
-from ortkiln.operators.attention.core import LENGTH
-from ortkiln.operators.rule import MICROSOFT, Family
+from ortkiln.operators.attention.core import HEADS, LENGTH
+from ortkiln.operators.rule import MICROSOFT, Family, Node
 
 lowers = Family()
 
@@ -36,15 +37,22 @@ def linear_attention(
     scale: float = 0.0,
     state_window: int = 0,
     update_rule: str = "gated_delta",
+    node: Node,
 ) -> list[Tensor]:
     require(not state_window, "state_window is not supported")
     given = (decay is not None, rate is not None)
     require(_UPDATE_RULES.get(update_rule) == given, f"its inputs are not those of update rule {update_rule!r}")
-    group = core.divided(g, q_num_heads, kv_num_heads, "query heads")
-    q = core.split_heads(g, q, q_num_heads)
+    q, v = core.split_heads(g, q, q_num_heads), core.split_heads(g, v, kv_num_heads)
     batch, _, length, width = q.shape
     shape = (batch, kv_num_heads, length, width)
-    k, v = g.with_shape(core.split_heads(g, k, kv_num_heads), shape), core.split_heads(g, v, kv_num_heads)
+    key_heads: Dim = kv_num_heads
+    if node.source.domain == MICROSOFT:  # There, adjacent heads of values may share their keys, and their queries.
+        if q_num_heads < kv_num_heads:
+            q = _repeat_heads(g, q, kv_num_heads)
+        if k.rank == 3 and not expect(g, dims.equal(k.shape[2], kv_num_heads * width)):
+            key_heads = k.shape[2] // dims.maximum(width, 1)
+    group = core.divided(g, q.shape[HEADS], kv_num_heads, "query heads")
+    k = g.with_shape(_repeat_heads(g, core.split_heads(g, k, key_heads), kv_num_heads), shape)
     v = g.with_shape(v, (*shape[:3], v.shape[3]))
     state_shape = (batch, kv_num_heads, width, v.shape[3])
     kept = None if decay is None else g.apply("exp", g.broadcast(core.split_heads(g, decay, kv_num_heads), shape))
@@ -67,5 +75,13 @@ def linear_attention(
 
     initial = g.full(state_shape, 0, q.dtype) if past is None else g.with_shape(past, state_shape)
     [present], [steps] = flow.loop(g, length, [initial], step)
-    y = g.reshape(common.move_axis(g, steps, 0, 1), (batch, length, q_num_heads * v.shape[3]))
+    y = g.reshape(common.move_axis(g, steps, 0, 1), (batch, length, q.shape[HEADS] * v.shape[3]))
     return [y * (scale or core.inverse_root(g, q)), present]
+
+
+def _repeat_heads(g: Graph, x: Tensor, heads: int) -> Tensor:
+    batch, own, length, width = x.shape
+    if own == heads:
+        return x
+    shape = (batch, own, core.divided(g, heads, own, "value heads"), length, width)
+    return g.reshape(g.broadcast(common.unsqueeze(g, x, 2), shape), (batch, heads, length, width))

@@ -21,6 +21,14 @@ def look_up(g: Graph, cos: Tensor, sin: Tensor, positions: Tensor) -> tuple[Tens
     return common.take(g, cos, positions, 0), common.take(g, g.with_shape(sin, cos.shape), positions, 0)
 
 
+def with_short_rows(g: Graph, table: Tensor, width: Dim) -> Tensor:
+    """The CPU provider steps through a matrix by the `width` that it needs, even if the rows are longer."""
+    rows, own = table.shape
+    if own == width:
+        return table
+    return g.reshape(g.slice(g.reshape(table, [table.size]), 0, 0, rows * width), (rows, width))
+
+
 def rotate(g: Graph, x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
     """Turns the first pairs of features in each head of `x`, by angles of shape `[batch or 1, length, pairs]`."""
     *outer, width = x.shape
@@ -86,6 +94,12 @@ def microsoft_rotary_embedding(
         positions = g.reshape(positions, ()) + g.iota(length, 1, 2)
     else:
         positions = g.with_shape(positions, (batch, length))
+    if rotary_embedding_dim and cos.rank == 2:  # The tables may be as wide as for a whole head.
+        pairs, width = rotary_embedding_dim // 2, cos.shape[1]
+        head = x.shape[-1] if x.rank == 4 else core.divided(g, x.shape[-1], num_heads, "features")
+        fits = dims.any_of(dims.equal(width, pairs), dims.equal(width, head // 2))
+        g.check(fits, "{} angles cannot turn {} features of {}", width, rotary_embedding_dim, head)
+        cos, sin = (with_short_rows(g, table, pairs) for table in (cos, g.with_shape(sin, cos.shape)))
     cos, sin = look_up(g, cos, sin, positions)
     heads = num_heads if rotary_embedding_dim else x.shape[-1] // (2 * cos.shape[-1])
     return _embed(g, x, cos, sin, heads, rotary_embedding_dim, interleaved)
