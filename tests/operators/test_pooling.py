@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import assert_matches_reference, declines, normal, our_session
+from helpers import assert_matches_reference, declines, normal, our_session, parse
 from spatial_models import call, side_by_side
 
 
@@ -95,3 +95,20 @@ def test_pools_match_for_any_geometry(data, rank, ceil_mode, count_include_pad):
     model = side_by_side(f"float[N, 3{', ?' * rank}] x", calls)
 
     assert_matches_reference(model, x=normal(np.random.default_rng(0), 2, 3, *per_axis(5, 9)))
+
+
+def test_an_infinity_in_lrn_stays_within_its_window():
+    """The CPU provider keeps a running sum over the channels, which is NaN from there on."""
+    model = parse("g (float[1, 7, 1, 1] x) => (float[1, 7, 1, 1] y) { y = LRN<size=3, alpha=1.0, beta=1.0>(x) }")
+
+    [y] = our_session(model).run(None, {"x": np.float32([1, np.inf, 1, 1, 1, 1, 0]).reshape(1, 7, 1, 1)})
+
+    np.testing.assert_allclose(y.ravel(), [0, np.nan, 0, 0.5, 0.5, 0.6, 0], rtol=1e-6)
+
+
+def test_a_max_pool_keeps_a_nan_wherever_it_lies():
+    """The CPU provider keeps it at one place of nine, and at some others loses the greatest number too."""
+    model = parse("g (float[9, 1, 3, 3] x) => (float[9, 1, 1, 1] y) { y = MaxPool<kernel_shape=[3, 3]>(x) }")
+    x = np.where(np.eye(9), np.nan, np.arange(9)).astype(np.float32).reshape(9, 1, 3, 3)
+
+    assert np.isnan(our_session(model).run(None, {"x": x})[0]).all()

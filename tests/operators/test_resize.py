@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import assert_matches_reference, declines, normal, our_session
+from helpers import assert_matches_reference, declines, normal, our_session, parse
 from spatial_models import call, side_by_side
+from typed_models import many_outputs
 
 COORDINATES = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
 ROUNDINGS = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
@@ -94,3 +95,35 @@ def test_interpolation_matches_for_any_sizes(coordinates, antialias, sizes):
     model = side_by_side("float[H, W] x", calls, sizes=np.array(sizes[2:]))
 
     assert_matches_reference(model, x=normal(np.random.default_rng(0), *sizes[:2]))
+
+
+def test_infinities_and_nan_reach_the_same_results_as_in_the_cpu_provider(rng):
+    variants = [
+        ('mode="linear"', "up"),
+        ('mode="cubic", coordinate_transformation_mode="asymmetric"', "up"),
+        ('mode="cubic"', "channels_last"),
+        ('mode="linear", antialias=1, coordinate_transformation_mode="align_corners"', "up"),
+        ('mode="cubic", antialias=1', "down"),
+    ]
+    model = many_outputs(
+        "float[2, 5, H, W] x",
+        [("float", f'Resize<{attributes}>(x, "", {scales})') for attributes, scales in variants],
+        opset=21,
+        up=np.float32([1, 1, 2, 2]),
+        down=np.float32([1, 1, 0.5, 0.6]),
+        channels_last=np.float32([1, 2, 2, 1]),
+    )
+    images = [normal(rng, 2, 5, 6, 7) for _ in range(5)]
+    for x in images:
+        x.flat[rng.integers(x.size, size=6)] = [np.inf, -np.inf, np.nan] * 2
+
+    assert_matches_reference(model, *({"x": x} for x in images))
+
+
+def test_an_infinity_does_not_cross_an_axis_that_stays():
+    """The CPU provider gives the row before it NaN, as it weighs the infinity by 0."""
+    model = parse('g (float[2, 2] x) => (float[2, 4] y) { y = Resize<mode="linear">(x, "", s) }', s=np.float32([1, 2]))
+
+    [y] = our_session(model).run(None, {"x": np.float32([[0, 4], [np.inf, np.inf]])})
+
+    assert y[0].tolist() == [0, 1, 3, 4]

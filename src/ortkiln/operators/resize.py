@@ -34,6 +34,7 @@ class _Method:
     exclude_outside: bool = False
     cubic_a: float = -0.75
     outside: float = 0.0
+    filtered: bool = False  # through the antialiasing filter, though that does not widen
 
 
 @lowers("Upsample", versions=(7,))
@@ -125,6 +126,7 @@ def _resample(g: Graph, x: Tensor, axes: Sequence[Axis], method: _Method) -> Ten
     if method.coordinates == "tf_crop_and_resize" and x.rank == 4 and 1 in scaled:
         plain = method.mode != "cubic" and not method.antialias
         require(plain, "tf_crop_and_resize with cubic or antialias needs an image with its channels first")
+    method = replace(method, filtered=separately != 0 and g.assume(separately))
     if x.dtype.kind != "f" and method.mode == "linear":
         return _extrapolate(g, _integer_bilinear(g, x, axes, scaled, method), scaled, method)
     if x.rank < 3 or scaled.keys() & {0, 1} or dims.estimate(x.shape[1]) < _MANY_CHANNELS:
@@ -148,7 +150,7 @@ def _each_axis(g: Graph, x: Tensor, axes: Mapping[int, Axis], method: _Method) -
         source = resize_axes.source_coordinates(g, axis, method.coordinates)
         if method.mode == "nearest":
             x = common.take(g, x, _nearest(g, source, axis, method.rounding), position)
-        elif method.antialias:
+        elif method.antialias or method.filtered:
             x = _filter(g, x, position, source, axis, method)
         else:
             taps = _linear_taps(g, source, axis) if method.mode == "linear" else _cubic_taps(g, source, axis, method)
@@ -241,7 +243,7 @@ def _integer_bilinear(g: Graph, x: Tensor, axes: Sequence[Axis], scaled: Mapping
 def _filter(g: Graph, x: Tensor, position: int, source: Tensor, axis: Axis, method: _Method) -> Tensor:
     """Antialiasing: the kernel widens by as much as the axis shrinks."""
     radius = 1 if method.mode == "linear" else 2
-    stretch = g.maximum(1 / axis.scale, 1)
+    stretch = g.maximum(1 / axis.scale, 1) if method.antialias else g.constant(1, F32)
     center, support = common.unsqueeze(g, source + 0.5, 1), stretch * radius
     first, end = (g.cast(g.apply("floor", edge + 0.5), I64) for edge in (center - support, center + support))
     places = first + g.iota(_most_taps(axis, support, radius))
@@ -249,11 +251,16 @@ def _filter(g: Graph, x: Tensor, position: int, source: Tensor, axis: Axis, meth
     if method.mode == "linear":
         weights = g.maximum(1 - distance, 0)
     else:
-        tail = g.where(distance < 2, interpolation.cubic_outer(distance, method.cubic_a), 0)
+        # In the CPU provider's order, which decides whether a weight near a root is 0, and so what an infinity gives.
+        tail = g.where(distance < 2, (((distance - 5) * distance + 8) * distance - 4) * method.cubic_a, 0)
         weights = g.where(distance < 1, interpolation.cubic_inner(distance, method.cubic_a), tail)
-    used = places < end
-    if method.exclude_outside:
-        used = used & (places >= 0) & (places < axis.size)
+    weights = g.where(places < end, weights, 0)
+    if not method.exclude_outside:
+        # Taps outside add their weights to the edge's. Read one by one, an infinity there would meet both signs.
+        for edge, outside in ((0, places < 0), (axis.size - 1, places >= axis.size)):
+            moved = g.reduce("add", g.where(outside, weights, 0), [1])
+            weights = g.where(g.equal(places, edge), weights + moved, weights)
+    used = (places < end) & (places >= 0) & (places < axis.size)
     # The CPU provider leaves an axis alone if its size stays.
     stays = g.tensor(dims.equal(axis.size, axis.length), BOOL)
     places = g.where(stays, g.iota(axis.length, 0, 2), places)
