@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from typed_models import assert_same_bits, integers, many_outputs
+from helpers import our_session
+from typed_models import assert_same_bits, integers, many_outputs, scales
 
 TYPES = ["uint8", "int8"]
 
@@ -51,3 +52,29 @@ def test_softmax_follows_the_opset_that_it_names(rng, name):
     )
 
     assert_same_bits(model, *({"x": integers(rng, name, *shape)} for shape in [(2, 3, 4), (3, 9, 33)]))
+
+
+def test_softmax_breaks_ties_as_in_the_cpu_provider(rng):
+    """Each of 512 equal elements gets half a step."""
+    model = many_outputs(
+        "uint8[M, N] x, float xs",
+        [("uint8", "com.microsoft.QLinearSoftmax<opset=13>(x, xs, zero, ys, zero)")],
+        ys=np.float32(1 / 256),
+        zero=np.uint8(0),
+    )
+    rows = [np.full((2, 512), 7, np.uint8), integers(rng, "uint8", 3, 1), integers(rng, "uint8", 300, 1000)]
+
+    assert_same_bits(model, *({"x": x, "xs": scales(rng)} for x in rows * 12))
+
+
+def test_a_sigmoid_near_a_tie_is_rounded_correctly():
+    """Each scale puts one input within a rounding error of the middle between two steps."""
+    middles = (np.arange(130, 250, 5) + 0.5) / 256
+    steps = np.float32(np.log(middles / (1 - middles)) / 64)
+    nodes = [("uint8", f"com.microsoft.QLinearSigmoid(x, s{n}, zero, ys, zero)") for n in range(len(steps))]
+    constants = {f"s{n}": step for n, step in enumerate(steps)}
+    model = many_outputs("uint8[1] x", nodes, ys=np.float32(1 / 256), zero=np.uint8(0), **constants)
+
+    actual = np.concatenate(our_session(model).run(None, {"x": np.uint8([64])}))
+
+    np.testing.assert_array_equal(actual, np.rint(np.float32(1 / (1 + np.exp(-64 * np.float64(steps)))) * 256))

@@ -55,3 +55,17 @@ def test_averages_break_ties_as_in_the_cpu_provider(name, kernel, stride, pad, f
     images = [integers(rng, name, 2, 19, *sizes) for sizes in ([7, 6, 5][:rank], kernel)]
 
     assert_same_bits(model, *({"x": np.moveaxis(x, 1, -1) if last else x} for x in images))
+
+
+def test_large_averages_break_ties_as_in_the_cpu_provider(rng):
+    nodes = ["<kernel_shape=[10, 10], pads=[1, 0, 2, 1]>(image", "<kernel_shape=[100], strides=[2]>(sound"]
+    model = many_outputs(
+        "uint8[B, 19, H, W] image, uint8[B, C, T] sound",
+        [("uint8", f"com.microsoft.QLinearAveragePool{node}, scale, zero, scale, zero)") for node in nodes],
+        scale=np.float32(0.037),
+        zero=np.uint8(3),
+    )
+
+    assert_same_bits(
+        model, {"image": integers(rng, "uint8", 2, 19, 30, 31), "sound": integers(rng, "uint8", 2, 3, 2000)}
+    )

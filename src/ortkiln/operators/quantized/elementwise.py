@@ -5,13 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 
+import numpy as np
+
+from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, F64, I32, I64, Tensor, require
+from ortkiln.graph.dims import Dim
 from ortkiln.operators import common
 from ortkiln.operators.quantized import scaling
 from ortkiln.operators.rule import MICROSOFT, Family
 
 lowers = Family()
+
+_SPARE_EXPONENT = 5  # by which the CPU provider's softmax stays below overflow
 
 
 @lowers("QLinearAdd", versions=(1,), domain=MICROSOFT)
@@ -64,7 +70,12 @@ def qlinear_sigmoid(
 ) -> Tensor:
     low, high = scaling.limits(x.dtype)
     every = g.constant(range(low, high + 1), x.dtype)
-    table = _mapped(g, every, x_scale, x_zero, y_scale, y_zero, lambda real: common.sigmoid(g, real))
+
+    def sigmoid(real: Tensor) -> Tensor:
+        # An entry near a tie is decided by the last bit, so a constant table is rounded correctly.
+        return g.cast(common.sigmoid(g, g.cast(real, F64) if real.is_constant else real), F32)
+
+    table = _mapped(g, every, x_scale, x_zero, y_scale, y_zero, sigmoid)
     return g.gather(table, [g.cast(x, I64) - low])
 
 
@@ -121,12 +132,29 @@ def qlinear_softmax(
     axis: int = -1,
 ) -> Tensor:
     axis = common.normalize_axis(axis, x.rank)
-    axes = range(axis, x.rank) if opset < 13 else [axis]
+    shape = x.shape
+    if opset < 13:
+        x = g.reshape(x, (*shape[:axis], dims.product(shape[axis:])))
+    length = x.shape[axis]
     y_scale, y_zero = scaling.per_tensor(g, y_scale, y_zero, x.dtype)
-    steps = g.cast(x, I32)
-    weights = g.apply("exp", g.cast(steps - g.reduce("max", steps, axes), F32) * scaling.single(g, x_scale, "a scale"))
+    steps, powers = g.cast(x, I32), _powers(g, scaling.single(g, x_scale, "a scale"), length)
+    weights = g.gather(powers, [g.cast(g.reduce("max", steps, [axis]) - steps, I64)])
+    # Equal elements often lie on a tie, which the order of the sum decides.
+    total = g.reduce("max", g.scan("add", weights, axis), [axis])
     # The CPU provider counts a whole number of steps from 0 to 1.
-    return scaling.to_steps(g, weights * g.apply("floor", 1 / y_scale) / g.reduce("add", weights, axes), y_zero)
+    return g.reshape(scaling.to_steps(g, weights * g.apply("floor", 1 / y_scale) / total, y_zero), shape)
+
+
+def _powers(g: Graph, scale: Tensor, length: Dim) -> Tensor:
+    """The weight of an element by its distance from the greatest, with the digits that the CPU provider gives it.
+
+    That one raises the weights until their sum nearly overflows. A power of two brings them back.
+    """
+    scale = g.cast(scale, F64)
+    room = float(np.finfo(F32).max) / g.tensor(dims.maximum(length, 1), F32)
+    exponent = g.cast(g.apply("log", g.cast(room, F64)), F32)
+    shift = (g.cast(exponent, F64) - _SPARE_EXPONENT) / scale
+    return g.cast(g.apply("exp", (shift - g.cast(g.iota(256), F64)) * scale) * 2.0**-64, F32)
 
 
 def _mapped(

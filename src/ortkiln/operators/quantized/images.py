@@ -7,9 +7,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, flow
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import BOOL, F32, I32, Tensor, require
+from ortkiln.graph.dims import Dim
 from ortkiln.operators import pooling, windows
 from ortkiln.operators.convolution import convolve
 from ortkiln.operators.quantized import scaling
@@ -18,7 +19,7 @@ from ortkiln.operators.rule import MICROSOFT, Family
 
 lowers = Family()
 
-_MOST_ORDERED_TAPS = 64
+_MOST_UNROLLED_TAPS = 64
 
 
 @lowers("ConvInteger", versions=(10,))
@@ -123,8 +124,7 @@ def qlinear_average_pool(
     real = scaling.dequantize(g, _from_layout(g, x, channels_last), *scaling.per_tensor(g, x_scale, x_zero, x.dtype))
     pool = pooling.Pool(g, real, kernel_shape, strides, None, pads, auto_pad, ceil_mode)
     count = math.prod(kernel_shape)
-    taps = pool.taps(pool.x)
-    total = _sum_in_order(g, taps, kernel_shape) if count <= _MOST_ORDERED_TAPS else pool.fold("add", taps)
+    total = _sum_in_order(g, pool.taps(pool.x), kernel_shape)
     mean = total / (count if count_include_pad else pool.count_taps(padding=False))
     y_scale, y_zero = scaling.per_tensor(g, y_scale, y_zero, x.dtype)
     y = scaling.saturate(g, g.apply("round", mean / y_scale + g.cast(y_zero, F32)), x.dtype)
@@ -145,10 +145,18 @@ def qlinear_average_pool(
 def _sum_in_order(g: Graph, taps: Tensor, kernel: Sequence[int]) -> Tensor:
     """Adds a window's taps one by one. Averages often lie on ties, which the order of the sum decides."""
     first = taps.rank - 1 - len(kernel)
-    parts = [taps]
-    for axis, size in enumerate(kernel, first):
-        parts = [g.slice(part, axis, tap, 1) for part in parts for tap in range(size)]
-    return g.reshape(sum(parts[1:], parts[0]), (*taps.shape[:first], taps.shape[-1]))
+    shape, count = (*taps.shape[:first], taps.shape[-1]), math.prod(kernel)
+
+    def tap(number: Dim) -> Tensor:
+        part = taps
+        for axis, (size, stride) in enumerate(zip(kernel, dims.strides(kernel), strict=True), first):
+            part = g.slice(part, axis, number // stride % size, 1)
+        return g.reshape(part, shape)
+
+    if count <= _MOST_UNROLLED_TAPS:
+        return sum(map(tap, range(1, count)), tap(0))
+    [total], _ = flow.loop(g, count - 1, [tap(0)], lambda done, sums: flow.Iteration([sums[0] + tap(done + 1)]))
+    return total
 
 
 def _from_layout(g: Graph, x: Tensor, channels_last: int) -> Tensor:
