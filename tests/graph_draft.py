@@ -11,10 +11,12 @@ import onnx
 import onnx.parser
 from onnx import helper, numpy_helper
 
+import everyday_data
 from helpers import cpu_session
 
 F16, F32, F64, I32, I64, BOOL = map(np.dtype, ("f2", "f4", "f8", "i4", "i8", "?"))
-OPSET = 21
+MICROSOFT = "com.microsoft"
+OPSETS = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
 STATIC_SIZES = (1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 33, 49)
 DYNAMIC_SIZES = (0, 1, 1, 2, 2, 3, 3, 5, 7, 8, 9, 15, 16, 17, 31, 47, 48, 49)
 MOST_ELEMENTS = 40_000
@@ -33,8 +35,6 @@ def need(condition):
 class Value:
     name: str
     arrays: list  # one for each feed
-    exact: bool  # every correct implementation gives the same bits, so it may be compared, rounded or sorted
-    precision: np.dtype  # the coarsest floating-point type that it was rounded to
 
     def __str__(self):
         return self.name
@@ -63,13 +63,13 @@ class Value:
 class Draft:
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
-        self.float = self.choose([F32] * 6 + [F64, F16])
+        self.float = self.choose([F32] * 6 + [F64, F64])
         self.feeds = [{} for _ in range(self.integer(2, 3))]
         self.inputs, self.constants, self.nodes, self.values, self.offered = [], {}, [], {}, []
         self._symbols = {name: [self.choose(DYNAMIC_SIZES) for _ in self.feeds] for name in "ABC"}
         for sizes in self._symbols.values():
             sizes[0] = max(sizes[0], 2)  # One feed is ordinary.
-        self._count = 0
+        self._count, self._whole_weights = 0, self.choose([0, 0.3, 1])
 
     def choose(self, options):
         need(len(options))
@@ -106,7 +106,7 @@ class Draft:
         return self._declare([sizes[0] if len(set(sizes)) == 1 else None for sizes in shapes], arrays)
 
     def _declare(self, shape, arrays):
-        value = Value(self.name(), arrays, exact=True, precision=F64)
+        value = Value(self.name(), arrays)
         self.inputs.append(helper.make_tensor_value_info(value.name, element_type(value.dtype), shape))
         self.values[value.name] = value
         return value
@@ -116,20 +116,22 @@ class Draft:
         return name
 
     def weights(self, shape, dtype, fan_in=1):
+        if dtype.kind == "f" and self.chance(self._whole_weights):
+            return self.constant(self.choose([np.ones(shape), *[self.rng.integers(-2, 3, shape)] * 2]), dtype)
         return self.constant(self.random(shape, dtype) / (fan_in**0.5 if dtype.kind == "f" else 1), dtype)
 
-    def pick(self, kinds="fib", ranks=range(6), exact=False):
+    def pick(self, kinds="fib", ranks=range(6)):
         """A value that an earlier recipe gave, most likely a recent one."""
-        fit = [v for v in self.offered if v.dtype.kind in kinds and v.rank in ranks and (v.exact or not exact)]
+        fit = [v for v in self.offered if v.dtype.kind in kinds and v.rank in ranks]
         need(fit)
         return fit[-min(self.rng.geometric(0.55), len(fit))]
 
-    def op(self, op_type, *operands, exact=False, outputs=1, **attributes):
-        """Adds a node. `exact` says that it rounds nothing. A body is given as text."""
+    def op(self, op_type, *operands, outputs=1, domain="", **attributes):
+        """Adds a node. A body is given as text."""
         names = [self.name() for _ in range(outputs)]
         bodies = {key: text for key, text in attributes.items() if key == "body" or key.endswith("_branch")}
         attributes |= {key: onnx.parser.parse_graph(text) for key, text in bodies.items()}
-        node = helper.make_node(op_type, list(map(str, operands)), names, **attributes)
+        node = helper.make_node(op_type, list(map(str, operands)), names, domain=domain, **attributes)
         read = dict.fromkeys(re.findall(r"\b[vc]\d+\b", " ".join([*node.input, *bodies.values()])))
         sources = [self.values[name] for name in read if name in self.values]
         inputs = [helper.make_tensor_value_info(v.name, element_type(v.dtype), [None] * v.rank) for v in sources]
@@ -142,10 +144,7 @@ class Draft:
         self.nodes.append(node)
         for name, arrays in zip(names, zip(*runs, strict=True), strict=True):
             need(all(array.size <= MOST_ELEMENTS and array.ndim == arrays[0].ndim <= 5 for array in arrays))
-            dtype = arrays[0].dtype
-            is_exact = dtype.kind != "f" or (exact and all(v.exact for v in sources))
-            precision = F64 if is_exact else min([dtype, *(v.precision for v in sources)], key=lambda t: t.itemsize)
-            self.values[name] = Value(name, list(arrays), is_exact, precision)
+            self.values[name] = Value(name, list(arrays))
         return self.values[names[0]] if outputs == 1 else [self.values[name] for name in names]
 
     def attempt(self, recipe, most_nodes):
@@ -168,19 +167,27 @@ class Draft:
         return self.op("Mod", x, self.constant(11, x.dtype)) if x.peak > 200 else x
 
     def finish(self):
-        """The model, its feeds and its outputs: every value that nothing reads, and a few others."""
+        """The model, and its feeds by name. Its outputs are every value that nothing reads, and a few others."""
         read = set(re.findall(r"\b[vc]\d+\b", " ".join(map(_reads, self.nodes))))
         made = [self.values[name] for node in self.nodes for name in node.output]
         outputs = [v for v in made if v.name not in read or (v in self.offered and self.chance(0.15))]
         inputs = [declared for declared in self.inputs if declared.name in read]
         declared = [helper.make_tensor_value_info(v.name, element_type(v.dtype), [None] * v.rank) for v in outputs]
         feeds = [{x.name: self.values[x.name].arrays[i] for x in inputs} for i in range(len(self.feeds))]
-        return self._model(self.nodes, inputs, declared, read), feeds, outputs
+        named = {f"feed {number}": feed for number, feed in enumerate(feeds)}
+        named |= {kind: self._refilled(feeds, kind) for kind in everyday_data.KINDS if kind != "gaussian"}
+        return self._model(self.nodes, inputs, declared, read), named
+
+    def _refilled(self, feeds, kind):
+        """One of the feeds, most likely the ordinary one, with data of this kind in all or most of its floats."""
+        feed, share = self.choose([feeds[0], feeds[0], *feeds]), self.choose([1, 1, 0.6])
+        chosen = {name: x for name, x in feed.items() if x.dtype.kind == "f" and self.chance(share)}
+        return feed | {name: everyday_data.sample(self.rng, kind, x.shape, x.dtype) for name, x in chosen.items()}
 
     def _model(self, nodes, inputs, outputs, read):
         constants = [numpy_helper.from_array(array, name) for name, array in self.constants.items() if name in read]
         graph = helper.make_graph(nodes, "random", inputs, outputs, constants)
-        return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", OPSET)])
+        return helper.make_model(graph, ir_version=10, opset_imports=OPSETS)
 
 
 def element_type(dtype):

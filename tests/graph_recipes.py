@@ -1,13 +1,13 @@
 """The steps from which random models are made. Each adds a few nodes to a draft, and returns their results.
 
-Anything discontinuous reads only exact values, and a divisor, root or logarithm is kept away from zero. So a correct
-implementation always comes close to the CPU provider's answer.
+A divisor, root or logarithm is kept away from zero, so that Gaussian feeds stay finite. Comparisons and casts may read
+anything, and often follow a tuned kernel: `judgement.py` tells where rounding may decide them.
 """
 
 import numpy as np
 import onnx
 
-from graph_draft import BOOL, F16, F32, F64, I32, I64, MOST_ELEMENTS, STATIC_SIZES, Draft, element_type, need
+from graph_draft import BOOL, F32, F64, I32, I64, MICROSOFT, MOST_ELEMENTS, STATIC_SIZES, Draft, element_type, need
 
 RECIPES = []
 NOT_SCALAR = range(1, 6)
@@ -18,7 +18,7 @@ def recipe(weight=1):
 
 
 def generate(seed):
-    """A model of 5 to 25 nodes, its feeds, and its outputs as `Value`s."""
+    """A model of 5 to 25 nodes, and its feeds by name."""
     d = Draft(seed)
     d.offered += [d.input(d.choose([I32, I64, BOOL, d.float])) for _ in range(d.integer(0, 2))]
     d.offered.append(d.input(d.float, d.integer(2, 4)))
@@ -28,14 +28,35 @@ def generate(seed):
     return d.finish()
 
 
+def decision(d, y):
+    """A step that turns the least error at zero or at a whole number into another answer."""
+    name = d.choose(["Greater", "Greater", "Equal", "LessOrEqual", "Sign", "Floor", "Ceil", "Cast", "Cast"])
+    if name == "Cast":
+        return d.op(name, y, to=element_type(d.choose([I32, I64, BOOL])))
+    return d.op(name, y, *[d.constant(d.choose([0, 0, 1]), y.dtype)] * (name not in ("Sign", "Floor", "Ceil")))
+
+
+def kernel(weight):
+    """A recipe that reaches a tuned kernel. A decision may be fused into it, or read its stored result."""
+
+    def register(function):
+        def decided(d):
+            y = function(d)
+            return y if d.chance() else [y, decision(d, y)][d.integer(0, 1) :]
+
+        return recipe(weight)(decided)
+
+    return register
+
+
 def any_axis(d, x):
     return d.integer(-x.rank, x.rank - 1)
 
 
-def partner(d, x, dtype=None, exact=False):
+def partner(d, x, dtype=None):
     """A value, a constant or a new input that broadcasts with `x`, at times through a dynamic axis of size 1."""
     dtype = dtype or x.dtype
-    fit = [v for v in d.offered if v is not x and v.dtype == dtype and (v.exact or not exact) and _broadcasts(x, v)]
+    fit = [v for v in d.offered if v is not x and v.dtype == dtype and _broadcasts(x, v)]
     if fit and d.chance(0.6):
         return d.choose(fit)
     axes = range(d.integer(0, x.rank), x.rank)
@@ -54,13 +75,7 @@ def _broadcasts(x, y):
 
 
 def at_least_one(d, x):
-    return d.op("Add", d.op("Abs", x, exact=True), d.constant(1, x.dtype))
-
-
-def short_sum(x, *axes):
-    """Rounding errors add up along a sum, so it must be short enough for the precision."""
-    most = 64 if F16 in (x.dtype, x.precision) else 2500
-    need(all(np.prod([array.shape[axis] for axis in axes]) <= most for array in x.arrays))
+    return d.op("Add", d.op("Abs", x), d.constant(1, x.dtype))
 
 
 @recipe(4)
@@ -81,8 +96,8 @@ def steep(d):
 def piecewise(d):
     x = d.pick("fi")
     if d.chance(0.25):
-        return d.op("Clip", x, d.choose(["", d.constant(-1, x.dtype)]), d.constant(2, x.dtype), exact=True)
-    return d.op(d.choose(["Neg", "Abs", "Relu", *["Floor", "Ceil", "Round", "Sign"] * x.exact]), x, exact=True)
+        return d.op("Clip", x, d.choose(["", d.constant(-1, x.dtype)]), d.constant(2, x.dtype))
+    return d.op(d.choose(["Neg", "Abs", "Relu", "Floor", "Ceil", "Round", "Sign"]), x)
 
 
 @recipe(7)
@@ -92,15 +107,15 @@ def arithmetic(d):
     if name in ("Div", "Mod"):
         need(name == "Div" or x.dtype.kind == "i")
         return d.op(name, y, at_least_one(d, x))
-    result = d.op(name, *((x, y) if name == "PRelu" or d.chance() else (y, x)), exact=name in ("Min", "Max"))
+    result = d.op(name, *((x, y) if name == "PRelu" or d.chance() else (y, x)))
     need(name != "PRelu" or all(a.shape == b.shape for a, b in zip(result.arrays, x.arrays, strict=True)))
     return result
 
 
 @recipe(2)
 def compare(d):
-    x = d.pick("fi", exact=True)
-    return d.op(d.choose(["Less", "Greater", "Equal", "LessOrEqual", "GreaterOrEqual"]), x, partner(d, x, exact=True))
+    x = d.pick("fi")
+    return d.op(d.choose(["Less", "Greater", "Equal", "LessOrEqual", "GreaterOrEqual"]), x, partner(d, x))
 
 
 @recipe()
@@ -112,31 +127,31 @@ def logic(d):
 @recipe(2)
 def where(d):
     x = d.pick("fi")
-    return d.op("Where", partner(d, x, BOOL), x, partner(d, x), exact=True)
+    return d.op("Where", partner(d, x, BOOL), x, partner(d, x))
 
 
 @recipe(3)
 def cast(d):
     x = d.pick()
-    target = d.choose([d.float, d.float, F32, F64, *[I32, I64, BOOL, np.dtype("i1")] * x.exact])
+    target = d.choose([d.float, d.float, F32, F64, I32, I64, BOOL, np.dtype("i1")])
     need(target != x.dtype and (target.itemsize > 1 or x.peak < 10))
-    result = d.op("Cast", x, to=element_type(target), exact=target != F16 and x.dtype != F64)
+    result = d.op("Cast", x, to=element_type(target))
     return d.op("Cast", result, to=element_type(I32)) if target == np.int8 else result
 
 
 @recipe(3)
 def transpose(d):
     x = d.pick(ranks=range(2, 6))
-    return d.op("Transpose", x, perm=d.rng.permutation(x.rank).tolist(), exact=True)
+    return d.op("Transpose", x, perm=d.rng.permutation(x.rank).tolist())
 
 
 @recipe(2)
 def change_rank(d):
     x, name = d.pick(), d.choose(["Flatten", "Unsqueeze", "Squeeze"])
     if name == "Flatten":
-        return d.op(name, x, axis=d.integer(0, x.rank), exact=True)
+        return d.op(name, x, axis=d.integer(0, x.rank))
     axes = range(x.rank + 1) if name == "Unsqueeze" else [a for a in range(x.rank) if {*x.sizes(a)} == {1}]
-    return d.op(name, x, d.constant([d.choose(axes)]), exact=True)
+    return d.op(name, x, d.constant([d.choose(axes)]))
 
 
 @recipe(2)
@@ -148,7 +163,7 @@ def reshape_by_shape(d):
     else:
         at = d.integer(0, x.rank - 1)
         head, tail = d.op("Shape", x, end=at), d.op("ReduceProd", d.op("Shape", x, start=at))
-    return d.op("Reshape", x, d.op("Concat", head, tail, axis=0), allowzero=1, exact=True)
+    return d.op("Reshape", x, d.op("Concat", head, tail, axis=0), allowzero=1)
 
 
 @recipe(3)
@@ -160,7 +175,7 @@ def slice_(d):
         end = d.op("Div", d.op("Gather", d.op("Shape", x), d.constant([axis])), d.constant(2))
     else:
         end = d.constant([end])
-    return d.op("Slice", x, d.constant([start]), end, d.constant([axis]), d.constant([step]), exact=True)
+    return d.op("Slice", x, d.constant([start]), end, d.constant([axis]), d.constant([step]))
 
 
 @recipe(2)
@@ -169,7 +184,7 @@ def concat(d):
     axis = d.integer(0, x.rank - 1)
     shapes = [(*array.shape[:axis], d.choose([0, 1, 3, 8]), *array.shape[axis + 1 :]) for array in x.arrays]
     other = d.input_of([d.random(shape, x.dtype) for shape in shapes])
-    return d.op("Concat", *d.choose([(x, other), (other, x), (x, x), (x, other, x)]), axis=axis, exact=True)
+    return d.op("Concat", *d.choose([(x, other), (other, x), (x, x), (x, other, x)]), axis=axis)
 
 
 @recipe()
@@ -177,24 +192,24 @@ def split(d):
     x = d.pick(ranks=NOT_SCALAR)
     axis = any_axis(d, x)
     need(min(x.sizes(axis)) >= 2)
-    return d.op("Split", x, axis=axis, num_outputs=2, outputs=2, exact=True)
+    return d.op("Split", x, axis=axis, num_outputs=2, outputs=2)
 
 
 @recipe(2)
 def enlarge(d):
     x, name = d.pick(ranks=NOT_SCALAR), d.choose(["Pad", "Pad", "Tile", "Expand"])
     if name == "Tile":
-        return d.op(name, x, d.constant(d.rng.integers(1, 3, x.rank)), exact=True)
+        return d.op(name, x, d.constant(d.rng.integers(1, 3, x.rank)))
     if name == "Expand":
-        return d.op(name, partner(d, x), d.op("Shape", x), exact=True)
+        return d.op(name, partner(d, x), d.op("Shape", x))
     mode = d.choose(["constant", "constant", "edge", "reflect", "wrap"])
     pads = [d.integer(0, 2) * (mode == "constant" or min(x.sizes(a)) > 2) for a in [*range(x.rank)] * 2]
-    return d.op(name, x, d.constant(pads), *[d.constant(1, x.dtype)] * d.chance(), mode=mode, exact=True)
+    return d.op(name, x, d.constant(pads), *[d.constant(1, x.dtype)] * d.chance(), mode=mode)
 
 
 @recipe()
 def triangle(d):
-    return d.op("Trilu", d.pick("fi", range(2, 6)), d.constant(d.integer(-2, 2)), upper=d.integer(0, 1), exact=True)
+    return d.op("Trilu", d.pick("fi", range(2, 6)), d.constant(d.integer(-2, 2)), upper=d.integer(0, 1))
 
 
 @recipe(4)
@@ -203,25 +218,24 @@ def reduce(d):
     axes = d.rng.permutation(x.rank)[: d.choose([1, 1, 2, x.rank])].tolist()
     need(x.dtype.kind == "f" or name in ("Sum", "Max", "Min"))
     need(name in ("Sum", "L1", "L2") or all(min(x.sizes(axis)) for axis in axes))
-    short_sum(x, *axes)
-    return d.op(f"Reduce{name}", x, d.constant(axes), keepdims=d.integer(0, 1), exact=name in ("Max", "Min"))
+    return d.op(f"Reduce{name}", x, d.constant(axes), keepdims=d.integer(0, 1))
 
 
 @recipe()
 def running_sum(d):
     x = d.pick("fi", NOT_SCALAR)
-    short_sum(x, axis := any_axis(d, x))
+    axis = any_axis(d, x)
     return d.op("CumSum", x, d.constant(axis), exclusive=d.integer(0, 1), reverse=d.integer(0, 1))
 
 
 @recipe(2)
 def rank_elements(d):
-    x, flag = d.pick("fi", NOT_SCALAR, exact=True), d.integer(0, 1)
+    x, flag = d.pick("fi", NOT_SCALAR), d.integer(0, 1)
     axis = any_axis(d, x)
     k = d.integer(1, min(*x.sizes(axis), 5))
     if d.chance():
         return d.op(d.choose(["ArgMax", "ArgMin"]), x, axis=axis, keepdims=d.integer(0, 1), select_last_index=flag)
-    return d.op("TopK", x, d.constant([k]), axis=axis, largest=flag, outputs=2, exact=True)
+    return d.op("TopK", x, d.constant([k]), axis=axis, largest=flag, outputs=2)
 
 
 @recipe(3)
@@ -231,12 +245,12 @@ def gather(d):
     need(min(x.sizes(axis)) and min(x.sizes(0)))
     shape = d.choose([(), (1,), (5,), (2, 3)])
     if name == "GatherND":
-        return d.op(name, x, d.input_of([d.rng.integers(-n, n, (*shape, 1)) for n in x.sizes(0)]), exact=True)
+        return d.op(name, x, d.input_of([d.rng.integers(-n, n, (*shape, 1)) for n in x.sizes(0)]))
     shapes = [shape if name == "Gather" else (*a.shape[:axis], 3, *a.shape[axis + 1 :]) for a in x.arrays]
     indices = [np.asarray(d.rng.integers(-n, n, shape)) for n, shape in zip(x.sizes(axis), shapes, strict=True)]
     least = indices[np.argmin(x.sizes(axis))]
     chosen = d.constant(least) if name == "Gather" and d.chance() else d.input_of(indices)
-    return d.op(name, x, chosen, axis=axis, exact=True)
+    return d.op(name, x, chosen, axis=axis)
 
 
 @recipe(2)
@@ -250,15 +264,14 @@ def scatter(d):
     else:
         name = "ScatterElements"
         indices = [np.broadcast_to(row, u.shape[::-1]).T.copy() for row, u in zip(rows, updates, strict=True)]
-    return d.op(name, x, d.input_of(indices), d.input_of(updates), reduction=reduction, exact=reduction != "add")
+    return d.op(name, x, d.input_of(indices), d.input_of(updates), reduction=reduction)
 
 
-@recipe(6)
+@kernel(6)
 def dense(d):
     x = d.pick("f", NOT_SCALAR)
     depth, residual = x.fixed(-1), d.chance(0.3)
     width = depth if residual else d.choose([*STATIC_SIZES, 47, 48, 64, 97])
-    short_sum(x, -1)
     if x.rank == 2 and d.chance():
         w, bias = d.weights((width, depth), x.dtype, depth), d.weights([width], x.dtype)
         y = d.op("Gemm", x, w, bias, transB=1, alpha=d.choose([1.0, 0.5]), beta=d.choose([1.0, -2.0]))
@@ -269,58 +282,58 @@ def dense(d):
     return d.op("Add", y, x) if residual else y
 
 
-@recipe(2)
+@kernel(2)
 def product(d):
     x = d.pick("fi", range(2, 5))
-    short_sum(x, -1)
     width, batch = d.choose(STATIC_SIZES), d.integer(0, x.rank - 2)
     y = d.input_of([d.random((*a.shape[batch:-2], a.shape[-1], width), x.dtype) for a in x.arrays])
     return d.op("Einsum", x, y, equation="...ij,...jk->...ki") if batch == 0 and d.chance(0.3) else d.op("MatMul", x, y)
 
 
-@recipe(3)
+@kernel(3)
 def attention(d):
     q = d.pick("f", range(2, 5))
     depth, shapes = q.fixed(-1), [(*a.shape[:-2], d.choose([1, 5, 16, 17, 49]), a.shape[-1]) for a in q.arrays]
-    short_sum(q, -1)
     k, v = (q, q) if d.chance(0.4) else (d.input_of([d.random(shape, q.dtype) for shape in shapes]) for _ in range(2))
-    scores = d.op("MatMul", q, d.op("Transpose", k, perm=[*range(q.rank - 2), q.rank - 1, q.rank - 2], exact=True))
+    scores = d.op("MatMul", q, d.op("Transpose", k, perm=[*range(q.rank - 2), q.rank - 1, q.rank - 2]))
     scores = d.op("Mul", scores, d.constant(1 / max(depth**0.5, scores.peak / 4), q.dtype))
     if d.chance(0.4):
         scores = d.op("Add", scores, partner(d, scores))
     elif d.chance():
-        scores = d.op("Where", partner(d, scores, BOOL), scores, d.constant(-1e4, q.dtype))
+        scores = d.op(
+            "Where", partner(d, scores, BOOL), scores, d.constant(d.choose([-1e4, np.finfo(q.dtype).min]), q.dtype)
+        )
     return d.op("MatMul", d.op("Softmax", scores), v)
 
 
-@recipe(2)
+@kernel(2)
 def softmax(d):
     x = d.pick("f", NOT_SCALAR)
     return d.op(d.choose(["Softmax", "Softmax", "LogSoftmax"]), x, axis=any_axis(d, x))
 
 
-@recipe(3)
+@kernel(3)
 def normalize(d):
-    # A large epsilon keeps rows that are nearly constant from magnifying errors.
     x, name = d.pick("f", range(2, 6)), d.choose(["Layer", "Layer", "Instance", "Batch", "spelled out"])
     size = x.fixed(1 if name in ("Instance", "Batch") else -1)
     scale, bias = d.weights([size], x.dtype, 2), d.weights([size], x.dtype)
+    epsilon = d.choose([0.25, 1e-5, 1e-5, 1e-12])
     if name == "spelled out":
         power = d.op("ReduceMean", d.op("Mul", x, x), d.constant([-1]))
-        return d.op("Mul", d.op("Div", x, d.op("Sqrt", d.op("Add", power, d.constant(0.25, x.dtype)))), scale)
+        return d.op("Mul", d.op("Div", x, d.op("Sqrt", d.op("Add", power, d.constant(epsilon, x.dtype)))), scale)
     need(name != "Instance" or (x.rank > 2 and all(array.size for array in x.arrays)))
     statistics = [d.weights([size], x.dtype), d.constant(d.rng.uniform(0.5, 2, size), x.dtype)] * (name == "Batch")
-    return d.op(f"{name}Normalization", x, scale, bias, *statistics, epsilon=0.25)
+    return d.op(f"{name}Normalization", x, scale, bias, *statistics, epsilon=epsilon)
 
 
 def image(d):
     x = d.pick("f", (3, 4)) if d.chance(0.7) else d.input(d.float, d.integer(3, 4))
-    kernel = [d.integer(1, min(3, *x.sizes(axis))) for axis in range(2, x.rank)]
-    pads = [d.integer(0, size - 1) for size in kernel * 2]
-    return x, {"kernel_shape": kernel, "pads": pads, "strides": [d.choose([1, 1, 2]) for _ in kernel]}
+    taps = [d.integer(1, min(3, *x.sizes(axis))) for axis in range(2, x.rank)]
+    pads = [d.integer(0, size - 1) for size in taps * 2]
+    return x, {"kernel_shape": taps, "pads": pads, "strides": [d.choose([1, 1, 2]) for _ in taps]}
 
 
-@recipe(4)
+@kernel(4)
 def convolve(d):
     x, window = image(d)
     group = d.choose([1, 1, x.fixed(1)])
@@ -332,14 +345,58 @@ def convolve(d):
     return d.op("Relu", y) if d.chance() else y
 
 
+@kernel(1)
+def convolve_many_channels(d):
+    """Winograd's method starts at 32 channels and 16 tiles of 4 x 4."""
+    channels, pad = d.choose([32, 35]), d.integer(0, 1)
+    x = d.input_of([d.random((1, channels, d.integer(17, 20), d.integer(17, 20)), F32) for _ in d.feeds])
+    w = d.weights((32, channels, 3, 3), F32, 9 * channels)
+    return d.op("Conv", x, w, *[d.weights([32], F32)] * d.chance(), pads=[pad] * 4)
+
+
+@kernel(1)
+def convolve_depthwise(d):
+    channels, size = d.choose([8, 19]), d.choose([3, 3, 5])
+    x = d.input_of([d.random((1, channels, d.integer(1, 12), d.integer(1, 12)), d.float) for _ in d.feeds])
+    return d.op("Conv", x, d.weights((channels, 1, size, size), x.dtype, size**2), group=channels, pads=[size // 2] * 4)
+
+
+@kernel(2)
+def multiply_bytes(d):
+    x, width = d.pick("f", range(2, 5)), d.choose(STATIC_SIZES)
+    need(x.dtype == F32 and all(array.size for array in x.arrays))
+    is_image = x.rank == 4 and d.chance()
+    # Weights of 7 bits, since without VNNI the CPU provider's own sums can saturate.
+    w = d.constant(d.rng.integers(-64, 64, (width, x.fixed(1), 3, 3) if is_image else (x.fixed(-1), width)), np.int8)
+    if d.chance():
+        steps, scale, zero = d.op("DynamicQuantizeLinear", x, outputs=3)
+    else:
+        scale, zero = d.constant(d.choose([0.03, 1 / 32]), F32), d.constant(d.choose([0, 128, 131]), np.uint8)
+        steps = d.op("QuantizeLinear", x, scale, zero)
+    sums = d.op("ConvInteger", steps, w, zero, pads=[1] * 4) if is_image else d.op("MatMulInteger", steps, w, zero)
+    return d.op("Mul", d.op("Cast", sums, to=element_type(F32)), d.op("Mul", scale, d.constant(1 / 256, F32)))
+
+
+@kernel(2)
+def multiply_blocks(d):
+    x, width, block = d.pick("f", range(2, 4)), d.choose(STATIC_SIZES), d.choose([16, 32])
+    need(x.dtype == F32)
+    blocks = -(-x.fixed(-1) // block)
+    w = d.constant(d.rng.integers(0, 256, (width, blocks, block // 2)), np.uint8)
+    layout = {"K": x.fixed(-1), "N": width, "bits": 4, "block_size": block}
+    return d.op("MatMulNBits", x, w, d.weights((width, blocks), F32, 16 * x.fixed(-1)), domain=MICROSOFT, **layout)
+
+
 @recipe(3)
 def pool(d):
     (x, window), name = image(d), d.choose(["MaxPool", "AveragePool", "GlobalAveragePool", "Resize"])
     need(min(x.sizes(1)))
     if name == "Resize":
-        scales = d.constant([1, 1, *(d.choose([1, 2, 4]) for _ in range(2, x.rank))], F32)
-        return d.op(name, x, "", scales, mode=d.choose(["nearest", "linear"]))
-    return d.op(name, x, **({} if name.startswith("Global") else window), exact=name == "MaxPool")
+        scales = [1, 1, *(d.choose([1, 2, 2, 4]) for _ in range(2, x.rank))]
+        # Along an axis that stays, the CPU provider's interpolation spreads an infinity, and ONNX's does not.
+        modes = ["nearest", *["linear"] * 3 * (x.rank == 4 and min(scales[2:]) > 1)]
+        return d.op(name, x, "", d.constant(scales, F32), mode=d.choose(modes))
+    return d.op(name, x, **({} if name.startswith("Global") else window))
 
 
 @recipe()
@@ -355,11 +412,11 @@ def sized_by_data(d):
     axis, name = d.integer(0, x.rank - 1), d.choose(["NonZero", "Compress", "Slice"])
     if name == "Slice":
         end = d.input_of([d.rng.integers(-2, n + 2, 1) for n in x.sizes(axis)])
-        return d.op(name, x, d.constant([0]), end, d.constant([axis]), exact=True)
+        return d.op(name, x, d.constant([0]), end, d.constant([axis]))
     mask = d.input_of([d.rng.random(n) < d.choose([0, 0.5, 0.5, 1]) for n in x.sizes(axis)])
     if name == "Compress":
-        return d.op(name, x, mask, axis=axis, exact=True)
-    return d.op("Gather", x, d.op("Squeeze", d.op(name, mask), d.constant([0])), axis=axis, exact=True)
+        return d.op(name, x, mask, axis=axis)
+    return d.op("Gather", x, d.op("Squeeze", d.op(name, mask), d.constant([0])), axis=axis)
 
 
 def typed(x, name):

@@ -1,6 +1,6 @@
 """Compares ortkiln with the CPU provider on random models. With `--count 1` it also prints the model.
 
-A graph is disputed if ortkiln differs from the CPU provider, but agrees with `onnx.reference`.
+Each is compiled once, and run on Gaussian data of several shapes and on each kind of `everyday_data.py`.
 The run fails if a graph is wrong, gives an error or crashes.
 """
 
@@ -11,7 +11,6 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import argparse
 import sys
 import tempfile
-import warnings
 from collections import Counter
 from functools import partial
 from unittest import mock
@@ -19,73 +18,43 @@ from unittest import mock
 import numpy as np
 import onnx.printer
 
-from graph_draft import F16, F32, F64
 from graph_recipes import generate
-from helpers import cpu_session, our_session
+from helpers import our_session
+from judgement import BY_POSITION, ILL_CONDITIONED, Judge, Mismatch
 from ortkiln.planner.fallback import CpuRunner
 from workers import isolated_map, use_interpreter
 
-OUTCOMES = ("whole", "partial", "disputed", "wrong", "error", "crash")
-# By the coarsest type on the way to an output, and relative to its largest element or to 1.
-TOLERANCES = {F16: 1e-2, F32: 2e-5, F64: 1e-10}
+OUTCOMES = ("whole", "partial", "wrong", "error", "crash")
 
 
-def difference(value, actual, expected):
-    """How an output differs from what is expected, if it does."""
-    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-        return f"{value} is {actual.dtype}{list(actual.shape)}, not {expected.dtype}{list(expected.shape)}"
-    if value.exact:
-        return None if np.array_equal(actual, expected) else f"{value} differs in {np.sum(actual != expected)} places"
-    error = np.abs(actual.astype(F64) - expected).max(initial=0) / np.abs(expected).max(initial=1)
-    return None if error <= TOLERANCES[value.precision] else f"{value} is off by {error:.2g}"
-
-
-def second_opinion(model, feed):
-    from onnx.reference import ReferenceEvaluator
-
+def try_graph(seed, driver):
+    """The outcome, why it is not `whole`, and the judge's counts."""
+    (model, feeds), optimize, stage = generate(seed), seed % 2 == 1, "at creation"
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return [np.asarray(output) for output in ReferenceEvaluator(model).run(None, feed)]
-    except Exception:
-        return None
-
-
-def judge(seed, driver):
-    """The outcome, and why it is not `whole`."""
-    model, feeds, outputs = generate(seed)
-    reference, dispute, stage = cpu_session(model), None, "at creation"
-    try:
+        judge = Judge(model, optimize=optimize)
         # With fallback on, a wholly supported model still runs whole.
-        session = our_session(model, fallback=True, optimize=seed % 2 == 1, driver=driver)
+        session = our_session(model, fallback=True, optimize=optimize, driver=driver)
         causes = [f"{d.op_type}: {d.reason}" for d in session.plan.declined]
-        for number, feed in enumerate(feeds):
-            stage = f"feed {number} on the CPU provider"
-            expected = reference.run(None, feed)
-            stage = f"feed {number}"
+        for stage, feed in feeds.items():
             with mock.patch.object(CpuRunner, "run", autospec=True, side_effect=CpuRunner.run) as last_resort:
-                actual = session.run(None, feed)
+                outputs = session.run(None, feed)
             causes += [f"a nested CPU session ran {stage}"] * last_resort.called
-            for position, value in enumerate(outputs):
-                if problem := difference(value, actual[position], expected[position]):
-                    other = second_opinion(model, feed)
-                    if other is None or difference(value, actual[position], other[position]):
-                        return "wrong", f"{stage}: {problem}"
-                    dispute = f"{stage}: {problem}"
+            judge.check(feed, outputs)
+    except Mismatch as mismatch:
+        return "wrong", f"{stage}: {mismatch}", {}
     except Exception as error:
-        return "error", f"{stage}: {' '.join(str(error).split())[-500:]}"
-    if dispute:
-        return "disputed", dispute
+        return "error", f"{stage}: {' '.join(str(error).split())[-500:]}", {}
     details = dict.fromkeys(cause for cause in causes if "too small" not in cause)
-    return ("partial", "; ".join(details)) if causes else ("whole", "")
+    return "partial" if causes else "whole", "; ".join(details), judge.counts
 
 
 def describe(seed):
-    model, feeds, _ = generate(seed)
+    model, feeds = generate(seed)
     for tensor in [tensor for tensor in model.graph.initializer if np.prod(tensor.dims) > 8]:  # Shown by shape only.
         model.graph.value_info.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
         model.graph.initializer.remove(tensor)
-    shapes = [{name: array.shape for name, array in feed.items()} for feed in feeds]
-    return "\n".join([onnx.printer.to_text(model), *(f"feed {number}: {feed}" for number, feed in enumerate(shapes))])
+    shapes = {kind: {name: array.shape for name, array in feed.items()} for kind, feed in feeds.items()}
+    return "\n".join([onnx.printer.to_text(model), *(f"{kind}: {feed}" for kind, feed in shapes.items())])
 
 
 def main():
@@ -102,16 +71,19 @@ def main():
     if arguments.count == 1:
         print(*dict(isolated_map(describe, seeds, jobs=1, crashed=str)).values(), flush=True)
 
-    totals, failed, trial = Counter(), [], partial(judge, driver=arguments.driver)
+    totals, failed, trial = Counter(), [], partial(try_graph, driver=arguments.driver)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.setdefault("ORTKILN_CACHE_DIR", scratch)
-        for seed, (outcome, why) in isolated_map(trial, seeds, jobs=arguments.jobs, crashed=lambda why: ("crash", why)):
-            totals[outcome] += 1
+        trials = isolated_map(trial, seeds, jobs=arguments.jobs, crashed=lambda why: ("crash", why, {}))
+        for seed, (outcome, why, counts) in trials:
+            totals.update({outcome: 1, **counts})
             failed += [seed] * (outcome in ("wrong", "error", "crash"))
             if outcome != "whole":
                 print(f"{outcome:8} seed {seed}: {why}", flush=True)
     if failed:
         print("Failing seeds:", *sorted(failed))
+    excused = ", ".join(f"{totals[cause]:,} as {cause}" for cause in (ILL_CONDITIONED, BY_POSITION))
+    print(f"{totals['results']:,} results. Excused: {excused}")
     summary = ", ".join(f"{totals[outcome]} {outcome}" for outcome in OUTCOMES)
     print(f"{len(seeds)} graphs: {summary} ({totals['whole'] / max(len(seeds), 1):.1%} whole)")
     return bool(failed)
