@@ -1,12 +1,18 @@
 """No vendor's hardware is here, so these check what each provider would be given."""
 
+from pathlib import Path
+
+import numpy as np
+import onnx
 import onnxruntime as ort
 import pytest
 
 import ortkiln
+from helpers import parse
 from ortkiln import CoreMlOptions, CudaOptions, DirectMlOptions, MiGraphXOptions, Session, TensorRtOptions
 from ortkiln.session.backends.vendors import VENDORS
 from ortkiln.session.engines import select_engines
+from ortkiln.session.model import Model
 
 SHAPES = {"min_shapes": {"x": (1, 4)}, "opt_shapes": " x : 2 x 4, ", "max_shapes": {"x": [8, 4]}}
 
@@ -15,17 +21,18 @@ SHAPES = {"min_shapes": {"x": (1, 4)}, "opt_shapes": " x : 2 x 4, ", "max_shapes
 def _clean_environment(monkeypatch):
     monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
     monkeypatch.delenv("ORT_TENSORRT_CACHE_PATH", raising=False)
+    monkeypatch.delenv("ORT_MIGRAPHX_MODEL_CACHE_PATH", raising=False)
 
 
 @pytest.fixture
 def added(monkeypatch):
     """The providers and their options that a session would get from an ONNX Runtime that has all vendors built in."""
 
-    def add(backend, *later, **options):
+    def add(backend, *later, source=b"", **options):
         providers = {}
         monkeypatch.setattr(ort, "get_available_providers", lambda: [name for name, _ in VENDORS.values()])
         monkeypatch.setattr(ort.SessionOptions, "add_provider", lambda _, name, keys: providers.update({name: keys}))
-        select_engines(backend, options).settings_for(backend, later, 4)
+        select_engines(backend, options).settings_for(backend, later, 4, Model(source))
         return providers
 
     return add
@@ -41,7 +48,7 @@ def test_each_vendor_gets_its_own_keys(added, tmp_path):
         "MIGraphXExecutionProvider": {
             "device_id": "0",
             "migraphx_fp16_enable": "1",
-            "migraphx_model_cache_dir": str(tmp_path),
+            "migraphx_model_cache_dir": str(*tmp_path.iterdir()),
         }
     }
 
@@ -59,11 +66,41 @@ def test_tensorrt_gets_its_keys_and_its_cache_from_the_environment(added, monkey
         "trt_auxiliary_streams": "-1",
         "trt_cuda_graph_enable": "False",
         "trt_engine_cache_enable": "True",
-        "trt_engine_cache_path": str(tmp_path),
+        "trt_engine_cache_path": str(*tmp_path.iterdir()),
         "trt_profile_min_shapes": "x:1x4",
         "trt_profile_opt_shapes": "x:2x4",
         "trt_profile_max_shapes": "x:8x4",
     }
+
+
+@pytest.mark.parametrize(
+    ("backend", "key"),
+    [
+        ("tensorrt", "trt_engine_cache_path"),
+        ("coreml", "ModelCacheDirectory"),
+        ("migraphx", "migraphx_model_cache_dir"),
+    ],
+)
+def test_each_checkpoint_has_its_own_folder_in_a_vendor_s_cache(added, tmp_path, backend, key):
+    def folder(weight, operator="Mul", **options):
+        model = parse(f"g (float[N] x) => (float[N] y) {{ y = {operator}(x, w) }}", w=np.float32([weight]))
+        (tmp_path / "m.data").unlink(missing_ok=True)
+        onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+        options[backend] = {"cache_dir": tmp_path / "cache"}
+        [keys] = added(backend, source=tmp_path / "m.onnx", **options).values()
+        return Path(keys[key])
+
+    folders = {folder(1), folder(2), folder(1, "Add"), folder(1, dims={"N": 4}), folder(1)}
+
+    assert len(folders) == 4
+    assert folders == set((tmp_path / "cache").iterdir())
+
+
+def test_migraphx_refuses_a_cache_that_all_checkpoints_would_share(added, monkeypatch, tmp_path):
+    monkeypatch.setenv("ORT_MIGRAPHX_MODEL_CACHE_PATH", str(tmp_path))
+
+    with pytest.raises(ortkiln.OptionError, match="unset it"):
+        added("migraphx")
 
 
 def test_a_later_cuda_on_the_same_device_takes_tensorrt_s_leftovers(added):

@@ -21,6 +21,7 @@ from ortkiln.session.backends.defaults import default_backends
 from ortkiln.session.backends.names import CPU, FASTEST, NAMES, BackendLike, Selection, is_library, parse_backend
 from ortkiln.session.backends.placement import RECORD_PLACEMENT, describe_declined, read_placement
 from ortkiln.session.backends.providers import identify, other_provider, own_provider
+from ortkiln.session.backends.vendor_caches import cache_folder
 from ortkiln.session.backends.vendors import PLUGIN_KEYS, ROUNDING, VENDORS, Validated, VendorOptions, between, option
 from ortkiln.session.embedded import detach_archives
 from ortkiln.session.failures import ExplainedFailure, UnsupportedModel, failure_to_load
@@ -125,14 +126,19 @@ class Engines:
         reasons = " ".join(f"[{event.backend}] {event.error.rstrip('.')}." for event in events)
         raise BackendUnavailable(f"no back end can run {model}. {reasons}") from errors[-1]
 
-    def settings_for(self, backend: str, later: Sequence[str], log_level: int) -> tuple[ort.SessionOptions, str]:
-        """Session options that hold the back end's provider, and the name under which to report it."""
+    def settings_for(
+        self, backend: str, later: Sequence[str], log_level: int, model: Model | None = None
+    ) -> tuple[ort.SessionOptions, str]:
+        """Session options that hold the back end's provider, and the name under which to report it.
+
+        A vendor's provider gets its cache only for a given `model`.
+        """
         settings = self._settings(log_level)
         for key, value in self.own_config.items() if backend in DRIVERS else ():
             settings.add_session_config_entry(key, value)
         if self.profile_prefix:
             settings.enable_profiling, settings.profile_file_prefix = True, str(self.profile_prefix)
-        return settings, self._add_provider(settings, backend, later)
+        return settings, self._add_provider(settings, backend, later, model)
 
     def require_runnable(self, backend: str) -> None:
         """Raises unless this machine has a device for one of our back ends, which runs code for its target."""
@@ -159,9 +165,8 @@ class Engines:
     ) -> Runner:
         if backend in DRIVERS:
             self.require_runnable(backend)
-        settings, name = self.settings_for(backend, () if strict else later, log_level)
-        if backend not in DRIVERS:
-            settings.add_session_config_entry(RECORD_PLACEMENT, "1")
+        settings, name = self.settings_for(backend, () if strict else later, log_level, model)
+        settings.add_session_config_entry(RECORD_PLACEMENT, "1")
         if backend == CPU:
             runner = self._open_cpu(model, settings)
             return replace(runner, plan=read_placement(runner.session, CPU))
@@ -180,9 +185,12 @@ class Engines:
                     f"back ends, such as {[backend, CPU]}"
                 ) from error
             raise failure_to_load(error, plan) from error
-        return Runner(session, plan if backend in DRIVERS or plan != Plan() else read_placement(session, name), name)
+        # Our plan is empty if the provider is another's, or if ONNX Runtime could not offer it the graph.
+        return Runner(session, plan if plan != Plan() else read_placement(session, name), name)
 
-    def _add_provider(self, settings: ort.SessionOptions, backend: str, later: Sequence[str]) -> str:
+    def _add_provider(
+        self, settings: ort.SessionOptions, backend: str, later: Sequence[str], model: Model | None
+    ) -> str:
         if backend in DRIVERS:
             # Our provider cannot read the session's own number of threads.
             own_provider(backend).add_to(settings, {**self.options, "threads": str(self.threads)})
@@ -190,13 +198,15 @@ class Engines:
             options = self.vendor(backend)
             keys, device = options._provider_options(), getattr(options, "device_id", 0)
             provider = other_provider(backend)
+            if model and (cache := options._cache_root()):
+                keys |= options._cache_options(cache_folder(cache, model, {"dims": self.dims, "options": keys}))
             provider.add_to(settings, {PLUGIN_KEYS.get(k, k) if provider.devices else k: keys[k] for k in keys}, device)
             if backend == "directml":  # It supports neither.
                 settings.enable_mem_pattern = False
                 settings.execution_mode = ort.ExecutionMode.ORT_SEQUENTIAL
             if backend == "tensorrt" and "cuda" in later and self.vendor("cuda").device_id == device:
                 with suppress(BackendUnavailable):  # The CPU provider then takes those nodes.
-                    self._add_provider(settings, "cuda", ())
+                    self._add_provider(settings, "cuda", (), model)
         elif backend != CPU:
             provider = other_provider(backend)
             provider.add_to(settings, dict(self.provider_options))

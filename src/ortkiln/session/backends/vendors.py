@@ -59,6 +59,7 @@ def _spell_shapes(shapes: Any) -> str:
 
 
 _DEVICE = between(0, 2**31 - 1)
+_MIGRAPHX_CACHE = "ORT_MIGRAPHX_MODEL_CACHE_PATH"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +95,13 @@ class VendorOptions(Validated):
         return None
 
     def _provider_options(self) -> dict[str, str]:
+        """Without those of a cache."""
+        raise NotImplementedError
+
+    def _cache_root(self) -> Path | None:
+        return getattr(self, "cache_dir", None)
+
+    def _cache_options(self, folder: Path) -> dict[str, str]:
         raise NotImplementedError
 
 
@@ -158,7 +166,6 @@ class TensorRtOptions(VendorOptions):
             need = "unset" if self.tf32 else "set to 0"
             found = "unset" if override is None else repr(override)
             raise OptionError(f"TensorRT with tf32={self.tf32} needs NVIDIA_TF32_OVERRIDE {need}, but it is {found}")
-        cache = self.cache_dir or os.environ.get("ORT_TENSORRT_CACHE_PATH", "").strip()
         shapes = {"min": self.min_shapes, "opt": self.opt_shapes, "max": self.max_shapes}
         values = {
             "device_id": self.device_id,
@@ -168,11 +175,17 @@ class TensorRtOptions(VendorOptions):
             "trt_builder_optimization_level": self.builder_optimization_level,
             "trt_auxiliary_streams": self.auxiliary_streams,
             "trt_cuda_graph_enable": self.cuda_graph,
-            "trt_engine_cache_enable": bool(cache),
-            "trt_engine_cache_path": parse_named("TensorRT's cache", parse_folder, str(cache)) if cache else None,
+            "trt_engine_cache_enable": False,
             **{f"trt_profile_{kind}_shapes": _spell_shapes(sizes) for kind, sizes in shapes.items() if sizes},
         }
         return {key: str(value) for key, value in values.items() if value is not None}
+
+    def _cache_root(self) -> Path | None:
+        variable = os.environ.get("ORT_TENSORRT_CACHE_PATH", "").strip()
+        return self.cache_dir or (parse_named("TensorRT's cache", parse_folder, variable) if variable else None)
+
+    def _cache_options(self, folder: Path) -> dict[str, str]:
+        return {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(folder)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -188,8 +201,10 @@ class CoreMlOptions(VendorOptions):
         return None if self.compute_units == "CPUOnly" else "float16"
 
     def _provider_options(self) -> dict[str, str]:
-        cache = {"ModelCacheDirectory": str(self.cache_dir)} if self.cache_dir else {}
-        return {"ModelFormat": self.model_format, "MLComputeUnits": self.compute_units, **cache}
+        return {"ModelFormat": self.model_format, "MLComputeUnits": self.compute_units}
+
+    def _cache_options(self, folder: Path) -> dict[str, str]:
+        return {"ModelCacheDirectory": str(folder)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,9 +220,16 @@ class MiGraphXOptions(VendorOptions):
         return ROUNDING.get(self.precision)
 
     def _provider_options(self) -> dict[str, str]:
+        if os.environ.get(_MIGRAPHX_CACHE, "").strip():  # Some releases let it override the option.
+            raise OptionError(
+                f"with {_MIGRAPHX_CACHE} set, MIGraphX can answer with another checkpoint's weights; "
+                "unset it, and give the folder as MiGraphXOptions(cache_dir=...)"
+            )
         narrow = {} if self.precision == "exact" else {f"migraphx_{self.precision}_enable": "1"}
-        cache = {"migraphx_model_cache_dir": str(self.cache_dir)} if self.cache_dir else {}
-        return {"device_id": str(self.device_id), **narrow, **cache}
+        return {"device_id": str(self.device_id), **narrow}
+
+    def _cache_options(self, folder: Path) -> dict[str, str]:
+        return {"migraphx_model_cache_dir": str(folder)}
 
 
 @dataclass(frozen=True, kw_only=True)
