@@ -51,7 +51,9 @@ void* kiln_fail(const char* message);
 void* kiln_create_shared_allocator(void* factory, void* memory_info, void* options, void** allocator);
 void* kiln_create_session_allocator(void* provider, void* memory_info, void** allocator);
 void kiln_release_allocator(void* factory, void* allocator);
-void* kiln_create_data_transfer(void* factory, void** transfer);
+
+// The OrtDataTransferImpl of sessions, or that of the environment.
+void* kiln_data_transfer(bool of_session);
 
 // From extern_schema.c: makes the domain of ExternDispatch once, and the slots of OrtEpFactory that offer it.
 void* kiln_create_domain(void);

@@ -48,6 +48,11 @@ void kiln_release_allocator(void* factory, void* allocator) {}
 
 // Transfers
 
+typedef struct {
+  OrtDataTransferImpl base;
+  bool of_session;
+} Transfer;
+
 static bool is_ours(void* device) {
   const OrtEpApi* api = kiln_api->GetEpApi();
   return api->MemoryDevice_GetDeviceType(device) == OrtMemoryInfoDeviceType_GPU &&
@@ -64,29 +69,27 @@ static bool can_copy(void* self, void* source, void* target) {
   return is_ours(source) ? is_ours(target) || is_host(target) : is_host(source) && is_ours(target);
 }
 
-static void* copy_tensor(void* source, void* target) {
+static void* copy_tensor(const Transfer* transfer, void* source, void* target) {
   KilnTensor from, to;
   TRY(kiln_describe(source, &from));
   TRY(kiln_describe(target, &to));
   if (from.size != to.size) return kiln_fail("ortkiln: the two tensors of a copy differ in size");
   if (!from.size) return NULL;
-  RETURN_HOOK(copy, (uintptr_t)from.data, (uintptr_t)to.data, from.size);
+  RETURN_HOOK(copy, (uintptr_t)from.data, (uintptr_t)to.data, from.size, transfer->of_session);
 }
 
 static void* copy_tensors(void* self, void** sources, void** targets, void** streams, size_t count) {
-  for (size_t i = 0; i < count; i++) TRY(copy_tensor(sources[i], targets[i]));
+  for (size_t i = 0; i < count; i++) TRY(copy_tensor(self, sources[i], targets[i]));
   return NULL;
 }
 
 static void release_transfer(void* self) {}
 
-void* kiln_create_data_transfer(void* factory, void** transfer) {
-  static OrtDataTransferImpl shared = {
-      .ort_version_supported = ORT_API_VERSION,
-      .Release = release_transfer,
-      .CanCopy = can_copy,
-      .CopyTensors = copy_tensors,
-  };
-  *transfer = &shared;
-  return NULL;
+#define TRANSFER_SLOTS \
+  {.ort_version_supported = ORT_API_VERSION, .Release = release_transfer, \
+   .CanCopy = can_copy, .CopyTensors = copy_tensors}
+
+void* kiln_data_transfer(bool of_session) {
+  static Transfer transfers[] = {{TRANSFER_SLOTS, false}, {TRANSFER_SLOTS, true}};
+  return &transfers[of_session];
 }

@@ -3,6 +3,7 @@
 #define ORT_API_VERSION 24
 #define ORT_FAIL 1
 #define ORT_LOGGING_LEVEL_WARNING 2
+#define ORT_LOGGING_LEVEL_FATAL 4
 #define ORT_OP_ATTR_INT 1
 #define ORT_OP_ATTR_INTS 2
 #define ORT_OP_ATTR_FLOAT 3
@@ -11,7 +12,6 @@
 #define ORT_OP_ATTR_STRINGS 6
 #define ORT_OP_ATTR_TENSOR 8
 #define OrtHardwareDeviceType_CPU 0
-#define OrtHardwareDeviceType_GPU 1
 #define OrtEpDataLayout_NCHW 0
 #define ONNX_TYPE_TENSOR 1
 #define ONNX_TYPE_SEQUENCE 2
@@ -25,6 +25,7 @@
 #define OrtMemoryInfoDeviceType_GPU 1
 #define OrtMemTypeDefault 0
 #define ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED 0
+#define ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT 1
 #define INPUT_OUTPUT_VARIADIC 2
 
 typedef struct {
@@ -36,10 +37,25 @@ typedef struct {
   void* (*CreateStatus)(int, const char*);
   void* unused_1[1];
   const char* (*GetErrorMessage)(void*);
-  void* unused_3[23];
+  void* (*CreateEnv)(int, const char*, void**);
+  void* unused_4[4];
+  void* (*CreateSessionFromArray)(void*, void*, size_t, void*, void**);
+  void* (*Run)(void*, void*, const char**, void**, size_t, const char**, size_t, void**);
+  void* unused_10[1];
+  void* (*SetOptimizedModelFilePath)(void*, const char*);
+  void* (*CloneSessionOptions)(void*, void**);
+  void* unused_13[2];
+  void* (*DisableProfiling)(void*);
+  void* unused_16[3];
+  void* (*DisableCpuMemArena)(void*);
+  void* unused_20[2];
+  void* (*SetSessionLogSeverityLevel)(void*, int);
+  void* unused_23[3];
   void* (*CreateCustomOpDomain)(const char*, void**);
   void* (*CustomOpDomain_Add)(void*, void*);
-  void* unused_28[23];
+  void* unused_28[21];
+  void* (*CreateTensorWithDataAsOrtValue)(void*, void*, size_t, const int64_t*, size_t, int, void**);
+  void* unused_50[1];
   void* (*GetTensorMutableData)(void*, void**);
   void* unused_52[3];
   void* (*CastTypeInfoToTensorInfo)(void*, void**);
@@ -49,7 +65,9 @@ typedef struct {
   void* (*GetDimensionsCount)(void*, size_t*);
   void* (*GetDimensions)(void*, int64_t*, size_t);
   void* (*GetSymbolicDimensions)(void*, const char**, size_t);
-  void* unused_64[12];
+  void* unused_64[5];
+  void* (*CreateCpuMemoryInfo)(int, int, void**);
+  void* unused_70[6];
   void* (*AllocatorFree)(void*, void*);
   void* unused_77[1];
   void* (*GetAllocatorWithDefaultOptions)(void**);
@@ -58,18 +76,23 @@ typedef struct {
   void* unused_83[7];
   void* (*KernelContext_GetInput)(void*, size_t, void**);
   void* (*KernelContext_GetOutput)(void*, size_t, const int64_t*, size_t, void**);
-  void* unused_92[1];
+  void (*ReleaseEnv)(void*);
   void (*ReleaseStatus)(void*);
-  void* unused_94[2];
+  void (*ReleaseMemoryInfo)(void*);
+  void (*ReleaseSession)(void*);
   void (*ReleaseValue)(void*);
-  void* unused_97[19];
+  void* unused_97[3];
+  void (*ReleaseSessionOptions)(void*);
+  void* unused_101[15];
   void* (*ModelMetadataLookupCustomMetadataMap)(void*, void*, const char*, char**);
   void* unused_117[1];
   void (*ReleaseModelMetadata)(void*);
   void* unused_119[12];
   void* (*CreateAllocator)(void*, void*, void**);
   void (*ReleaseAllocator)(void*);
-  void* unused_133[78];
+  void* unused_133[17];
+  void* (*AddInitializer)(void*, const char*, void*);
+  void* unused_151[60];
   void* (*CreateOpAttr)(const char*, void*, int, int, void**);
   void (*ReleaseOpAttr)(void*);
   void* unused_213[34];
@@ -94,7 +117,7 @@ typedef struct {
   void* (*CreateMemoryInfo_V2)(const char*, int, uint32_t, int32_t, int, size_t, int, void**);
   void* unused_321[5];
   void* (*ValueInfo_GetInitializerValue)(void*, void**);
-  void* unused_327[1];
+  void* (*ValueInfo_GetExternalInitializerInfo)(void*, void**);
   void* (*ValueInfo_IsRequiredGraphInput)(void*, bool*);
   void* unused_329[2];
   void* (*ValueInfo_IsConstantInitializer)(void*, bool*);
@@ -134,7 +157,11 @@ typedef struct {
   void* (*Node_GetSubgraphs)(void*, void**, size_t, const char**);
   void* unused_367[1];
   void* (*Node_GetEpName)(void*, const char**);
-  void* unused_369[10];
+  void (*ReleaseExternalInitializerInfo)(void*);
+  const char* (*ExternalInitializerInfo_GetFilePath)(void*);
+  int64_t (*ExternalInitializerInfo_GetFileOffset)(void*);
+  size_t (*ExternalInitializerInfo_GetByteSize)(void*);
+  void* unused_373[6];
   void* (*GetSessionOptionsConfigEntries)(void*, void**);
   void* unused_380[6];
   void* (*CopyTensors)(void*, void**, void**, void*, size_t);

@@ -12,14 +12,17 @@
 
 typedef struct {
   OrtEpFactory base;
+  bool is_idle;
+  atomic_bool is_registering;
   char name[];
 } Factory;
 
 typedef struct {
   OrtEp base;
   const char* name;
+  void* session_options;
   bool layout_asked;
-  bool interrupted;
+  bool is_idle;
   atomic_bool finished;
 } Provider;
 
@@ -150,13 +153,14 @@ static void* get_layout(void* self, int* layout) {
   return NULL;
 }
 
-static void* get_capability(void* self, void* graph, void* support) {
+static void* get_capability(void* self, void* graph, void* info) {
   Provider* provider = self;
-  if (provider->interrupted || !kiln_python_is_running()) return NULL;
-  void* result = kiln_hooks.claim((uintptr_t)provider, graph, support, provider->layout_asked);
+  if (provider->is_idle || !kiln_python_is_running()) return NULL;
+  KilnSupport support = {.info = info, .session_options = provider->session_options};
+  void* result = kiln_hooks.claim((uintptr_t)provider, graph, &support, provider->layout_asked);
   if (result != (void*)KILN_INTERRUPTED) return result;
   // ONNX Runtime ignores a failure here. Claim nothing more, so that the interrupt soon reaches the caller.
-  provider->interrupted = provider->finished = true;
+  provider->is_idle = provider->finished = true;
   return NULL;
 }
 
@@ -184,6 +188,8 @@ static void* start_run(void* self, void* run_options) { return finish(self); }
 
 static void release_provider(void* factory, void* provider) {
   NOTIFY_HOOK(release_provider, (uintptr_t)provider);
+  void* options = ((Provider*)provider)->session_options;
+  if (options) kiln_api->ReleaseSessionOptions(options);
   free(provider);
 }
 
@@ -203,8 +209,14 @@ static void* create_provider(void* factory, void** devices, void** metadata, siz
       .CreateAllocator = kiln_create_session_allocator,
   };
   provider->name = ((Factory*)factory)->name;
-  void* status;
-  CALL_HOOK(status, create_provider, (uintptr_t)provider, provider->name, devices[0], options, logger);
+  if (((Factory*)factory)->is_idle) {
+    provider->is_idle = provider->finished = true;
+    provider->base.CreateAllocator = NULL;  // The factory's serves.
+    *result = provider;
+    return NULL;
+  }
+  void* status = kiln_api->CloneSessionOptions(options, &provider->session_options);
+  if (!status) CALL_HOOK(status, create_provider, (uintptr_t)provider, provider->name, devices[0], options, logger);
   if (status) {
     release_provider(factory, provider);
     return status;
@@ -227,15 +239,22 @@ static bool is_stream_aware(void* self) { return false; }
 
 static void* list_devices(void* self, void** hardware, size_t hardware_count, void** devices, size_t capacity,
                           size_t* count) {
+  atomic_store(&((Factory*)self)->is_registering, true);
   *count = capacity;
   RETURN_HOOK(list_devices, self, get_factory_name(self), devices, count);
+}
+
+// The environment asks for its transfer right after the devices. Every later one is for a session.
+static void* create_data_transfer(void* self, void** transfer) {
+  *transfer = kiln_data_transfer(!atomic_exchange(&((Factory*)self)->is_registering, false));
+  return NULL;
 }
 
 static void* judge_code(void* self, void** devices, size_t device_count, const char* text, int* verdict) {
   RETURN_HOOK(judge_code, devices[0], text, verdict);
 }
 
-void* kiln_create_factory(const char* name) {
+void* kiln_create_factory(const char* name, bool is_idle) {
   size_t size = strlen(name) + 1;
   Factory* factory = malloc(sizeof(Factory) + size);
   if (!factory) return NULL;
@@ -251,11 +270,13 @@ void* kiln_create_factory(const char* name) {
       .ReleaseEp = release_provider,
       .CreateAllocator = kiln_create_shared_allocator,
       .ReleaseAllocator = kiln_release_allocator,
-      .CreateDataTransfer = kiln_create_data_transfer,
+      .CreateDataTransfer = create_data_transfer,
       .IsStreamAware = is_stream_aware,
       .GetNumCustomOpDomains = kiln_count_domains,
       .GetCustomOpDomains = kiln_get_domains,
   };
+  factory->is_idle = is_idle;
+  atomic_init(&factory->is_registering, false);
   memcpy(factory->name, name, size);
   return factory;
 }

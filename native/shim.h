@@ -29,13 +29,19 @@ typedef struct {
   KilnTensor result;  // of the latest kiln_allocate_output
 } KilnCall;
 
+// What ONNX Runtime gives a provider with which to claim nodes.
+typedef struct {
+  void* info;             // an OrtEpGraphSupportInfo
+  void* session_options;  // the provider's own copy, which lasts as long as it does
+} KilnSupport;
+
 // The provider's Python side. `provider`, `kernel` and `allocator` are addresses, which Python uses as keys. A hook
 // that NOTIFY_HOOK calls must be safe to call again after an interrupt.
 typedef struct {
   void* (*list_factories)(const char* registration_name, void** factories, size_t* count);
   void* (*list_devices)(void* factory, const char* name, void** devices, size_t* count);
   void* (*create_provider)(uintptr_t provider, const char* name, void* device, void* session_options, void* logger);
-  void* (*claim)(uintptr_t provider, void* graph, void* support, bool layout_asked);
+  void* (*claim)(uintptr_t provider, void* graph, KilnSupport* support, bool layout_asked);
   void* (*compile)(uintptr_t provider, void* graph, void* fused_node, void** kernel);
   void* (*export_contexts)(uintptr_t provider, void* graph, void** fused_nodes, size_t count, void** contexts);
   void* (*describe_code)(uintptr_t provider, const char** text);
@@ -46,7 +52,7 @@ typedef struct {
   void* (*find_allocator)(uintptr_t provider, void* memory_info, void** allocator);  // provider 0 stands for none
   void* (*allocate)(uintptr_t allocator, size_t size, uintptr_t* address);
   void* (*release)(uintptr_t address);
-  void* (*copy)(uintptr_t source, uintptr_t target, size_t size);
+  void* (*copy)(uintptr_t source, uintptr_t target, size_t size, bool by_session);
 } KilnHooks;
 
 KILN_EXPORT extern const OrtApi* kiln_api;
@@ -57,7 +63,7 @@ KILN_EXPORT extern KilnHooks kiln_hooks;
 KILN_EXPORT void* kiln_create_kernel(uintptr_t provider, const size_t* inputs, size_t input_count, bool on_gpu);
 
 // These return NULL without memory. Nothing frees their results, which sessions use even after unregistering.
-KILN_EXPORT void* kiln_create_factory(const char* name);
+KILN_EXPORT void* kiln_create_factory(const char* name, bool is_idle);  // An idle one's providers claim nothing.
 KILN_EXPORT void* kiln_create_allocator(void* memory_info);
 
 // These return an OrtStatus.

@@ -70,12 +70,20 @@ def test_a_large_tensor_travels_in_pieces(rng, monkeypatch):
 
 
 @pytest.mark.parametrize("driver", DRIVERS)
-def test_tensors_of_a_cpu_device_can_be_bound_to_any_session(rng, driver):
-    x, y = normal(rng, 2, 300), empty((2, 300), "local-task")
+def test_a_tensor_of_a_cpu_device_can_be_fed_to_any_session_and_bound_as_its_output(rng, driver):
+    session, x, y = (
+        our_session(parse(SCALE, w=WEIGHTS), driver=driver),
+        normal(rng, 2, 300),
+        empty((2, 300), "local-task"),
+    )
+    binding = session.io_binding()
+    binding.bind_cpu_input("x", x)
+    binding.bind_ortvalue_output("y", y)
 
-    run_bound(our_session(parse(SCALE, w=WEIGHTS), driver=driver), {"x": on_device(x, "local-task")}, {"y": y})
+    session.run_with_iobinding(binding)
 
-    np.testing.assert_array_equal(y.numpy(), x * WEIGHTS)
+    fed = session.run(None, {"x": on_device(x, "local-task")})
+    assert_same([y.numpy(), *binding.copy_outputs_to_cpu(), *fed], [x * WEIGHTS] * 3, (0, 0))
 
 
 @needs_vulkan
@@ -88,12 +96,12 @@ def test_a_cpu_session_refuses_tensors_on_a_gpu(rng):
         session.run(None, {"x": x})
 
 
-def test_changing_a_tensor_that_a_cpu_session_has_copied_warns(rng):
-    session, x = our_session(parse(SCALE, w=WEIGHTS)), on_device(normal(rng, 2, 300), "local-task")
-    session.io_binding().bind_ortvalue_input("x", x)
+@pytest.mark.parametrize("driver", ["local-task", "local-sync"])
+def test_a_cpu_session_refuses_to_bind_an_input_that_it_would_copy(rng, driver):
+    session, x = our_session(parse(SCALE, w=WEIGHTS), driver=driver), on_device(normal(rng, 2, 300), driver)
 
-    with pytest.warns(UserWarning, match="bind it again"):
-        x.update_inplace(normal(rng, 2, 300))
+    with pytest.raises(Exception, match="Use a 'cpu' OrtValue"):
+        session.io_binding().bind_ortvalue_input("x", x)
 
 
 @needs_vulkan

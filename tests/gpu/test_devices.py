@@ -104,7 +104,43 @@ def test_every_device_has_the_identity_of_onnxruntime_ep_iree():
         assert (device.vendor, device.vendor_id) == ("IREE", 0x1EEE)
         assert device.metadata["iree.device_id"] == str(device.device_id)
         is_gpu = not device.metadata["iree.driver"].startswith("local")
-        assert (device.type == ort.OrtHardwareDeviceType.GPU) == is_gpu == bool(device.metadata["iree.device_path"])
+        assert is_gpu == bool(device.metadata["iree.device_path"])
+
+
+@needs_vulkan
+def test_every_device_policy_runs_on_our_cpu_device(tmp_path):
+    script = """
+        from ortkiln.backends.iree import hardware
+        from ortkiln.planner.report import observe
+        ortkiln.register()
+        path = open_session()._model_path
+        for policy in ort.OrtExecutionProviderDevicePolicy.__members__.values():
+            options = ort.SessionOptions()
+            options.set_provider_selection_policy(policy)
+            with observe() as plan:
+                assert_works(session := ort.InferenceSession(path, options, enable_fallback=False))
+            assert (len(plan.partitions), len(hardware._gpus)) == (1, 0), policy
+    """
+    run_script(script, tmp_path)
+
+
+@short_form
+def test_the_list_of_available_providers_opens_a_session_quietly(tmp_path):
+    script = """
+        from ortkiln.planner.report import observe
+        from ortkiln.provider.registration import has_mlx
+        ortkiln.register()
+        ortkiln.register("mlx" if has_mlx() else "iree")
+        path, listed = open_session()._model_path, ort.get_available_providers()
+        assert_works(session := ort.InferenceSession(path, providers=listed))
+        assert session.get_providers() == listed
+        with observe() as plan:
+            assert_works(ort.InferenceSession(path, providers=["ortkiln.memory", "IREE", "CPUExecutionProvider"]))
+        assert len(plan.partitions) == 1
+    """
+    result = run_script(script, tmp_path)
+
+    assert (result.stdout, result.stderr) == ("", "")
 
 
 @needs_vulkan

@@ -39,6 +39,10 @@ def decode(text: Pointer) -> str:
     return str(ffi.string(text), "utf-8", "surrogateescape") if text else ""
 
 
+def decode_path(path: Pointer) -> str:
+    return os.fsdecode(ffi.string(ffi.cast("wchar_t*" if os.name == "nt" else "char*", path))) if path else ""
+
+
 def encode(message: str) -> bytes:
     """A message as valid UTF-8, without which ONNX Runtime's Python API cannot raise it."""
     return message.encode("utf-8", "backslashreplace")

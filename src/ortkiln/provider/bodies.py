@@ -7,7 +7,7 @@ whole.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from ortkiln.graph.source import SourceGraph, SourceNode
@@ -17,18 +17,18 @@ def bodies_of(node: SourceNode) -> Iterator[SourceGraph]:
     return (value for value in node.attributes.values() if isinstance(value, SourceGraph))
 
 
+def map_bodies(node: SourceNode, change: Callable[[SourceGraph], SourceGraph]) -> SourceNode:
+    bodies = {name: change(value) for name, value in node.attributes.items() if isinstance(value, SourceGraph)}
+    return replace(node, attributes={**node.attributes, **bodies}) if bodies else node
+
+
 def restore_bodies(graph: SourceGraph, originals: Mapping[str, SourceGraph]) -> SourceGraph:
     """Replaces the fused nodes in the bodies of `graph`, at any depth, by `originals[node.name]`."""
     return replace(graph, nodes=tuple(_restore_node(node, originals) for node in graph.nodes))
 
 
 def _restore_node(node: SourceNode, originals: Mapping[str, SourceGraph]) -> SourceNode:
-    bodies = {
-        name: _restore_body(value, originals)
-        for name, value in node.attributes.items()
-        if isinstance(value, SourceGraph)
-    }
-    return replace(node, attributes={**node.attributes, **bodies}) if bodies else node
+    return map_bodies(node, lambda body: _restore_body(body, originals))
 
 
 def _restore_body(body: SourceGraph, originals: Mapping[str, SourceGraph]) -> SourceGraph:

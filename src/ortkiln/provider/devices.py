@@ -14,6 +14,7 @@ from ortkiln.provider.registration import MLX_NAME
 
 # Programs written for onnxruntime-ep-iree make "gpu" tensors on CPU devices too. A device that has an allocator gets
 # its inputs and outputs copied at each run, so those allocators belong to devices of another factory.
+# `get_available_providers` lists its name, so a session may hold its provider, which does nothing.
 _MEMORY_NAME = "ortkiln.memory"
 
 _offered: dict[int, Offered] = {}  # by the address of an OrtHardwareDevice
@@ -68,14 +69,15 @@ def _create_device(factory: Pointer, hardware: Pointer, metadata: dict[str, str]
 
 @cache
 def _factory(name: str) -> Pointer:
-    if not (factory := shim.kiln_create_factory(encode(name))):
+    if not (factory := shim.kiln_create_factory(encode(name), name == _MEMORY_NAME)):
         raise MemoryError
     return factory
 
 
 @cache
 def _hardware(number: int, device: Offered | None) -> Pointer:
-    kind = shim.OrtHardwareDeviceType_GPU if device and device.gpu else shim.OrtHardwareDeviceType_CPU
+    # ONNX Runtime's policies take any device of the type GPU, even a rasteriser. Ours are used only when asked for.
+    kind = shim.OrtHardwareDeviceType_CPU
     identity = (shim.KILN_VENDOR_ID, number, b"IREE") if device else (0, number, b"ortkiln")
     with make_pairs(_metadata(number, device) if device else {}) as metadata:
         hardware = get("void*", ep_api.CreateHardwareDevice, kind, *identity, metadata)

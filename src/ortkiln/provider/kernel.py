@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortkiln.errors import BackendUnavailable, CompileError
+from ortkiln.errors import BackendUnavailable, CompileError, InputError
 from ortkiln.graph.source import Array
 from ortkiln.planner.partition import Partition
 from ortkiln.planner.runner import Runner, Shortcut
 from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, check, ffi, shim
 from ortkiln.provider.memory import find_home
-from ortkiln.provider.tensors import GpuAccess, view, view_array
+from ortkiln.provider.tensors import GpuAccess, element_type, view, view_array
 
 _REMEMBERED_ROUTES = 256
 
@@ -60,7 +60,7 @@ class Kernel:
     def compute(self, call: Pointer) -> None:
         """Runs the partition on a KilnCall."""
         shapes = ffi.buffer(call.shapes, call.shapes_size)[:]
-        shortcut, outputs = self._routes.get(shapes) or self._find_route(shapes)
+        shortcut, outputs = self._routes.get(shapes) or self._find_route(call, shapes)
         if shortcut:
             spans = ffi.new("uint64_t[]", self._span_numbers)
             check(shim.kiln_locate(call, outputs, len(self._output_slots), spans))
@@ -68,8 +68,9 @@ class Kernel:
         else:
             self._run_on_arrays(call)
 
-    def _find_route(self, shapes: bytes) -> tuple[Shortcut | None, Pointer]:
+    def _find_route(self, call: Pointer, shapes: bytes) -> tuple[Shortcut | None, Pointer]:
         """The shortcut for these shapes, if there is one, and its outputs as `kiln_locate` takes them."""
+        self._check_types(call)
         shortcut, outputs = None, []
         if not self.home and None not in self._output_slots:
             numbers = iter(memoryview(shapes).cast("q").tolist())
@@ -80,6 +81,14 @@ class Kernel:
             self._routes.clear()
         route = self._routes[shapes] = shortcut, ffi.new("int64_t[]", outputs)
         return route
+
+    def _check_types(self, call: Pointer) -> None:
+        """ONNX Runtime checks the type of a feed, but not that of a weight from `add_initializer`."""
+        graph = self.partition.graph
+        for position, name in enumerate(graph.inputs):
+            declared, given = graph.values[name].type, element_type(call.inputs[position].type)
+            if declared and given != declared:
+                raise InputError(f"{self.ports.inputs[position]!r} is not of the model's type, {declared.name.lower()}")
 
     def _run_on_arrays(self, call: Pointer) -> None:
         inputs, runner = call.inputs, self._runner or self._load()

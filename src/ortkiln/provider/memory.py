@@ -8,7 +8,8 @@ device are real: a session on the CPU gives its kernels any bound tensor as it i
 from __future__ import annotations
 
 import itertools
-import warnings
+import sys
+import traceback
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,8 +31,8 @@ _FIRST = 1 << (shim.KILN_GPU_ADDRESS_BIT - _OFFSET_BITS)
 _NUMBERS = range(_FIRST, 2 * _FIRST)  # of blocks
 _ALIGNMENT = 64  # as of ONNX Runtime's own host memory
 _STALE_COPY = (
-    "ortkiln runs its CPU devices in host memory, so ONNX Runtime copies a 'gpu' OrtValue of theirs when it is bound "
-    "as an input. After changing one, bind it again; or use 'cpu' OrtValues, which are never copied."
+    "a 'gpu' OrtValue of a CPU device cannot be bound as an input: ONNX Runtime would copy it now, and runs would miss "
+    "later changes. Use a 'cpu' OrtValue, which is never copied"
 )
 
 
@@ -46,8 +47,7 @@ class Span(NamedTuple):
 _allocators: dict[tuple[int, Home], Pointer] = {}  # by the address of an OrtMemoryInfo
 _homes: dict[int, Home] = {}  # by the address of an allocator
 _blocks: dict[int, Lease] = {}  # by number
-_on_host: dict[int, Array] = {}  # by address, as is the next
-_copied: set[int] = set()
+_on_host: dict[int, Array] = {}  # by address
 _counter = itertools.count()
 
 
@@ -82,7 +82,6 @@ def allocate(allocator: int, size: int) -> int:
 
 def release(address: int) -> None:
     _blocks.pop(address >> _OFFSET_BITS, None)
-    _copied.discard(address)
     _on_host.pop(address, None)
 
 
@@ -100,12 +99,16 @@ def locate(address: int, size: int) -> Span:
     return Span(block.array(), offset, size)
 
 
-def copy(source: int, target: int, size: int) -> None:
-    if source in _on_host:
-        _copied.add(source)
-    if target in _copied:  # A program written for onnxruntime-ep-iree would not bind it again.
-        warnings.warn(_STALE_COPY, stacklevel=1)
+def copy(source: int, target: int, size: int, by_session: bool) -> None:
+    """A session in host memory runs on any tensor as it is, and copies one only to bind it or to return it."""
+    if by_session and source in _on_host and not is_on_gpu(target) and not _is_returning_outputs():
+        raise InputError(_STALE_COPY)
     transfer(locate(source, size), locate(target, size))
+
+
+def _is_returning_outputs() -> bool:
+    """Only the Python API reads outputs through a session, and the copy looks no different from a binding's."""
+    return any(frame.f_code.co_name == "copy_outputs_to_cpu" for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def transfer(source: Span, target: Span) -> None:

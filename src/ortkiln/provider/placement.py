@@ -11,6 +11,7 @@ from ortkiln.provider.bodies import bodies_of
 from ortkiln.provider.reader import Offer
 
 _CPU = "CPUExecutionProvider"
+_UNOFFERED = "the CPU provider is listed before this one"
 
 
 class Placement:
@@ -35,7 +36,7 @@ class Placement:
             if owner != _CPU and node.name in self._compiled:
                 self.partitions[node.name] = self._compiled[node.name]
             elif owner == _CPU:
-                unoffered = Decline(node.label, node.op_type, "the CPU provider is listed before this one")
+                unoffered = Decline(node.label, node.op_type, _UNOFFERED)
                 self._declined.append(self._declines.get((node.label, node.op_type), unoffered))
         self._publish()
 
@@ -44,8 +45,8 @@ class Placement:
         self._publish()
 
     def warning(self) -> str | None:
-        """What to tell the user if nodes stay on the CPU provider."""
-        if not self._declined:
+        """What to tell the user if nodes stay on the CPU provider, unless the order of providers asks for that."""
+        if all(decline.reason == _UNOFFERED for decline in self._declined):
             return None
         left = len(self._declined)
         total = left + sum(len(report.nodes) for report in self.partitions.values())

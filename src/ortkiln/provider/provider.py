@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ortkiln.dim_specs import review_dim_specs
 from ortkiln.errors import ArtifactError, Error, ModelError
-from ortkiln.graph.source import SourceNode
+from ortkiln.graph.source import SourceGraph, SourceNode
 from ortkiln.planner.kernel_objects import calls_extern
 from ortkiln.planner.partition import Partition, size_names
 from ortkiln.planner.plan_cache import find_plan
@@ -19,8 +19,10 @@ from ortkiln.provider.compatibility import is_compiled_by, write_compatibility
 from ortkiln.provider.contexts import Claim, Contexts, captured_constants, is_context
 from ortkiln.provider.kernel import Kernel, Ports, fusion_options
 from ortkiln.provider.placement import Placement
-from ortkiln.provider.reader import Offer, read_model_path, read_node_ids, read_offer, read_signature
+from ortkiln.provider.reader import Offer, read_model_path, read_node_ids, read_offer, read_outline, read_signature
 from ortkiln.provider.sequence_maps import SEQUENCE_MAP, file_has_sequence_map
+from ortkiln.provider.substitution import substitute, substitute_stored
+from ortkiln.provider.supplied import SuppliedWeights
 
 _BUILT_IN_DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft"})
 _MOST_IN_BODIES = 128  # partitions; each may take a compilation
@@ -42,39 +44,31 @@ class Provider:
         self._captured: list[str] = []
         self._size_names: set[str] = set()
         self._placement = Placement()
+        self._supplied: SuppliedWeights | None = None  # while the model is partitioned
         self._may_call_functions = False
         self._maps_sequences: bool | None = None  # whether the model holds a SequenceMap yet to be rewritten
         self._is_compiled = False  # whether the model is a compiled one
 
     def claim(self, graph: Pointer, support: Pointer, layout_asked: bool) -> None:
-        """Plans and compiles an offered graph, and claims its partitions."""
+        """Plans and compiles an offered graph, and claims its partitions. `support` is a KilnSupport."""
+        # Any session made of a compiler's options would write to the compiled model's path.
+        supplied = self._supplied or SuppliedWeights(support.session_options, readable=not self._settings.exports)
+        self._supplied = supplied
         try:
             offer = read_offer(graph)
+            if self._is_inlining_round(offer, layout_asked):
+                return
+            declines = self._choose_claims(graph, offer, supplied)
         except Exception as error:
             self._warn_of_bug(error)
-            return
-        if self._is_inlining_round(offer, layout_asked):
-            return
-
-        if not offer.holder:
-            self._maps_sequences = False  # ONNX Runtime rewrites them all before its next round.
-        elif self._maps_sequences is None:
-            self._maps_sequences = file_has_sequence_map(read_model_path(graph))
-        self.weight_bytes += sum(tensor.array.nbytes for tensor in offer.graph.constants.values())
-        self._review_dim_specs(offer)
-        contexts = [node for node in offer.graph.nodes if is_context(node) and node not in offer.owners]
-        self._is_compiled |= is_compiled_by(self._name, graph) if offer.holder else bool(contexts)
-        self._claims = {frozenset([node.id]): self._open(graph, offer, node) for node in contexts}
-        partitions, declines = self._plan(offer)
-        for partition in partitions:
-            claim = Claim(partition, self._settings, Ports(partition.graph.inputs, partition.graph.outputs))
-            self._claims[frozenset(node.id for node in partition.graph.nodes)] = claim
-        self._refuse_stranded(offer, declines)
+            offer, self._claims = read_outline(graph), {}
+            declines = [Decline(node.label, node.op_type, f"ortkiln failed: {error!r}") for node in offer.graph.nodes]
         # A constant that an EPContext node reads is no part of its archive, so it must stay an input.
-        options = ffi.NULL if contexts else fusion_options(self._settings)
+        keeps_constants = offer.lacks_constants or any(map(is_context, offer.graph.nodes))
+        options = ffi.NULL if keeps_constants else fusion_options(self._settings)
         for ids in self._claims:
             nodes = [offer.handles[id] for id in ids]
-            check(ep_api.EpGraphSupportInfo_AddNodesToFuse(support, nodes, len(nodes), options))
+            check(ep_api.EpGraphSupportInfo_AddNodesToFuse(support.info, nodes, len(nodes), options))
         claimed = frozenset[int]().union(*self._claims)
         self._captured = captured_constants(offer.graph, claimed)
         self._placement.record_offer(offer, claimed, declines)
@@ -107,11 +101,28 @@ class Provider:
 
     def finish(self) -> None:
         """Ends partitioning: forgets the kernels of bodies that were later claimed whole, and gives the warning."""
-        self._claims = {}
+        self._claims, self._supplied = {}, None
         self._contexts.forget()
         self.kernels = {name: self.kernels[name] for name in self._placement.partitions}
         if warning := self._placement.warning():
             self._settings.warn(warning)
+
+    def _choose_claims(self, graph: Pointer, offer: Offer, supplied: SuppliedWeights) -> list[Decline]:
+        if not offer.holder:
+            self._maps_sequences = False  # ONNX Runtime rewrites them all before its next round.
+        elif self._maps_sequences is None:
+            self._maps_sequences = file_has_sequence_map(read_model_path(graph))
+        self.weight_bytes += sum(tensor.array.nbytes for tensor in offer.graph.constants.values())
+        self._review_dim_specs(offer)
+        contexts = [node for node in offer.graph.nodes if is_context(node) and node not in offer.owners]
+        self._is_compiled |= is_compiled_by(self._name, graph) if offer.holder else bool(contexts)
+        self._claims = {frozenset([node.id]): self._open(graph, offer, node, supplied) for node in contexts}
+        partitions, declines = self._plan(offer, supplied)
+        for partition in partitions:
+            claim = Claim(partition, self._settings, Ports(partition.graph.inputs, partition.graph.outputs))
+            self._claims[frozenset(node.id for node in partition.graph.nodes)] = claim
+        self._refuse_stranded(offer, declines)
+        return declines
 
     def _compile_bodies(self) -> None:
         """Compiles the partitions in bodies whose holders stay with another provider. One that fails runs nested."""
@@ -131,10 +142,10 @@ class Provider:
         for warning in review_dim_specs(specs, names | self._size_names):
             self._settings.warn(warning)
 
-    def _open(self, graph: Pointer, offer: Offer, node: SourceNode) -> Claim | ArtifactError:
+    def _open(self, graph: Pointer, offer: Offer, node: SourceNode, supplied: SuppliedWeights) -> Claim | ArtifactError:
         """ONNX Runtime swallows an error while nodes are claimed, so one is kept until the node is compiled."""
         try:
-            return self._contexts.read(graph, offer, node, self._settings)
+            return substitute_stored(self._contexts.read(graph, offer, node, self._settings), supplied)
         except ArtifactError as error:
             return error
 
@@ -155,7 +166,7 @@ class Provider:
         self._may_call_functions |= any(node.domain not in _BUILT_IN_DOMAINS for node in offer.graph.nodes)
         return self._may_call_functions and not layout_asked
 
-    def _plan(self, offer: Offer) -> tuple[list[Partition], list[Decline]]:
+    def _plan(self, offer: Offer, supplied: SuppliedWeights) -> tuple[list[Partition], list[Decline]]:
         if (observer := current_observer()) and observer.graphs is not None:
             observer.graphs += [] if offer.holder else [offer.graph]
             return [], []
@@ -165,23 +176,21 @@ class Provider:
         if reason := self._reason_to_take_nothing(offer):
             return [], [Decline(node.label, node.op_type, reason) for node in free]
         barred = {node: _CAPTURE_REASON for node in free if node.implicit_inputs and ort_release() < (1, 27)}
-        return self._plan_without(offer, free, barred)
+        originals = {name: kernel.partition.graph for name, kernel in self.kernels.items()}
+        source, reasons = substitute(restore_bodies(offer.graph, originals), supplied, self._settings)
+        barred |= {node: reasons[node.id] for node in free if node.id in reasons}
+        return self._plan_without(offer, source, free, barred)
 
     def _plan_without(
-        self, offer: Offer, free: Sequence[SourceNode], barred: dict[SourceNode, str]
+        self, offer: Offer, source: SourceGraph, free: Sequence[SourceNode], barred: dict[SourceNode, str]
     ) -> tuple[list[Partition], list[Decline]]:
         declines = [Decline(node.label, node.op_type, reason) for node, reason in barred.items()]
         if len(barred) == len(free):
             return [], declines
         taken = frozenset(node.id for node in offer.graph.nodes if node in offer.owners or node in barred)
-        originals = {name: kernel.partition.graph for name, kernel in self.kernels.items()}
-        try:
-            plan = find_plan(restore_bodies(offer.graph, originals), self._settings, taken, bool(offer.holder))
-        except Exception as error:
-            self._warn_of_bug(error)
-            return [], [Decline(node.label, node.op_type, f"ortkiln failed: {error!r}") for node in free]
+        plan = find_plan(source, self._settings, taken, bool(offer.holder))
         if self._settings.exports and ort_release() < (1, 31) and (untyped := _read_by_bodies(offer, plan.partitions)):
-            return self._plan_without(offer, free, barred | dict.fromkeys(untyped, _UNTYPED_REASON))
+            return self._plan_without(offer, source, free, barred | dict.fromkeys(untyped, _UNTYPED_REASON))
         return plan.partitions, [*declines, *plan.declined]
 
     def _reason_to_take_nothing(self, offer: Offer) -> str | None:

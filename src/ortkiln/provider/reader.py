@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from ortkiln.graph.source import DeclaredShape, SourceGraph, SourceNode, ValueInfo
-from ortkiln.provider.api import Pointer, api, check, decode, ffi, get, get_list, get_text, shim
+from ortkiln.graph.source import DeclaredShape, SourceGraph, SourceNode, TensorData, ValueInfo
+from ortkiln.provider.api import ApiError, Pointer, api, check, decode, decode_path, ffi, get, get_list, get_text, shim
 from ortkiln.provider.attributes import read_attributes
+from ortkiln.provider.external_data import map_external
 from ortkiln.provider.tensors import element_type, read_constant
 
 
@@ -19,6 +20,7 @@ class Offer:
     holder: str  # for a body, the operator that holds it
     handles: dict[int, Pointer]  # by node id; valid until the callback returns
     owners: dict[SourceNode, str]  # the providers of nodes that have one, in bodies too
+    lacks_constants: bool = False  # whether some could not be read, and count as inputs
 
 
 def read_offer(handle: Pointer) -> Offer:
@@ -26,14 +28,38 @@ def read_offer(handle: Pointer) -> Offer:
     reader = _GraphReader(handle, _read_opsets(handle), owners)
     graph = reader.read()
     captured = tuple(name for name in reader.outer if name not in graph.constants)
-    parent = get("void*", api.Graph_GetParentNode, handle)
-    holder = get_text(api.Node_GetOperatorType, parent) if parent else ""
-    return Offer(replace(graph, inputs=graph.inputs + captured), holder, reader.handles, owners)
+    graph = replace(graph, inputs=graph.inputs + captured)
+    return Offer(graph, _read_holder(handle), reader.handles, owners, reader.lacks_constants)
+
+
+def read_outline(handle: Pointer) -> Offer:
+    """Only what names the nodes and their providers, to account for a graph that cannot be read or planned."""
+    owners: dict[SourceNode, str] = {}
+
+    def outline(graph: Pointer) -> SourceGraph:
+        nodes = []
+        for each in get_list(api.Graph_GetNumNodes, api.Graph_GetNodes, graph):
+            nodes.append(
+                SourceNode(
+                    id=get("size_t", api.Node_GetId, each),
+                    name=get_text(api.Node_GetName, each),
+                    domain="",
+                    op_type=get_text(api.Node_GetOperatorType, each),
+                    version=0,
+                    inputs=(),
+                    outputs=tuple(read_signature(each)[1]),
+                    attributes={name: outline(body) for name, body in _list_bodies(each).items()},
+                )
+            )
+            if owner := get_text(api.Node_GetEpName, each):
+                owners[nodes[-1]] = owner
+        return SourceGraph(tuple(nodes), (), (), {}, {}, {})
+
+    return Offer(outline(handle), _read_holder(handle), {}, owners)
 
 
 def read_model_path(graph: Pointer) -> str:
-    path = get("char*", api.Graph_GetModelPath, graph)
-    return os.fsdecode(ffi.string(ffi.cast("wchar_t*" if os.name == "nt" else "char*", path))) if path else ""
+    return decode_path(get("char*", api.Graph_GetModelPath, graph))
 
 
 def read_node_ids(graph: Pointer) -> list[int]:
@@ -48,12 +74,16 @@ def read_signature(node: Pointer) -> tuple[list[str], list[str]]:
 
 
 class _GraphReader:
-    def __init__(self, graph: Pointer, opsets: dict[str, int], owners: dict[SourceNode, str]) -> None:
+    def __init__(
+        self, graph: Pointer, opsets: dict[str, int], owners: dict[SourceNode, str], parent: _GraphReader | None = None
+    ) -> None:
         self.handles: dict[int, Pointer] = {}
         self.outer: list[str] = []
+        self.lacks_constants = False
         self._graph = graph
         self._opsets = opsets
         self._owners = owners
+        self._parent = parent
         self._values: dict[str, Pointer] = {}
 
     def read(self) -> SourceGraph:
@@ -67,7 +97,7 @@ class _GraphReader:
         free = {name: value for name, value in self._values.items() if name not in local}
         self.outer = [name for name in free if get("bool", api.ValueInfo_IsFromOuterScope, free[name])]
         fixed = [name for name in free if get("bool", api.ValueInfo_IsConstantInitializer, free[name])]
-        contents = {name: read_constant(get("void*", api.ValueInfo_GetInitializerValue, free[name])) for name in fixed}
+        contents = {name: self._read_constant(name) for name in fixed}
 
         return SourceGraph(
             nodes=nodes,
@@ -77,6 +107,20 @@ class _GraphReader:
             constants={name: tensor for name, tensor in contents.items() if tensor is not None},
             opsets=self._opsets,
         )
+
+    def _read_constant(self, name: str) -> TensorData | None:
+        value = self._values[name]
+        try:
+            return read_constant(get("void*", api.ValueInfo_GetInitializerValue, value))
+        except ApiError:  # ONNX Runtime looks for external data only among a graph's own weights.
+            if not get("bool", api.ValueInfo_IsFromOuterScope, value):
+                raise
+        if self._parent:
+            return self._parent._read_constant(name)
+        # A session's entry for the weights' folder moves the path that ONNX Runtime gives for the model.
+        tensor = map_external(value, _read_value_info(value), Path(read_model_path(self._graph)))
+        self.lacks_constants |= tensor is None
+        return tensor
 
     def _names(self, values: list[Pointer]) -> tuple[str, ...]:
         names = tuple(map(_read_name, values))
@@ -93,9 +137,9 @@ class _GraphReader:
             version=get("int", api.Node_GetSinceVersion, handle),
             inputs=self._names(get_list(api.Node_GetNumInputs, api.Node_GetInputs, handle)),
             outputs=self._names(get_list(api.Node_GetNumOutputs, api.Node_GetOutputs, handle)),
-            attributes=read_attributes(handle) | self._read_bodies(handle),
             # ONNX Runtime's order is that of a hash table.
             implicit_inputs=self._names(sorted(captured, key=_read_name)),
+            attributes=read_attributes(handle) | self._read_bodies(handle),  # which look those inputs up
         )
         self.handles[node.id] = handle
         if owner := get_text(api.Node_GetEpName, handle):
@@ -103,12 +147,22 @@ class _GraphReader:
         return node
 
     def _read_bodies(self, node: Pointer) -> dict[str, SourceGraph]:
-        count = get("size_t", api.Node_GetNumSubgraphs, node)
-        if not count:
-            return {}
-        bodies, names = ffi.new("void*[]", count), ffi.new("const char*[]", count)
-        check(api.Node_GetSubgraphs(node, bodies, count, names))
-        return {decode(names[i]): _GraphReader(bodies[i], self._opsets, self._owners).read() for i in range(count)}
+        bodies = _list_bodies(node)
+        return {name: _GraphReader(body, self._opsets, self._owners, self).read() for name, body in bodies.items()}
+
+
+def _list_bodies(node: Pointer) -> dict[str, Pointer]:
+    count = get("size_t", api.Node_GetNumSubgraphs, node)
+    if not count:
+        return {}
+    bodies, names = ffi.new("void*[]", count), ffi.new("const char*[]", count)
+    check(api.Node_GetSubgraphs(node, bodies, count, names))
+    return {decode(names[i]): bodies[i] for i in range(count)}
+
+
+def _read_holder(graph: Pointer) -> str:
+    parent = get("void*", api.Graph_GetParentNode, graph)
+    return get_text(api.Node_GetOperatorType, parent) if parent else ""
 
 
 def _read_name(value: Pointer) -> str:
