@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from ortkiln.graph.source import SourceGraph, SourceNode
+from ortkiln.graph.source import SourceGraph, SourceNode, TensorData
 
 
 def bodies_of(node: SourceNode) -> Iterator[SourceGraph]:
@@ -36,9 +36,21 @@ def _restore_body(body: SourceGraph, originals: Mapping[str, SourceGraph]) -> So
     values, constants = dict(body.values), dict(body.constants)
     for node in body.nodes:
         if original := originals.get(node.name):
-            nodes += original.nodes
+            nodes += [_hand_down(each, body.constants) for each in original.nodes]
             values = {**original.values, **values}
             constants = {**original.constants, **constants}
         else:
             nodes.append(_restore_node(node, originals))
     return replace(body, nodes=tuple(nodes), values=values, constants=constants)
+
+
+def _hand_down(node: SourceNode, outer: Mapping[str, TensorData]) -> SourceNode:
+    """Gives its bodies the outer constants that could not be read when the node was claimed."""
+
+    def complete(body: SourceGraph) -> SourceGraph:
+        local = {*body.inputs, *(name for each in body.nodes for name in each.outputs)}
+        read = {name: outer[name] for name in node.implicit_inputs if name in outer and name in body.values}
+        constants = {**{name: read[name] for name in read if name not in local}, **body.constants}
+        return replace(body, nodes=tuple(_hand_down(each, constants) for each in body.nodes), constants=constants)
+
+    return map_bodies(node, complete)

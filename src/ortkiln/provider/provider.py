@@ -145,7 +145,7 @@ class Provider:
     def _open(self, graph: Pointer, offer: Offer, node: SourceNode, supplied: SuppliedWeights) -> Claim | ArtifactError:
         """ONNX Runtime swallows an error while nodes are claimed, so one is kept until the node is compiled."""
         try:
-            return substitute_stored(self._contexts.read(graph, offer, node, self._settings), supplied)
+            return substitute_stored(self._contexts.read(graph, offer, node, self._settings), node, supplied)
         except ArtifactError as error:
             return error
 

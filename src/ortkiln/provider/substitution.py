@@ -45,14 +45,14 @@ def substitute(graph: SourceGraph, supplied: SuppliedWeights, settings: Settings
     return graph, reasons
 
 
-def substitute_stored(claim: Claim, supplied: SuppliedWeights) -> Claim:
+def substitute_stored(claim: Claim, node: SourceNode, supplied: SuppliedWeights) -> Claim:
     """For a compiled model's partition. Its code rests on its weights, so it is compiled again if they change."""
     stored, settings = claim.partition.graph, claim.settings
     names = supplied.among(_constant_names(stored))
     values = supplied.read(names)
     replaced = [(name, tensor) for name, tensor in _constants(stored) if name in names]
     lost = {name for name, tensor in replaced if not _fits(values.get(name), tensor)}
-    if lost := lost | (supplied.among(claim.ports.inputs) if _is_on_gpu(settings) else set()):
+    if lost := lost | (supplied.among(node.inputs) if _is_on_gpu(settings) else set()):
         raise ArtifactError(f"cannot load the compiled model: {_UNREACHABLE.format(min(lost))}; load its source")
     if all(_is_equal(values[name], tensor) for name, tensor in replaced):
         return claim
