@@ -13,9 +13,9 @@ well above that scale. This catches outliers, empty windows, offsets that cancel
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
-from itertools import chain, product
+from itertools import product
 
 import numpy as np
 
@@ -54,15 +54,16 @@ _OUTPUT = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 0.5, -2, 0), (0, 1, 1, 0.25, 4, 0), (0
 # With fewer channels the transforms cost more than they save. With fewer tiles, reading 4 times the weights does.
 _LEAST_CHANNELS, _LEAST_TILES = 32, 16
 
-# As fractions of the error's scale, which is six times a typical result. One that is under _NOISE may be a true zero.
-_NOISE = 2.0**-18  # three times the most that was measured where the sum is 0
+# As fractions of the error's scale, which is six times a typical result. Nearly all errors are under _NOISE. Zero
+# weights make true zeros among other results, so their filters get three times the largest error seen at one.
+_NOISE, _NOISE_AT_ZEROS = 2.0**-20, 2.0**-18
 # Some filter of a vector must pass this at each pixel. Among fewer lanes, all are more often small by chance.
 _SIGNAL = {4: 1 / 64, 8: 1 / 32, 16: 1 / 20}
 # What is not zero counts as at least this much, so that nothing underflows and tiny values are summed directly.
 _LEAST_ENERGY, _LEAST_SHARE, _LEAST_SIGNAL = 2.0**-80, 2.0**-40, 2.0**-110
 _DIRECT_ROWS = 2  # of a tile, whose sums fit any processor's registers
 
-MAIN_OPERANDS = 4  # of `from_winograd`: the products, the image, the filters in panels, and their norms
+MAIN_OPERANDS = 5  # of `from_winograd`: the products, the image, and the filters' panels, norms and noise levels
 
 
 def rewrite_convolution(g: Graph, node: Tensor, lanes: int, pack: Callable[[Tensor], Tensor]) -> Tensor | None:
@@ -93,7 +94,9 @@ def rewrite_convolution(g: Graph, node: Tensor, lanes: int, pack: Callable[[Tens
     products = g.leaf("dense", (_ENERGY + 1, batch, *grid, channels[1]), F32)
     products.args = g.transpose(patches, (3, 0, 1, 2, 4)), weights
     products.attrs = {"batch": 1, "depth": 1, "formula": Formula()}
-    operands = [pack(products), image, _in_panels(g, filters, lanes), norms, *extras]
+    has_zeros = g.reduce("max", g.equal(filters, 0), range(3), keepdims=False)
+    noise = g.where(has_zeros, norms * _NOISE_AT_ZEROS, norms * _NOISE)
+    operands = [pack(products), image, _in_panels(g, filters, lanes), norms, noise, *extras]
     return g.node("from_winograd", operands, node.shape, node.dtype, formula=node.attrs["formula"])
 
 
@@ -115,8 +118,10 @@ def _in_panels(g: Graph, filters: Tensor, lanes: int) -> Tensor:
     return g.transpose(g.reshape(filters, (*filters.shape[:3], filters.shape[3] // lanes, lanes)), (3, 2, 0, 1, 4))
 
 
-def _transform(code: Code, matrix: Sequence[Sequence[float]], grid: Sequence[Sequence[Value]]) -> list[list[Value]]:
-    """`matrix @ grid @ matrix^T`."""
+def _transform(
+    code: Code, matrix: Sequence[Sequence[float]], rows: Iterable[Sequence[Value]]
+) -> Iterator[tuple[int, Value]]:
+    """The elements of `matrix @ rows @ matrix^T` with their positions, made one by one to spare registers."""
 
     def combine(weights: Sequence[float], values: Sequence[Value]) -> Value:
         terms = [(weight, value) for weight, value in zip(weights, values, strict=True) if weight]
@@ -125,9 +130,10 @@ def _transform(code: Code, matrix: Sequence[Sequence[float]], grid: Sequence[Seq
             total = code.multiply_add(value, weight, total)
         return total
 
-    for _ in range(2):
-        grid = [[combine(weights, row) for row in grid] for weights in matrix]
-    return [list(row) for row in grid]
+    halfway = [[combine(weights, row) for weights in matrix] for row in rows]
+    for column, values in enumerate(zip(*halfway, strict=True)):
+        for row, weights in enumerate(matrix):
+            yield row * len(matrix) + column, combine(weights, values)
 
 
 def _for_each_tile(k: Kernel, tiles: Shape, channels: dims.Dim, body: Callable[[Shape], object]) -> None:
@@ -150,13 +156,6 @@ def _read_patch(k: Kernel, image: Tensor, tile: Shape, row: dims.Dim, column: di
     return k.vector(k.expressions.make("choice", F32, [element, zero], inside))
 
 
-def _energy(code: Code, patch: Sequence[Sequence[Value]]) -> Value:
-    """The sum of squares. It is 0 only for zeros, and overflows long before a transform could."""
-    sums = [reduce(lambda total, x: code.multiply_add(x, x, total), row[1:], row[0] * row[0]) for row in patch]
-    bits = reduce(operator.or_, (code.bitcast(x, I32) for row in patch for x in row))
-    return code.where(code.equal(bits << 1, 0), 0.0, reduce(operator.add, sums) + _LEAST_ENERGY)
-
-
 def to_winograd(k: Kernel, node: Tensor) -> None:
     [image], code, channel = node.args, k.code, k.symbol()
     channels = node.shape[-1]
@@ -165,10 +164,17 @@ def to_winograd(k: Kernel, node: Tensor) -> None:
         def write(component: int, value: Value) -> None:
             k.store(k.buffer(RESULT, F32), ravel((*tile, component, channel.dim + k.lane.dim), node.shape), value)
 
-        places = range(_PATCH)
-        patch = [[_read_patch(k, image, tile, row, column, channel.dim) for column in places] for row in places]
-        write(_ENERGY, _energy(code, patch))
-        for component, value in enumerate(chain.from_iterable(_transform(code, _INPUT, patch))):
+        def read_rows() -> Iterator[list[Value]]:
+            """Also writes their energy, which is 0 only for zeros, and overflows long before a transform could."""
+            squares, bits = code.constant(_LEAST_ENERGY, F32, k.lanes), code.constant(0, I32, k.lanes)
+            for row in range(_PATCH):
+                values = [_read_patch(k, image, tile, row, column, channel.dim) for column in range(_PATCH)]
+                squares += reduce(lambda total, x: code.multiply_add(x, x, total), values[1:], values[0] * values[0])
+                bits = reduce(operator.or_, (code.bitcast(x, I32) for x in values), bits)
+                yield values
+            write(_ENERGY, code.where(code.equal(bits << 1, 0), 0.0, squares))
+
+        for component, value in _transform(code, _INPUT, read_rows()):
             write(component, value)
 
     _for_each_tile(k, node.shape[:3], channels, lambda tile: k.vector_loop(channel, channels, lambda: one_vector(tile)))
@@ -179,7 +185,7 @@ class _FromWinograd:
 
     def __init__(self, k: Kernel, node: Tensor) -> None:
         self.k, self.node = k, node
-        self.products, self.image, self.filters, self.norms, *self.extras = node.args
+        self.products, self.image, self.filters, self.norms, self.noise, *self.extras = node.args
         self.sums = Memory.on_stack(k.code, F32, _TILE**2 * k.lanes)
         self.patch = Memory.on_stack(k.code, F32, _PATCH**2 * k.lanes)
         self.panel, self.first_filter, self.row, self.column = (k.symbol() for _ in range(4))
@@ -200,13 +206,15 @@ class _FromWinograd:
 
     def _one_vector(self, tile: Shape) -> None:
         k, code, node = self.k, self.k.code, self.node
-        *parts, energy = (
-            k.vector(k.expressions.element(self.products, (part, *tile, self.filter))) for part in range(_ENERGY + 1)
-        )
-        rows = _transform(code, _OUTPUT, [parts[start : start + _PATCH] for start in range(0, _PATCH**2, _PATCH)])
-        for position, value in enumerate(chain.from_iterable(rows)):
+
+        def read(component: int) -> Value:
+            return k.vector(k.expressions.element(self.products, (component, *tile, self.filter)))
+
+        scale = code.apply("sqrt", read(_ENERGY))
+        rows = ([read(row * _PATCH + column) for column in range(_PATCH)] for row in range(_PATCH))
+        for position, value in _transform(code, _OUTPUT, rows):
             self.sums.store(value, position * k.lanes)
-        code.branch(self._is_doubtful(tile, energy), lambda: self._sum_directly(tile))
+        code.branch(self._is_doubtful(tile, scale), lambda: self._sum_directly(tile))
 
         index = (tile[0], tile[1] * _TILE + self.row.dim, tile[2] * _TILE + self.column.dim, self.filter)
         operands = [k.expressions.operand(extra, index) for extra in self.extras]
@@ -229,14 +237,13 @@ class _FromWinograd:
 
         return k.loop(self.row, 0, height, lambda *values: k.loop(self.column, 0, width, one_pixel, values), carried)
 
-    def _is_doubtful(self, tile: Shape, energy: Value) -> Value:
+    def _is_doubtful(self, tile: Shape, scale: Value) -> Value:
         """Whether any sum is lost in its own noise, or all of a pixel's are faint beside the noisiest filter's.
 
-        An energy that is not finite fails these tests. Without any energy, the sums are exact zeros.
+        A scale that is not finite fails these tests. Where it is 0, the sums are exact zeros.
         """
         k, code = self.k, self.k.code
-        norm = k.vector(k.expressions.element(self.norms, (self.filter,)))
-        scale = code.apply("sqrt", energy)
+        norm, noise = (k.vector(k.expressions.element(x, (self.filter,))) for x in (self.norms, self.noise))
         largest = code.bitcast(k.fold_lanes("max", code.bitcast(scale, I32)), F32)  # as integers, which is quicker
         signal = code.multiply_add(norm, largest * _SIGNAL[k.lanes], _LEAST_SIGNAL)
 
@@ -245,7 +252,7 @@ class _FromWinograd:
             return [code.where(least < size, least, size), strong & code.any(size > signal)]
 
         least, strong = self._each_sum(tile, test, [code.constant(np.inf, F32, k.lanes), code.constant(True, BOOL)])
-        return code.any(~(least >= scale * norm * _NOISE)) | ~(strong | code.equal(largest, 0.0))
+        return code.any(~(least >= scale * noise)) | ~(strong | code.equal(largest, 0.0))
 
     def _sum_directly(self, tile: Shape) -> None:
         """The patch is copied a vector of channels at a time, so that the inner loops do not test for padding."""
