@@ -24,6 +24,9 @@ def transform(g: Graph, x: Tensor, length: Dim, bins: Dim, sign: int) -> Tensor:
     parts = common.static(x.shape[-2], "whether the signal is complex")
     if not isinstance(length, int):
         return _chirp_z(g, x, length, bins, sign)
+    if length.bit_count() != 1:
+        # For these lengths, one infinite sample makes all of the CPU provider's results NaN.
+        x = g.beneath_views(x, lambda samples: g.where(abs(samples) < math.inf, samples, math.nan))
     if length * parts <= _DIRECT:
         return _direct(g, x, length, bins, sign)
     factors = _factors(length)

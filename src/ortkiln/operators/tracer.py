@@ -15,6 +15,7 @@ from ortkiln.graph.core import Block, Declined, DType, Tensor, require
 from ortkiln.graph.dims import Atom, Dim, Shape
 from ortkiln.graph.source import DeclaredShape, SourceGraph, SourceNode
 from ortkiln.operators import storage
+from ortkiln.operators.phases import find_phases
 from ortkiln.operators.registry import find_rule
 from ortkiln.operators.rule import Node
 
@@ -108,7 +109,7 @@ def trace(
     must see that named sizes lie in their `ranges`.
     """
     declared = {name: value.shape for name, value in source.values.items()} | dict(input_shapes or {})
-    terms = _Terms(declared, optimistic, refused or {}, limits, ranges or {})
+    terms = _Terms(declared, optimistic, refused or {}, find_phases(source), limits, ranges or {})
     first, places = _trace_once(source, terms, {})
     solved = _solve(first.graph) if optimistic and not first.declined else {}
     if not solved:
@@ -123,6 +124,7 @@ class _Terms:
     declared: Mapping[str, DeclaredShape | None]
     optimistic: bool
     refused: Mapping[int, str]
+    phases: Mapping[int, str]  # refused too, though their rules work
     limits: Limits | None
     ranges: DimSpec
 
@@ -157,8 +159,8 @@ def _trace_once(source: SourceGraph, terms: _Terms, known: Mapping[_Place, Dim])
     places: dict[_Place, Dim] = {}
     named: dict[str, Dim] = {}
 
-    def receive(name: str, *, is_input: bool) -> None:
-        element, shape = source.values[name].type, terms.declared[name]
+    def receive(name: str, shape: DeclaredShape | None, *, is_input: bool) -> None:
+        element = source.values[name].type
         if element is None or shape is None:
             return
         sizes: list[Dim] = []
@@ -183,16 +185,17 @@ def _trace_once(source: SourceGraph, terms: _Terms, known: Mapping[_Place, Dim])
             scope.values[name] = storage.widen(g, stored, element, tuple(sizes))
 
     for name in _received(source):
-        receive(name, is_input=True)
+        receive(name, terms.declared[name], is_input=True)
     for node in source.nodes:
         start = len(g.main.nodes)
-        reason = terms.refused.get(node.id) or _attempt(scope, node, terms.limits)
+        inferred = _infer_shapes(scope, node) if node.id in terms.phases else {}
+        reason = terms.refused.get(node.id) or terms.phases.get(node.id) or _attempt(scope, node, terms.limits)
         if reason:
             result.declined[node.id] = reason
         result.nodes[node.id] = g.main.nodes[start:]
         for name in filter(None, node.outputs):
             if reason:
-                receive(name, is_input=False)
+                receive(name, inferred.get(name, terms.declared[name]), is_input=False)
             else:
                 result.shapes[name] = scope.values[name].shape
     for name in source.outputs:
@@ -232,6 +235,16 @@ def _attempt(scope: _Scope, node: SourceNode, limits: Limits | None) -> str | No
     except Exception as error:
         return f"{INTERNAL_ERROR}: {error!r}"
     return None
+
+
+def _infer_shapes(scope: _Scope, node: SourceNode) -> dict[str, DeclaredShape]:
+    """Of the outputs of a node that is left out. Where ONNX Runtime knows no rank, all that follows would be lost."""
+    shapes: dict[str, DeclaredShape] = {}
+    with suppress(Declined), scope.g.transaction():
+        for name, result in scope.lower(node).items():
+            shapes[name] = tuple(size if isinstance(size, int) else None for size in result.shape)
+        raise Declined("only its shapes are wanted")
+    return shapes
 
 
 def _check_limits(limits: Limits, source: SourceGraph, node: SourceNode, made: Block) -> None:

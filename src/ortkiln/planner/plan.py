@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from ortkiln.errors import CompileError
 from ortkiln.graph.source import ElementType, SourceGraph, SourceNode
 from ortkiln.graph.structure import describe_structure
+from ortkiln.operators.phases import find_phases
 from ortkiln.operators.tracer import INTERNAL_ERROR, Trace, trace
 from ortkiln.planner import worth
 from ortkiln.planner.kernel_objects import attach_objects
@@ -32,7 +33,8 @@ def plan_graph(
     A `nested` graph is the body of a control-flow node. Its partitions are not compiled: most join their holder's.
     """
     graph = attach_objects(graph, settings)
-    reasons = dict.fromkeys(taken, "another provider runs it")
+    reasons = find_phases(graph, is_body=True) if nested else {}
+    reasons |= dict.fromkeys(taken, "another provider runs it")
     if (obstacle := settings.backend.obstacle) and not settings.exports:
         reasons = {node.id: obstacle for node in graph.nodes}
     complaints: list[str] = []
