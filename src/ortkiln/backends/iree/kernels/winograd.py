@@ -63,7 +63,7 @@ _SIGNAL = {4: 1 / 64, 8: 1 / 32, 16: 1 / 20}
 _LEAST_ENERGY, _LEAST_SHARE, _LEAST_SIGNAL = 2.0**-80, 2.0**-40, 2.0**-110
 _DIRECT_ROWS = 2  # of a tile, whose sums fit any processor's registers
 
-MAIN_OPERANDS = 5  # of `from_winograd`: the products, the image, and the filters' panels, norms and noise levels
+MAIN_OPERANDS = 4  # of `from_winograd`: the products, the image, and the filters' panels and levels
 
 
 def rewrite_convolution(g: Graph, node: Tensor, lanes: int, pack: Callable[[Tensor], Tensor]) -> Tensor | None:
@@ -86,27 +86,31 @@ def rewrite_convolution(g: Graph, node: Tensor, lanes: int, pack: Callable[[Tens
 
     [image] = windows.args
     patches = g.node("to_winograd", [image], (batch, *grid, _ENERGY + 1, channels[0]), F32)
-    shares, norms = _measure_filters(g, filters)
     transform = np.zeros((_ENERGY + 1, 10))
     transform[:-1, :-1], transform[-1, -1] = np.kron(_FILTER, _FILTER), 1
-    rows = g.concat([g.reshape(filters, (9, shares.size)), g.reshape(shares, (1, shares.size))], 0)
+    rows = g.concat([g.reshape(filters, (9, dims.product(channels))), _shares(g, filters)], 0)
     weights = g.reshape(g.contract(g.constant(transform, F32), rows), (_ENERGY + 1, *channels))
     products = g.leaf("dense", (_ENERGY + 1, batch, *grid, channels[1]), F32)
     products.args = g.transpose(patches, (3, 0, 1, 2, 4)), weights
     products.attrs = {"batch": 1, "depth": 1, "formula": Formula()}
-    has_zeros = g.reduce("max", g.equal(filters, 0), range(3), keepdims=False)
-    noise = g.where(has_zeros, norms * _NOISE_AT_ZEROS, norms * _NOISE)
-    operands = [pack(products), image, _in_panels(g, filters, lanes), norms, noise, *extras]
+    operands = [pack(products), image, _in_panels(g, filters, lanes), _levels(g, filters), *extras]
     return g.node("from_winograd", operands, node.shape, node.dtype, formula=node.attrs["formula"])
 
 
-def _measure_filters(g: Graph, filters: Tensor) -> tuple[Tensor, Tensor]:
-    """Each channel's share of a filter's sum of squares, and the root of that sum."""
-    wide = g.cast(filters, F64)
-    squares = g.reduce("add", wide * wide, [0, 1], keepdims=False)
-    totals = g.reduce("add", squares, [0], keepdims=False)
-    shares = g.where(squares > 0, g.maximum(squares / totals, _LEAST_SHARE), 0)
-    return g.cast(shares, F32), g.cast(g.apply("sqrt", totals), F32)
+def _shares(g: Graph, filters: Tensor) -> Tensor:
+    """Each channel's share of each filter's sum of squares, in one row."""
+    wide = g.cast(g.reshape(filters, (9, dims.product(filters.shape[2:]))), F64)
+    squares = g.reshape(g.reduce("add", wide * wide, [0]), filters.shape[2:])
+    shares = g.where(squares > 0, g.maximum(squares / g.reduce("add", squares, [0]), _LEAST_SHARE), 0)
+    return g.reshape(g.cast(shares, F32), (1, shares.size))
+
+
+def _levels(g: Graph, filters: Tensor) -> Tensor:
+    """A row of the filters' norms, and one of their noise where the error's scale is 1."""
+    wide, row = g.cast(filters, F64), (1, filters.shape[-1])
+    norms = g.reshape(g.cast(g.apply("sqrt", g.reduce("add", wide * wide, range(3))), F32), row)
+    has_zeros = g.reshape(g.reduce("max", g.equal(filters, 0), range(3)), row)
+    return g.concat([norms, g.where(has_zeros, norms * _NOISE_AT_ZEROS, norms * _NOISE)], 0)
 
 
 def _in_panels(g: Graph, filters: Tensor, lanes: int) -> Tensor:
@@ -185,7 +189,7 @@ class _FromWinograd:
 
     def __init__(self, k: Kernel, node: Tensor) -> None:
         self.k, self.node = k, node
-        self.products, self.image, self.filters, self.norms, self.noise, *self.extras = node.args
+        self.products, self.image, self.filters, self.levels, *self.extras = node.args
         self.sums = Memory.on_stack(k.code, F32, _TILE**2 * k.lanes)
         self.patch = Memory.on_stack(k.code, F32, _PATCH**2 * k.lanes)
         self.panel, self.first_filter, self.row, self.column = (k.symbol() for _ in range(4))
@@ -243,7 +247,7 @@ class _FromWinograd:
         A scale that is not finite fails these tests. Where it is 0, the sums are exact zeros.
         """
         k, code = self.k, self.k.code
-        norm, noise = (k.vector(k.expressions.element(x, (self.filter,))) for x in (self.norms, self.noise))
+        norm, noise = (k.vector(k.expressions.element(self.levels, (row, self.filter))) for row in range(2))
         largest = code.bitcast(k.fold_lanes("max", code.bitcast(scale, I32)), F32)  # as integers, which is quicker
         signal = code.multiply_add(norm, largest * _SIGNAL[k.lanes], _LEAST_SIGNAL)
 
