@@ -5,7 +5,7 @@ import pytest
 
 from compiled_models import compile_to_bytes, load, rewrite_archive
 from helpers import assert_same, cpu_session, normal, parse
-from ortkiln import targets
+from ortkiln import ArtifactError, Session, targets
 from ortkiln.operators import tracer
 
 MODEL = parse("g (float[N] x) => (float[N] y) { a = Mul(x, w)  y = Relu(a) }", w=np.float32([2]))
@@ -136,3 +136,15 @@ def test_many_partitions_without_a_compiler_cost_one_warning(rng, become_another
     [warning] = [line for line in capfd.readouterr().err.splitlines() if "iree-base-compiler" in line]
     assert "Install iree-base-compiler" in warning
     assert "load_compiled=1" in warning
+
+
+def test_a_session_leaves_untrusted_code_to_the_cpu_provider_unless_its_back_end_is_required(
+    compiled, become_another, remove_compiler
+):
+    become_another()
+    remove_compiler()
+
+    for backend in (None, ["iree-cpu", "cpu"]):
+        assert Session(compiled, backend).run({"x": np.float32([-1, 3])})["y"].tolist() == [0, 6]
+    with pytest.raises(ArtifactError, match="Fallback to the CPU provider is disabled"):
+        Session(compiled, "iree-cpu")

@@ -87,7 +87,7 @@ class Engines:
         if origin and origin.backend:
             engines = self._for_compiled(model, origin.backend)
         # What a compiled model leaves to the CPU provider was settled when it was made.
-        strict = binding and (origin.whole if origin else self.selection.required)
+        strict = binding and self.selection.required and (not origin or origin.whole)
 
         def attempt(backend: str, later: Sequence[str]) -> Runner:
             try:
