@@ -9,7 +9,7 @@ import onnx.parser
 import onnxruntime as ort
 
 import ortkiln
-from ortkiln.session.timing import ROUNDS, time_rounds
+from ortkiln.engines.timing import ROUNDS, time_rounds
 
 _MODEL = '<ir_version: 10, opset_import: ["" : 21]> g (float[16] a, float[16] b) => (float[16] y) { y = Add(a, b) }'
 

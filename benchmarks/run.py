@@ -24,7 +24,7 @@ from benchmarks.tables import fill_page, joined
 from benchmarks.workloads import TIMED, UNTUNED, WORKLOADS, workload_name
 from ortkiln import Error
 from ortkiln.cli.arguments import parse_provider_options
-from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
+from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "performance.md"
 RESULTS = Path(__file__).with_name("results.json")

@@ -8,11 +8,11 @@ from dataclasses import replace
 from benchmarks.openvino_peer import OpenVino, Unavailable
 from benchmarks.results import OPENVINO, OPENVINO_BF16, ORT, OURS, OURS_BF16, Row
 from benchmarks.workloads import Workload
-from ortkiln.session.comparison import TOLERANCES, Tolerance, compare, largest_error
-from ortkiln.session.engines import Engines
-from ortkiln.session.model import Model
-from ortkiln.session.runner import Runner
-from ortkiln.session.timing import time_rounds
+from ortkiln.agreement.comparison import TOLERANCES, Tolerance, compare, largest_error
+from ortkiln.engines.engines import Engines
+from ortkiln.engines.runner import Runner
+from ortkiln.engines.timing import time_rounds
+from ortkiln.models.model import Model
 from ortkiln.targets import Dot, find_target
 
 _MOST_EXTRA_DISTANCE = 1.5  # of a quantized model from the unquantized computation, over the CPU provider's own

@@ -18,9 +18,9 @@ from benchmarks.feeds import Feeds
 from benchmarks.results import ORT, OURS, Row
 from benchmarks.workloads import Workload
 from ortkiln import Error
+from ortkiln.engines.engines import Engines
+from ortkiln.models.model import Model
 from ortkiln.options import parse_options
-from ortkiln.session.engines import Engines
-from ortkiln.session.model import Model
 
 _REPEATS = 3
 _GROWTH_SECONDS = 0.3

@@ -20,7 +20,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks import feeds
 from benchmarks.feeds import Feeds
-from ortkiln.session.model import Model
+from ortkiln.models.model import Model
 
 CACHE = platformdirs.user_cache_path("ortkiln-workloads")
 

@@ -18,13 +18,13 @@ from pathlib import Path
 import onnxruntime as ort
 
 import ortkiln
-from ortkiln.session.comparison import Tolerance, compare, model_tolerance
-from ortkiln.session.engines import select_engines
-from ortkiln.session.input_files import read_archive
-from ortkiln.session.inputs import complete_inputs
-from ortkiln.session.model import Model, load_model
-from ortkiln.session.timing import ROUNDS, time_rounds
-from ortkiln.session.values import Values
+from ortkiln.agreement.comparison import Tolerance, compare, model_tolerance
+from ortkiln.engines.engines import select_engines
+from ortkiln.engines.timing import ROUNDS, time_rounds
+from ortkiln.models.input_files import read_archive
+from ortkiln.models.inputs import complete_inputs
+from ortkiln.models.model import Model, load_model
+from ortkiln.models.values import Values
 
 Run = Callable[[], Values]
 

@@ -12,8 +12,8 @@ ORT_RELEASES = ("1.24", "newest")
 CORE_TESTS = (
     "tests/provider",
     "tests/backends/test_runtime.py",
-    "tests/deployment/test_compiled_models.py",
-    "tests/deployment/test_fixture.py",
+    "tests/store/test_compiled_models.py",
+    "tests/store/test_fixture.py",
     "tests/native",
     "tests/packaging/test_drop_in.py",
 )

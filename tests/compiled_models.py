@@ -6,7 +6,7 @@ import onnxruntime as ort
 import ortkiln
 from ortkiln.artifacts.archive import Archive, identify, pack, unpack
 from ortkiln.artifacts.signing import sign
-from ortkiln.planner.report import observe
+from ortkiln.report import observe
 
 
 def session_options(entries=None, *, fallback=False, **provider_options):

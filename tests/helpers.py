@@ -12,7 +12,7 @@ import ortkiln
 from ortkiln import targets
 from ortkiln.backends.iree.kernels import dots
 from ortkiln.operators.tracer import INTERNAL_ERROR
-from ortkiln.planner.report import observe
+from ortkiln.report import observe
 
 # Relative and absolute. Everything else is compared exactly.
 TOLERANCES = {np.dtype("f2"): (1e-2, 1e-3), np.dtype("f4"): (1e-4, 1e-5), np.dtype("f8"): (1e-9, 1e-12)}

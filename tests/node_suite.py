@@ -27,7 +27,7 @@ from onnx import numpy_helper
 
 from helpers import cpu_session, our_session
 from ortkiln.backends.selection import CPU_DRIVERS
-from ortkiln.session.values import from_ort_value, is_extension_array, is_extension_type, to_ort_value
+from ortkiln.models.values import from_ort_value, is_extension_array, is_extension_type, to_ort_value
 from workers import isolated_map, use_interpreter
 
 WHOLE_LIST = Path(__file__).parent / "conformance" / "whole_cases.txt"

@@ -21,7 +21,7 @@ import onnx.printer
 from graph_recipes import generate
 from helpers import our_session
 from judgement import BY_POSITION, ILL_CONDITIONED, Judge, Mismatch
-from ortkiln.planner.fallback import CpuRunner
+from ortkiln.runtime.fallback import CpuRunner
 from workers import isolated_map, use_interpreter
 
 OUTCOMES = ("whole", "partial", "wrong", "error", "crash")

@@ -9,23 +9,23 @@ from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, Erro
 from ortkiln.provider.registration import get_ep_name, get_ep_names, get_library_path, register
 
 if TYPE_CHECKING:
+    from ortkiln.agreement.checking import CheckReport, check
     from ortkiln.build import BuildReport, compile_many
-    from ortkiln.planner.report import Plan
-    from ortkiln.session.backends.vendors import (
+    from ortkiln.engines.runner import FallbackEvent
+    from ortkiln.engines.vendors import (
         CoreMlOptions,
         CudaOptions,
         DirectMlOptions,
         MiGraphXOptions,
         TensorRtOptions,
     )
-    from ortkiln.session.checking import CheckReport, check
-    from ortkiln.session.compiling import CompileReport, compile
-    from ortkiln.session.devices import devices
-    from ortkiln.session.explaining import explain
-    from ortkiln.session.runner import FallbackEvent
-    from ortkiln.session.serving.buffers import Prepared
-    from ortkiln.session.serving.session import Session
-    from ortkiln.session.serving.specs import TensorSpec
+    from ortkiln.report import Plan
+    from ortkiln.session.buffers import Prepared
+    from ortkiln.session.session import Session
+    from ortkiln.session.specs import TensorSpec
+    from ortkiln.tools.compile import CompileReport, compile
+    from ortkiln.tools.devices import devices
+    from ortkiln.tools.explain import explain
 
 __version__ = "0.1.0"
 
@@ -64,23 +64,23 @@ __all__ = [
 # Imported at first use, so that `import ortkiln` stays light.
 _LAZY = {
     "BuildReport": "ortkiln.build",
-    "CheckReport": "ortkiln.session.checking",
-    "CompileReport": "ortkiln.session.compiling",
-    "CoreMlOptions": "ortkiln.session.backends.vendors",
-    "CudaOptions": "ortkiln.session.backends.vendors",
-    "DirectMlOptions": "ortkiln.session.backends.vendors",
-    "FallbackEvent": "ortkiln.session.runner",
-    "MiGraphXOptions": "ortkiln.session.backends.vendors",
-    "Plan": "ortkiln.planner.report",
-    "Prepared": "ortkiln.session.serving.buffers",
-    "Session": "ortkiln.session.serving.session",
-    "TensorRtOptions": "ortkiln.session.backends.vendors",
-    "TensorSpec": "ortkiln.session.serving.specs",
-    "check": "ortkiln.session.checking",
-    "compile": "ortkiln.session.compiling",
-    "devices": "ortkiln.session.devices",
+    "CheckReport": "ortkiln.agreement.checking",
+    "CompileReport": "ortkiln.tools.compile",
+    "CoreMlOptions": "ortkiln.engines.vendors",
+    "CudaOptions": "ortkiln.engines.vendors",
+    "DirectMlOptions": "ortkiln.engines.vendors",
+    "FallbackEvent": "ortkiln.engines.runner",
+    "MiGraphXOptions": "ortkiln.engines.vendors",
+    "Plan": "ortkiln.report",
+    "Prepared": "ortkiln.session.buffers",
+    "Session": "ortkiln.session.session",
+    "TensorRtOptions": "ortkiln.engines.vendors",
+    "TensorSpec": "ortkiln.session.specs",
+    "check": "ortkiln.agreement.checking",
+    "compile": "ortkiln.tools.compile",
+    "devices": "ortkiln.tools.devices",
     "compile_many": "ortkiln.build",
-    "explain": "ortkiln.session.explaining",
+    "explain": "ortkiln.tools.explain",
 }
 
 

@@ -18,7 +18,7 @@ from ortkiln.backends.iree import compiler, runtime, toolchain
 from ortkiln.backends.iree.extension import iree
 from ortkiln.backends.iree.standalone import Standalone
 from ortkiln.options import COMPILER_LIBRARY, Options, parse_options
-from ortkiln.planner.report import observe
+from ortkiln.report import observe
 from provider.support import session_options
 
 INSTALLED_LIBRARY = Path(sysconfig.get_path("platlib"), "iree", "compiler", "_mlir_libs", COMPILER_LIBRARY)

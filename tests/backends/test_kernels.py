@@ -5,7 +5,7 @@ import pytest
 
 from helpers import assert_matches_reference, normal, our_session, parse
 from ortkiln.backends.iree import cpu
-from ortkiln.session.encoder import build_encoder
+from ortkiln.models.encoder import build_encoder
 from ortkiln.targets import TARGETS, Target, find_target
 
 RUNNABLE = [target.name for target in TARGETS if target.runs_here and target.name != "x86-64-v2"]

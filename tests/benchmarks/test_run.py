@@ -11,7 +11,7 @@ from benchmarks.workloads import WORKLOADS, Growth, Workload
 
 from benchmarks import run
 from helpers import normal, parse
-from ortkiln.session import timing
+from ortkiln.engines import timing
 
 
 def speed_row(ort, ours, **missing):

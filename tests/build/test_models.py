@@ -10,8 +10,8 @@ from helpers import our_session, parse
 from ortkiln import build
 from ortkiln.build import many, rules
 from ortkiln.cli import main
-from ortkiln.session.engines import Engines
-from ortkiln.session.model import load_model
+from ortkiln.engines.engines import Engines
+from ortkiln.models.model import load_model
 
 X = np.ones(512, np.float32)
 

@@ -5,10 +5,10 @@ import onnx
 import pytest
 
 from ortkiln.cli import main
-from ortkiln.session import benchmarking
-from ortkiln.session.engines import Engines
-from ortkiln.session.runner import Runner
-from ortkiln.session.timing import Timing
+from ortkiln.engines.engines import Engines
+from ortkiln.engines.runner import Runner
+from ortkiln.engines.timing import Timing
+from ortkiln.tools import bench as benchmarking
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from helpers import assert_matches_reference, assert_same, cpu_session, normal, our_session, parse
-from ortkiln.planner.fallback import CpuRunner
+from ortkiln.runtime.fallback import CpuRunner
 
 
 def i64(value):

@@ -10,7 +10,7 @@ from unittest.mock import patch
 def command(arguments):
     """To be quick, `bench` has short rounds, and `build` works on threads."""
     from ortkiln.cli import main
-    from ortkiln.session import timing
+    from ortkiln.engines import timing
 
     with (
         patch.multiple(timing, _ROUND_SECONDS=0, _PAUSE_SECONDS=0),

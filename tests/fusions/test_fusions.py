@@ -2,7 +2,7 @@ import numpy as np
 
 from helpers import assert_matches_reference, normal, parse
 from ortkiln.backends.iree.cpu import CpuBackend
-from ortkiln.session.encoder import build_encoder
+from ortkiln.models.encoder import build_encoder
 
 
 def test_an_encoder_of_odd_sizes_gets_every_fusion(rng):

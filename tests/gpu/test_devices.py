@@ -12,9 +12,9 @@ from helpers import our_session
 from ortkiln.backends.iree import discovery, hardware
 from ortkiln.backends.iree.discovery import GpuInfo, list_gpus, parse_report
 from ortkiln.cli import main
-from ortkiln.planner.report import observe
 from ortkiln.provider import registration
 from ortkiln.provider.ranking import rank_devices
+from ortkiln.report import observe
 from provider.support import SUPPORTED, SUPPORTED_RESULT, X, needs_ort, parse, run_script
 
 needs_vulkan = pytest.mark.skipif(not list_gpus("vulkan"), reason="there is no Vulkan device")
@@ -111,7 +111,7 @@ def test_every_device_has_the_identity_of_onnxruntime_ep_iree():
 def test_every_device_policy_runs_on_our_cpu_device(tmp_path):
     script = """
         from ortkiln.backends.iree import hardware
-        from ortkiln.planner.report import observe
+        from ortkiln.report import observe
         ortkiln.register()
         path = open_session()._model_path
         for policy in ort.OrtExecutionProviderDevicePolicy.__members__.values():
@@ -127,7 +127,7 @@ def test_every_device_policy_runs_on_our_cpu_device(tmp_path):
 @short_form
 def test_the_list_of_available_providers_opens_a_session_quietly(tmp_path):
     script = """
-        from ortkiln.planner.report import observe
+        from ortkiln.report import observe
         from ortkiln.provider.registration import has_mlx
         ortkiln.register()
         ortkiln.register("mlx" if has_mlx() else "iree")

@@ -12,9 +12,9 @@ from compiled_models import compile_to_bytes, load
 from helpers import assert_matches_reference, assert_same, cpu_session, normal, our_session, parse
 from ortkiln.cli import main
 from ortkiln.cli.output import print_table
+from ortkiln.engines.timing import Timing
 from ortkiln.errors import CompileError
-from ortkiln.session import benchmarking
-from ortkiln.session.timing import Timing
+from ortkiln.tools import bench as benchmarking
 
 ODD = "\"'%s%0{0}{\\n[/b]:smile:\x1b[2J\r\n\u202eé名"
 # They differ only in characters that a careless spelling would drop, replace or normalize.
@@ -82,7 +82,7 @@ def test_an_invalid_byte_and_its_escape_stay_apart_in_a_nested_session(monkeypat
         }"""
     )
     data = model.SerializeToString().replace(b"a_", b"a\xff").replace(b"b____", rb"a\xff")
-    monkeypatch.setattr("ortkiln.planner.runner.build_variant", refuse)
+    monkeypatch.setattr("ortkiln.runtime.runner.build_variant", refuse)
 
     assert_matches_reference(data, x=normal(rng, 3, 3), z=normal(rng, 1, 3), options={"fallback": True})
 

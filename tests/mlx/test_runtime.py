@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from helpers import normal, our_session, parse
-from ortkiln.planner.report import observe
+from ortkiln.report import observe
 
 COUNTING = """g (int64 trips, float[N] x) => (float[N] y) {
     y = Loop(trips, "", x) <body = step (int64 i, bool go, float[N] before) => (bool again, float[N] after) {

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import strategies as st
 
 from helpers import assert_matches_reference, declines, normal, our_session, parse
-from ortkiln.planner.runner import Runner
+from ortkiln.runtime.runner import Runner
 
 
 @pytest.fixture

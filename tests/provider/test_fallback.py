@@ -4,7 +4,7 @@ import pytest
 from ortkiln import InputError
 from ortkiln.graph.export import detach_weights, to_model
 from ortkiln.graph.source import ElementType, SourceGraph, SourceNode, TensorData, ValueInfo
-from ortkiln.planner.fallback import CpuRunner
+from ortkiln.runtime.fallback import CpuRunner
 
 
 def run_node(op_type, inputs, result_type, **attributes):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ortkiln.planner.report import observe
+from ortkiln.report import observe
 from provider.support import DECLINED, SUPPORTED, SUPPORTED_RESULT, X, create, needs_ort, parse, run_on_cpu
 
 BRANCHES = """g (float[N] x, bool c) => (float[N] y) {{

@@ -2,7 +2,7 @@ import onnxruntime as ort
 import pytest
 
 import ortkiln
-from ortkiln.planner.report import observe
+from ortkiln.report import observe
 from provider.support import SUPPORTED, SUPPORTED_RESULT, X, create, needs_ort, parse, run_script
 
 short_form = needs_ort(25, "`providers=` finds no plugins")

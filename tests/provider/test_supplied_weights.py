@@ -8,8 +8,8 @@ import pytest
 import ortkiln
 from helpers import assert_same, normal, parse
 from ortkiln.backends.iree import discovery
-from ortkiln.planner.report import observe
 from ortkiln.provider.registration import has_mlx
+from ortkiln.report import observe
 from provider.support import needs_ort, session_options
 
 needs_vulkan = pytest.mark.skipif(not discovery.list_gpus("vulkan"), reason="there is no Vulkan device")
@@ -111,7 +111,7 @@ def test_the_short_form_takes_supplied_weights_and_writes_one_profile(rng, dense
 
 
 def test_a_cached_plan_serves_only_the_weights_that_it_was_made_with(rng, monkeypatch):
-    monkeypatch.setattr("ortkiln.planner.plan_cache._FEWEST_NODES", 0)
+    monkeypatch.setattr("ortkiln.store.plan_cache._FEWEST_NODES", 0)
     model, x = parse("g (float[N] x) => (float[N] y) { y = Mul(x, scale) }", scale=np.float32(2)), normal(rng, 5)
 
     for weights in ({}, {"scale": np.float32(3)}, {}):

@@ -50,7 +50,7 @@ def test_eight_threads_get_their_own_answers_as_shapes_change(amount, kind, sess
 
 
 def test_threads_that_break_an_assumption_together_compile_once(monkeypatch):
-    from ortkiln.planner import runner
+    from ortkiln.runtime import runner
 
     session, built, build = our_session(BROADCAST), [], runner.build_variant
     monkeypatch.setattr(runner, "build_variant", lambda *arguments: built.append(1) or build(*arguments))

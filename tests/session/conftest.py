@@ -5,8 +5,8 @@ import onnx
 import pytest
 
 from helpers import normal, parse
-from ortkiln.session.engines import Engines
-from ortkiln.session.model import load_model
+from ortkiln.engines.engines import Engines
+from ortkiln.models.model import load_model
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ import ortkiln
 from helpers import parse
 from ortkiln import Session
 from ortkiln.backends.iree.discovery import GpuInfo
-from ortkiln.session import fastest
-from ortkiln.session.backends import defaults
-from ortkiln.session.backends.names import parse_backend
-from ortkiln.session.engines import Engines
-from ortkiln.session.model import load_model
+from ortkiln.engines import defaults
+from ortkiln.engines.engines import Engines
+from ortkiln.engines.names import parse_backend
+from ortkiln.models.model import load_model
+from ortkiln.tools import fastest
 
 STRINGS = "g (string[1] s) => (string[1] t) { t = StringConcat(s, s) }"
 

@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 import ortkiln
-from ortkiln.session.input_files import read_archive
+from ortkiln.models.input_files import read_archive
 
 
 def parse(text, **weights):

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from ortkiln.session.comparison import TOLERANCES, Tolerance, compare, model_tolerance
+from ortkiln.agreement.comparison import TOLERANCES, Tolerance, compare, model_tolerance
 
 LOWEST = np.finfo(np.float32).min
 

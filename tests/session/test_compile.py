@@ -8,10 +8,10 @@ import pytest
 import ortkiln
 from helpers import normal, parse
 from ortkiln import Session
-from ortkiln.session.backends.compiled import record_backend
-from ortkiln.session.embedded import detach_archives
-from ortkiln.session.engines import Engines
-from ortkiln.session.model import load_model
+from ortkiln.engines.engines import Engines
+from ortkiln.models.embedded import detach_archives
+from ortkiln.models.model import load_model
+from ortkiln.models.origin import record_backend
 
 
 def files(folder):

@@ -4,8 +4,8 @@ import onnx
 import pytest
 
 import ortkiln
-from ortkiln.session.encoder import build_encoder
-from ortkiln.session.model import load_model
+from ortkiln.models.encoder import build_encoder
+from ortkiln.models.model import load_model
 
 
 def dense():

@@ -3,8 +3,8 @@ import onnx
 import pytest
 
 from ortkiln import InputError
-from ortkiln.session.input_files import read_archive, write_archive
-from ortkiln.session.inputs import complete_inputs
+from ortkiln.models.input_files import read_archive, write_archive
+from ortkiln.models.inputs import complete_inputs
 
 
 def signature(inputs):

@@ -7,9 +7,9 @@ import pytest
 import ortkiln
 from helpers import parse
 from ortkiln import Session
-from ortkiln.session.backends.capture import capturing, device_work
-from ortkiln.session.serving.buffers import allocate
-from ortkiln.session.serving.cuda_graph import CudaGraph
+from ortkiln.engines.capture import capturing, device_work
+from ortkiln.session.buffers import allocate
+from ortkiln.session.cuda_graph import CudaGraph
 
 
 @pytest.mark.parametrize("backend", ["iree-cpu", "cpu", "iree-vulkan", "mlx"])

@@ -3,9 +3,9 @@ import pytest
 
 from helpers import normal, parse
 from ortkiln.backends.iree import profiling
-from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
-from ortkiln.session.model import load_model
-from ortkiln.session.profiling import measure_profile
+from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
+from ortkiln.models.model import load_model
+from ortkiln.tools.profile import measure_profile
 
 LOOP = """g (float[N] x, int64 trips) => (float[M] y) {
     y = Loop(trips, , x) <body = b (int64 i, bool go, float[K] a) => (bool on, float[L] twice) {

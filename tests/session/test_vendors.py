@@ -10,9 +10,9 @@ import pytest
 import ortkiln
 from helpers import parse
 from ortkiln import CoreMlOptions, CudaOptions, DirectMlOptions, MiGraphXOptions, Session, TensorRtOptions
-from ortkiln.session.backends.vendors import VENDORS
-from ortkiln.session.engines import select_engines
-from ortkiln.session.model import Model
+from ortkiln.engines.engines import select_engines
+from ortkiln.engines.vendors import VENDORS
+from ortkiln.models.model import Model
 
 SHAPES = {"min_shapes": {"x": (1, 4)}, "opt_shapes": " x : 2 x 4, ", "max_shapes": {"x": [8, 4]}}
 

@@ -4,7 +4,7 @@ import pytest
 
 import ortkiln
 from helpers import parse
-from ortkiln.session.model import load_model
+from ortkiln.models.model import load_model
 
 
 def test_files_are_found_in_bodies_and_attributes(tmp_path):

@@ -9,14 +9,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ortkiln.agreement.checking import check, describe_mismatch
 from ortkiln.backends.selection import DRIVERS
 from ortkiln.build.steps import Refusal
+from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
+from ortkiln.engines.failures import follows_from_model
 from ortkiln.errors import Error
-from ortkiln.session.checking import check, describe_mismatch
-from ortkiln.session.compiling import compile
-from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
-from ortkiln.session.failures import follows_from_model
-from ortkiln.session.model import load_model
+from ortkiln.models.model import load_model
+from ortkiln.tools.compile import compile
 
 Samples = Mapping[str, Any] | Path | None
 
@@ -56,7 +56,7 @@ def _lasting_failures(backend: str) -> Iterator[None]:
 
 def _read_samples(model: Path | bytes, samples: Samples) -> Mapping[str, Any] | None:
     from ortkiln.build import cases
-    from ortkiln.session.input_files import read_archive
+    from ortkiln.models.input_files import read_archive
 
     if not isinstance(samples, Path):
         return samples

@@ -9,8 +9,8 @@ from pathlib import Path
 import onnx
 
 from ortkiln.errors import InputError, ModelError
-from ortkiln.session.input_files import read_tensor
-from ortkiln.session.values import Values
+from ortkiln.models.input_files import read_tensor
+from ortkiln.models.values import Values
 
 
 def data_sets(case: Path) -> list[Path]:

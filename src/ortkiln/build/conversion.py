@@ -17,15 +17,15 @@ from ortkiln.backends.iree.cpu import CpuBackend
 from ortkiln.backends.iree.lower.module import schedule_program
 from ortkiln.backends.iree.standalone import Standalone, make_standalone, storage_name, type_name
 from ortkiln.build import cases
+from ortkiln.engines.engines import DEFAULT_BACKEND, Engines
+from ortkiln.engines.runner import FATAL, one_line
 from ortkiln.errors import InputError, ModelError
 from ortkiln.fusions import fuse
 from ortkiln.graph.source import Array, ElementType, SourceGraph, TensorData
+from ortkiln.models.model import Model, load_model
 from ortkiln.operators.tracer import Trace, trace
 from ortkiln.options import Options, parse_options
-from ortkiln.planner.report import collect_graphs
-from ortkiln.session.engines import DEFAULT_BACKEND, Engines
-from ortkiln.session.model import Model, load_model
-from ortkiln.session.runner import FATAL, one_line
+from ortkiln.report import collect_graphs
 from ortkiln.targets import find_target
 
 _Tensors: TypeAlias = Mapping[str, TensorData]

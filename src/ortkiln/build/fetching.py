@@ -12,8 +12,8 @@ from urllib.parse import quote, urlsplit
 
 from ortkiln.build.steps import output_name
 from ortkiln.errors import Error, OptionError
-from ortkiln.session.hub import HUB_FORMS, HubFile, is_on_hub
-from ortkiln.session.model import Model
+from ortkiln.models.hub import HUB_FORMS, HubFile, is_on_hub
+from ortkiln.models.model import Model
 
 _SCHEMES = ("http", "https", "file", "hf")
 _TIMEOUT = 60  # seconds without any data

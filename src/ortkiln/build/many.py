@@ -18,9 +18,9 @@ from ortkiln.build.fetching import is_address
 from ortkiln.build.report import BuildReport
 from ortkiln.build.stamps import stamp_path
 from ortkiln.build.steps import Step, absolute, folded
+from ortkiln.engines.engines import DEFAULT_BACKEND
 from ortkiln.errors import ModelError
-from ortkiln.session.engines import DEFAULT_BACKEND
-from ortkiln.session.model import ModelLike
+from ortkiln.models.model import ModelLike
 
 _DATA_SET = "test_data_set_0"
 

@@ -18,12 +18,12 @@ import ortkiln
 from ortkiln.artifacts.cache import make_key
 from ortkiln.build import actions, fetching
 from ortkiln.build.steps import Step, absolute, output_name
+from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
+from ortkiln.engines.names import is_library, parse_backend, split_backends
 from ortkiln.errors import OptionError
+from ortkiln.models.model import load_model
 from ortkiln.options import parse_named, parse_options, parse_switch
 from ortkiln.provider.cores import usable_cores
-from ortkiln.session.backends.names import is_library, parse_backend, split_backends
-from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
-from ortkiln.session.model import load_model
 from ortkiln.targets import find_target
 
 Name: TypeAlias = str | os.PathLike[str]

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from ortkiln.errors import Error, OptionError
-from ortkiln.session.paths import expand_user
+from ortkiln.models.paths import expand_user
 
 STATE = ".ortkiln"  # the folder, among a build's outputs, for its stamps and its unfinished work
 

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from ortkiln.build.contents import content_digest
 from ortkiln.build.steps import Refusal, Step
 from ortkiln.errors import Error
-from ortkiln.session.model import Model
+from ortkiln.models.model import Model
 
 
 @dataclass

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from ortkiln.engines.names import NAMES
 from ortkiln.errors import InputError, OptionError
-from ortkiln.session.backends.names import NAMES
-from ortkiln.session.paths import expand_user
-from ortkiln.session.values import Values
+from ortkiln.models.paths import expand_user
+from ortkiln.models.values import Values
 
 BACKEND_HELP = f"One of {', '.join(NAMES)}, or a provider's name or library. Commas make a list, tried in order."
 _INPUT_HELP = (
@@ -79,7 +79,7 @@ def parse_dims(assignments: list[str] | None) -> dict[str, int]:
 
 
 def read_inputs(arguments: list[str] | None) -> Values:
-    from ortkiln.session.input_files import read_archive, read_tensor
+    from ortkiln.models.input_files import read_archive, read_tensor
 
     feeds: Values = {}
     for text in map(str.strip, arguments or ()):

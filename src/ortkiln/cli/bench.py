@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
+from ortkiln.agreement.checking import describe_shapes, run_reference
 from ortkiln.cli.arguments import Backend, Dims, Json, Options, Threads, parse_dims, parse_provider_options
 from ortkiln.cli.output import counted, percent, print_fallbacks, print_json, print_table, say, show_progress
-from ortkiln.session.benchmarking import measure
-from ortkiln.session.checking import describe_shapes, run_reference
-from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
-from ortkiln.session.model import load_model
-from ortkiln.session.timing import ROUNDS
+from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
+from ortkiln.engines.timing import ROUNDS
+from ortkiln.models.model import load_model
+from ortkiln.tools.bench import measure
 
 _MODEL_HELP = "An ONNX file, or hf://OWNER/REPO/FILE. By default, a built-in BERT-shaped encoder."
 
@@ -28,8 +28,8 @@ def bench(
 ) -> None:
     """Time a model beside the CPU provider, on generated inputs."""
     # These import onnx, which the other commands and --help should not pay for.
-    from ortkiln.session.encoder import build_encoder
-    from ortkiln.session.inputs import complete_inputs
+    from ortkiln.models.encoder import build_encoder
+    from ortkiln.models.inputs import complete_inputs
 
     dims = parse_dims(dim)
     with show_progress() as progress:

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from ortkiln.cli.arguments import Json, Options, TargetArch, TargetCpu, parse_provider_options
 from ortkiln.cli.output import plain, print_json, say
-from ortkiln.session.engines import DEFAULT_BACKEND
+from ortkiln.engines.engines import DEFAULT_BACKEND
 
 if TYPE_CHECKING:
     from ortkiln.build import BuildReport, StepResult

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ortkiln.agreement.checking import CheckReport, check_model
 from ortkiln.cli.arguments import (
     Backend,
     Dims,
@@ -21,9 +22,8 @@ from ortkiln.cli.arguments import (
     read_inputs,
 )
 from ortkiln.cli.output import counted, describe_placement, print_json, print_table, say, show_progress
-from ortkiln.session.checking import CheckReport, check_model
-from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
-from ortkiln.session.model import load_model
+from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
+from ortkiln.models.model import load_model
 
 _REPRODUCER_HELP = "On a mismatch, write the nodes that show it and their inputs here."
 _LISTED_OUTPUTS = 8  # a decoder has two for each layer

@@ -19,9 +19,9 @@ from ortkiln.cli.arguments import (
     read_inputs,
 )
 from ortkiln.cli.output import describe_placement, print_fallbacks, print_json, say, show_progress
-from ortkiln.session.compiling import compile_model
-from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
-from ortkiln.session.model import load_model
+from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
+from ortkiln.models.model import load_model
+from ortkiln.tools.compile import compile_model
 
 _SIDE_FILE_HELP = "Put code and weights in a file beside OUT. Models past 2 GB always do."
 

@@ -6,8 +6,8 @@ from dataclasses import asdict
 
 from ortkiln.cli.arguments import Json
 from ortkiln.cli.output import print_json, print_table, say
-from ortkiln.session.devices import Device
-from ortkiln.session.devices import devices as list_devices
+from ortkiln.tools.devices import Device
+from ortkiln.tools.devices import devices as list_devices
 
 
 def devices(json: Json = False) -> None:

@@ -7,10 +7,10 @@ from dataclasses import asdict
 
 from ortkiln.cli.arguments import Backend, Json, ModelArgument, Options, parse_provider_options
 from ortkiln.cli.output import counted, describe_placement, print_fallbacks, print_json, print_table, say, show_progress
-from ortkiln.planner.report import Plan
-from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
-from ortkiln.session.explaining import explain_model
-from ortkiln.session.model import load_model
+from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
+from ortkiln.models.model import load_model
+from ortkiln.report import Plan
+from ortkiln.tools.explain import explain_model
 
 
 def explain(

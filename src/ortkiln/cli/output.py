@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from ortkiln.planner.report import Plan
-from ortkiln.session.engines import Progress
-from ortkiln.session.runner import FallbackEvent
+from ortkiln.engines.engines import Progress
+from ortkiln.engines.runner import FallbackEvent
+from ortkiln.report import Plan
 
 _UNLIMITED_WIDTH = 2**20
 

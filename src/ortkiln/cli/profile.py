@@ -11,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from ortkiln.agreement.checking import describe_shapes
 from ortkiln.backends.timeline import Timeline
 from ortkiln.cli.arguments import (
     Backend,
@@ -25,10 +26,9 @@ from ortkiln.cli.arguments import (
     read_inputs,
 )
 from ortkiln.cli.output import counted, describe_placement, print_json, print_table, say, show_progress
-from ortkiln.session.checking import describe_shapes
-from ortkiln.session.engines import DEFAULT_BACKEND, select_engines
-from ortkiln.session.model import load_model
-from ortkiln.session.profiling import KernelTime, Profile, Span, measure_node_profile, measure_profile
+from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
+from ortkiln.models.model import load_model
+from ortkiln.tools.profile import KernelTime, Profile, Span, measure_node_profile, measure_profile
 
 _TRACE_HELP = "Write one run as a trace, for Perfetto or chrome://tracing."
 _TOP_HELP = "List the N slowest kernels; with 0, all in the order in which they run."
@@ -46,7 +46,7 @@ def profile(
     json: Json = False,
 ) -> None:
     """Time each kernel of a model."""
-    from ortkiln.session.inputs import complete_inputs  # imports onnx, which --help should not pay for
+    from ortkiln.models.inputs import complete_inputs  # imports onnx, which --help should not pay for
 
     timeline: Timeline = []
     with show_progress() as progress:

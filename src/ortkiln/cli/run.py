@@ -21,9 +21,9 @@ from ortkiln.cli.arguments import (
 )
 from ortkiln.cli.output import print_fallbacks, print_json, print_table, say, show_progress
 from ortkiln.errors import OptionError
-from ortkiln.session.paths import expand_user
-from ortkiln.session.serving.session import Session
-from ortkiln.session.values import is_extension_array
+from ortkiln.models.paths import expand_user
+from ortkiln.models.values import is_extension_array
+from ortkiln.session.session import Session
 
 _INPUT_HELP = "One input from a .npy, .npz or .pb file, or FILE.npz for several. May be repeated."
 _BACKEND_HELP = f"{BACKEND_HELP} One name must run every node. By default, a list that suits the machine."
@@ -43,7 +43,7 @@ def run(
     json: Json = False,
 ) -> None:
     """Run a model once, and show or save its outputs."""
-    from ortkiln.session.input_files import write_archive  # imports onnx, which --help should not pay for
+    from ortkiln.models.input_files import write_archive  # imports onnx, which --help should not pay for
 
     if output and output.suffix.lower() != ".npz":
         raise OptionError(f"--output takes an .npz file, not {output}")

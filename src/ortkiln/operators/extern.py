@@ -1,4 +1,4 @@
-"""ExternDispatch, which calls a precompiled kernel. `planner/kernel_objects.py` gives a node its last attributes."""
+"""ExternDispatch, which calls a precompiled kernel. `variants/kernel_objects.py` gives a node its last attributes."""
 
 from __future__ import annotations
 

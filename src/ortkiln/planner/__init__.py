@@ -1,1 +1,1 @@
-"""Decides what runs where, and which compiled variant serves a run."""
+"""Chooses the partitions of a graph."""

@@ -11,11 +11,11 @@ from ortkiln.graph.structure import describe_structure
 from ortkiln.operators.phases import find_phases
 from ortkiln.operators.tracer import INTERNAL_ERROR, Trace, trace
 from ortkiln.planner import worth
-from ortkiln.planner.kernel_objects import attach_objects
-from ortkiln.planner.partition import Partition, compile_partition
 from ortkiln.planner.partitioning import Cutter, group_nodes
-from ortkiln.planner.report import Decline, FailedCompilation, report_progress
-from ortkiln.planner.settings import Settings
+from ortkiln.report import Decline, FailedCompilation, report_progress
+from ortkiln.variants.kernel_objects import attach_objects
+from ortkiln.variants.partition import Partition, compile_partition
+from ortkiln.variants.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from ortkiln.graph import dims
 from ortkiln.graph.core import VIEWS, Tensor
 from ortkiln.graph.source import SourceNode
 from ortkiln.operators.tracer import Trace
-from ortkiln.planner.kernel_objects import calls_extern
+from ortkiln.variants.kernel_objects import calls_extern
 
 # ONNX Runtime sorts the whole graph again for each partition, and each distinct program takes a compiler's start.
 MOST_PARTITIONS, MOST_PROGRAMS = 256, 64

@@ -8,9 +8,9 @@ from ortkiln.backends.interface import Backend
 from ortkiln.backends.selection import open_backend
 from ortkiln.errors import Error
 from ortkiln.options import Options
-from ortkiln.planner.deployment import describe_code, find_mismatch
 from ortkiln.provider.api import Pointer, api, check, encode, ffi, get, shim
 from ortkiln.provider.ranking import Offered
+from ortkiln.store.deployment import describe_code, find_mismatch
 
 
 def write_compatibility(backend: Backend) -> Pointer:

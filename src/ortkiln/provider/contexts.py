@@ -14,17 +14,17 @@ from typing import NamedTuple
 from ortkiln.artifacts.archive import Buffer, identify, pack, unpack
 from ortkiln.errors import ArtifactError, Error
 from ortkiln.graph.source import SourceGraph, SourceNode
-from ortkiln.planner.deployment import CompiledModel, lasting_options, write_archive
-from ortkiln.planner.partition import Partition
 from ortkiln.planner.plan import fits_context_node
-from ortkiln.planner.report import current_observer
-from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, api, ffi, get, shim
 from ortkiln.provider.attributes import read_context
 from ortkiln.provider.kernel import Kernel, Ports
 from ortkiln.provider.reader import Offer, read_model_path
 from ortkiln.provider.settings import OPTION_PREFIX
 from ortkiln.provider.side_files import map_side_file, write_side_file
+from ortkiln.report import current_observer
+from ortkiln.store.deployment import CompiledModel, lasting_options, write_archive
+from ortkiln.variants.partition import Partition
+from ortkiln.variants.settings import Settings
 
 SOURCE = "ortkiln"  # the attribute `source`, by which providers know their own nodes
 # With this entry, ONNX Runtime tells providers that the model lies in that folder, and hides where it really is.

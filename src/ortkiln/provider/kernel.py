@@ -10,12 +10,12 @@ import numpy as np
 
 from ortkiln.errors import BackendUnavailable, CompileError, InputError
 from ortkiln.graph.source import Array
-from ortkiln.planner.partition import Partition
-from ortkiln.planner.runner import Runner, Shortcut
-from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, check, ffi, shim
 from ortkiln.provider.memory import find_home
 from ortkiln.provider.tensors import GpuAccess, element_type, view, view_array
+from ortkiln.runtime.runner import Runner, Shortcut
+from ortkiln.variants.partition import Partition
+from ortkiln.variants.settings import Settings
 
 _REMEMBERED_ROUTES = 256
 

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Set
 
 from ortkiln.graph.source import SourceNode
-from ortkiln.planner.report import Decline, PartitionReport, current_observer
 from ortkiln.provider.bodies import bodies_of
 from ortkiln.provider.reader import Offer
+from ortkiln.report import Decline, PartitionReport, current_observer
 
 _CPU = "CPUExecutionProvider"
 _UNOFFERED = "the CPU provider is listed before this one"

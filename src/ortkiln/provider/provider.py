@@ -8,11 +8,6 @@ from collections.abc import Sequence
 from ortkiln.dim_specs import review_dim_specs
 from ortkiln.errors import ArtifactError, Error, ModelError
 from ortkiln.graph.source import SourceGraph, SourceNode
-from ortkiln.planner.kernel_objects import calls_extern
-from ortkiln.planner.partition import Partition, size_names
-from ortkiln.planner.plan_cache import find_plan
-from ortkiln.planner.report import Decline, current_observer
-from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, api, check, ep_api, ffi, get_text, ort_release
 from ortkiln.provider.bodies import restore_bodies
 from ortkiln.provider.compatibility import is_compiled_by, write_compatibility
@@ -23,6 +18,11 @@ from ortkiln.provider.reader import Offer, read_model_path, read_node_ids, read_
 from ortkiln.provider.sequence_maps import SEQUENCE_MAP, file_has_sequence_map
 from ortkiln.provider.substitution import substitute, substitute_stored
 from ortkiln.provider.supplied import SuppliedWeights
+from ortkiln.report import Decline, current_observer
+from ortkiln.store.plan_cache import find_plan
+from ortkiln.variants.kernel_objects import calls_extern
+from ortkiln.variants.partition import Partition, size_names
+from ortkiln.variants.settings import Settings
 
 _BUILT_IN_DOMAINS = frozenset({"", "ai.onnx", "ai.onnx.ml", "com.microsoft"})
 _MOST_IN_BODIES = 128  # partitions; each may take a compilation

@@ -10,12 +10,12 @@ from ortkiln.backends.iree.discovery import find_gpu
 from ortkiln.backends.selection import open_backend
 from ortkiln.errors import OptionError
 from ortkiln.options import MAX_THREADS, parse_options
-from ortkiln.planner.report import current_observer
-from ortkiln.planner.settings import Settings
 from ortkiln.provider.api import Pointer, api, get, log_warning, read_pairs
 from ortkiln.provider.cores import usable_cores
 from ortkiln.provider.devices import is_mlx
 from ortkiln.provider.ranking import Offered
+from ortkiln.report import current_observer
+from ortkiln.variants.settings import Settings
 
 # ONNX Runtime stores provider options as session entries under this prefix.
 OPTION_PREFIX = "ep.iree."

@@ -9,14 +9,14 @@ import numpy as np
 
 from ortkiln.errors import ArtifactError, CompileError
 from ortkiln.graph.source import SourceGraph, SourceNode, TensorData, ValueInfo
-from ortkiln.planner.kernel_objects import calls_extern
-from ortkiln.planner.partition import Partition, compile_partition
-from ortkiln.planner.settings import Settings
-from ortkiln.planner.variant import trace_whole
 from ortkiln.provider.bodies import bodies_of, map_bodies
 from ortkiln.provider.contexts import Claim
 from ortkiln.provider.memory import find_home
 from ortkiln.provider.supplied import SuppliedWeights
+from ortkiln.variants.kernel_objects import calls_extern
+from ortkiln.variants.partition import Partition, compile_partition
+from ortkiln.variants.settings import Settings
+from ortkiln.variants.variant import trace_whole
 
 _UNREACHABLE = "the weight {!r} comes from add_initializer, and ONNX Runtime does not pass it on here"
 

@@ -1,1 +1,1 @@
-"""Runs whole models on any back end: opens, compiles, explains, checks and times them."""
+"""`Session`, and the buffers that it prepares."""

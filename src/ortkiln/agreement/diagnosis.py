@@ -1,0 +1,74 @@
+"""Works out why a model's outputs differ from the CPU provider's."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ortkiln.agreement.comparison import Comparison, Tolerance, compare
+from ortkiln.agreement.divergence import Divergence, find_divergence
+from ortkiln.agreement.excerpts import Excerpt, Workspace
+from ortkiln.agreement.quantization import find_quantizers, nudged_outputs, split_into_stages
+from ortkiln.agreement.trials import Trials
+from ortkiln.engines.engines import Engines
+from ortkiln.models.model import Model
+from ortkiln.models.values import Values
+
+# Two draws of the same noise differ, and one flipped step in a small model may meet none in the nudged run.
+_NOISE_MARGIN, _NOISE_FLOOR = 3, 2e-2
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    only_rounding: bool = False
+    divergence: Divergence | None = None
+    note: str | None = None
+
+
+def diagnose(
+    model: Model,
+    feeds: Values,
+    expected: Values,
+    results: Sequence[Comparison],
+    engines: Engines,
+    tolerance: Tolerance,
+    *,
+    locate: bool,
+) -> Diagnosis:
+    with tempfile.TemporaryDirectory(prefix="ortkiln-") as folder:
+        workspace = Workspace(Path(folder))
+        whole = workspace.admit(model, feeds)
+        # Excerpts are compiled once and never again, so keep them out of the user's cache.
+        trials = Trials(replace(engines, options={**engines.options, "cache_dir": folder}), workspace, tolerance)
+        if find_quantizers(whole):
+            return _diagnose_quantized(whole, expected, results, trials, locate)
+        if not locate:
+            return Diagnosis()
+        if divergence := find_divergence(whole, trials):
+            return Diagnosis(divergence=divergence)
+        return Diagnosis(note="The search for the first wrong node did not meet the fault again.")
+
+
+def _diagnose_quantized(
+    whole: Excerpt, expected: Values, results: Sequence[Comparison], trials: Trials, locate: bool
+) -> Diagnosis:
+    trials.engines.progress("Comparing the stages between quantizers")
+    stages, stage_trials = split_into_stages(whole, trials)
+    if stage_trials.mismatch(stages):
+        return Diagnosis(divergence=find_divergence(stages, stage_trials) if locate else None)
+
+    nudged = nudged_outputs(whole, trials)
+    noise = {name: compare(name, nudged[name], value, trials.tolerance).error for name, value in expected.items()}
+    excess = [r for r in results if r.problem and r.error > _NOISE_MARGIN * noise[r.name] + _NOISE_FLOOR]
+    worst = max(excess or results, key=lambda result: result.error)
+    note = (
+        f"The model rounds its activations (quantizers: {len(find_quantizers(whole))}), where the last bit of a float "
+        "can flip a whole step. Given the CPU provider's values at each quantizer, every stage agrees. "
+        f"End to end, {worst.name!r} is off by {worst.error:.2g}; rounding error alone moves the CPU provider's own "
+        f"result by {noise[worst.name]:.2g}"
+    )
+    if excess:
+        return Diagnosis(note=f"{note}. That is too little to explain it, so the fault spans a quantizer.")
+    return Diagnosis(only_rounding=True, note=f"{note}.")

@@ -1,0 +1,28 @@
+"""The back ends that suit this machine, for a caller who names none."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from importlib.util import find_spec
+
+from ortkiln.backends.iree.discovery import all_gpus
+from ortkiln.engines.names import CPU
+from ortkiln.engines.providers import is_installed
+from ortkiln.engines.vendors import VENDORS
+
+
+def default_backends(*, iree_gpus: bool = False) -> tuple[str, ...]:
+    """The likely fastest first. A GPU that is emulated on the processor is never among them, nor is MLX's CPU device.
+
+    Our code for GPUs has not run on real ones, so only a caller that checks the answers should ask for `iree_gpus`.
+    """
+    on_apple_gpu = (sys.platform, platform.machine()) == ("darwin", "arm64")
+    gpus = all_gpus() if iree_gpus else ()
+    return (
+        *(["mlx"] if on_apple_gpu and find_spec("mlx") else []),
+        *filter(is_installed, VENDORS),
+        *(f"iree-{gpu.driver}" for gpu in gpus if gpu.index == 0 and not gpu.is_software),
+        "iree-cpu",
+        CPU,
+    )

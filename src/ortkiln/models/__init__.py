@@ -1,0 +1,1 @@
+"""Finds, reads and writes models and their inputs."""

@@ -1,0 +1,1 @@
+"""Loads a partition's variants, and handles the runs that fit none."""

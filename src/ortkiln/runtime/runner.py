@@ -1,0 +1,231 @@
+"""Runs a partition with the first variant that fits, or else with a more general one or on the CPU provider."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ortkiln.backends.interface import Allocate, HostExecutable, RunFailure, SharedWeights
+from ortkiln.errors import CompileError, Error, InputError, ModelError, RefusedRun
+from ortkiln.forks import ProcessLock
+from ortkiln.graph.refusals import FailedCheck
+from ortkiln.graph.source import Array, SourceGraph, TensorData
+from ortkiln.operators.tracer import Trace
+from ortkiln.runtime.overwrites import spoils_inputs
+from ortkiln.variants.contract import Call, Contract, Shapes
+from ortkiln.variants.kernel_objects import calls_extern
+from ortkiln.variants.partition import Partition
+from ortkiln.variants.settings import Settings
+from ortkiln.variants.variant import Variant, build_variant, draft_contract, trace_whole
+
+if TYPE_CHECKING:
+    from ortkiln.runtime.fallback import CpuRunner
+
+_REMEMBERED_SHAPES = 256
+# Each input's static sizes, with None for the others.
+_Signature: TypeAlias = tuple[tuple[int | None, ...], ...]
+
+
+class Stop(Exception):
+    """Our programs cannot finish a run. `error` is the run's, unless the CPU provider knows better."""
+
+    def __init__(
+        self, error: Error, allocated: Mapping[int, tuple[int, ...]] = {}, written: Mapping[int, Array] = {}
+    ) -> None:
+        self.error = error
+        self.allocated = allocated  # the shapes of the outputs that exist already, by position
+        self.written = written  # those of them that the program may have changed
+
+
+class Shortcut(NamedTuple):
+    """A run whose outputs' shapes are all known, for a caller that has addresses."""
+
+    call: Call
+    executable: HostExecutable
+    contract: Contract
+    runner: Runner
+    shapes: Shapes
+
+    def run(self, spans: bytes) -> None:
+        try:
+            try:
+                self.executable.run_at(spans, self.call.sizes)
+            except RunFailure as stop:
+                self.contract.fail(stop.failure, self.call.sizes)
+                raise
+        except InputError as error:
+            tensors = _view_spans(self.runner.graph, spans, [*self.shapes, *(shape for _, shape in self.call.outputs)])
+            inputs, outputs = tensors[: len(self.shapes)], [tensor.array for tensor in tensors[len(self.shapes) :]]
+            stopped = Stop(error, dict(self.call.outputs), dict(enumerate(outputs)))
+            self.runner.recover(inputs, lambda position, _: outputs[position], stopped)
+
+
+class _Loaded:
+    def __init__(self, variant: Variant, weights: SharedWeights) -> None:
+        self.variant = variant  # keeps alive what the keys of the shared weights refer to
+        self.executable = variant.compiled.load(weights)
+        self.host = self.executable if isinstance(self.executable, HostExecutable) else None
+        self.prepare = lru_cache(_REMEMBERED_SHAPES)(variant.contract.prepare)
+
+    def try_run(self, inputs: Sequence[TensorData], shapes: Shapes, allocate: Allocate) -> bool:
+        """False, with no output made, if an assumption does not hold. Raises `Stop` for any other check."""
+        try:
+            call = self.prepare(shapes)
+        except FailedCheck as error:
+            raise Stop(error) from None
+        if call is None:
+            return False
+        outputs = [allocate(position, shape) for position, shape in call.outputs]
+        try:
+            try:
+                self.executable.run([tensor.array for tensor in inputs], call.sizes, outputs, allocate)
+            except RunFailure as stop:
+                self.variant.contract.fail(stop.failure, call.sizes)
+                return False
+        except InputError as error:  # also for a tensor beyond the device's limits
+            # A device with memory of its own copies a result to the host only after a whole run.
+            given = zip(call.outputs, outputs, strict=True)
+            written = {at: output for (at, _), output in given if self.host or not isinstance(output, np.ndarray)}
+            raise Stop(error, dict(call.outputs), written) from None
+        return True
+
+
+class _Draft(NamedTuple):
+    """A general variant that no run has needed yet, as the shapes of each have failed its checks."""
+
+    traced: Trace
+    contract: Contract
+
+
+class Runner:
+    def __init__(self, partition: Partition, settings: Settings) -> None:
+        self.graph, self._settings = partition.graph, settings
+        self._weights: SharedWeights = {}
+        self._planned = [_Loaded(variant, self._weights) for variant in partition.variants]
+        self._general: dict[_Signature, _Loaded | _Draft | str] = {}  # the text says why there can be none
+        self._may_fall_back = settings.allow_fallback and not any(map(calls_extern, self.graph.nodes))
+        self._cpu: CpuRunner | None = None
+        self._lock = ProcessLock()
+
+    def run(self, inputs: Sequence[TensorData], allocate: Allocate) -> None:
+        shapes = tuple([tensor.shape for tensor in inputs])
+        try:
+            for planned in self._planned:
+                if planned.try_run(inputs, shapes, allocate):
+                    return
+        except Stop as stop:
+            self.recover(inputs, allocate, stop)
+        else:
+            self.recover(inputs, allocate)
+
+    def find_shortcut(self, shapes: Shapes) -> Shortcut | None:
+        with suppress(FailedCheck):  # `run` deals with it.
+            for planned in self._planned:
+                if call := planned.prepare(shapes):
+                    contract, is_whole = planned.variant.contract, len(call.outputs) == len(self.graph.outputs)
+                    if planned.host and is_whole and not contract.may_be_wrong:
+                        return Shortcut(call, planned.host, contract, self, shapes)
+                    break
+        return None
+
+    def recover(self, inputs: Sequence[TensorData], allocate: Allocate, stop: Stop | None = None) -> None:
+        """The slow path, for a run that fits no planned variant, or that one has stopped.
+
+        The first gets a general variant. Whatever is stopped goes to the CPU provider, for its answer or its error.
+        """
+        if self._may_fall_back and not self._planned:  # Whoever made such a partition has given the warning.
+            self._open_cpu().run(inputs, allocate)
+            return
+        if stop is None:
+            try:
+                self._run_general(inputs, allocate)
+            except Stop as stopped:
+                self._ask_cpu(inputs, allocate, stopped)
+        else:
+            self._ask_cpu(inputs, allocate, stop)
+
+    def _run_general(self, inputs: Sequence[TensorData], allocate: Allocate) -> None:
+        shapes = tuple([tensor.shape for tensor in inputs])
+        signature = _signature(self.graph, shapes)
+        if not isinstance(self._general.get(signature), _Loaded | str):  # Only those runs wait that need a compilation.
+            with self._lock:
+                self._make_general(signature, shapes)
+        general = self._general[signature]
+        if not isinstance(general, _Loaded):
+            barred = "" if self._settings.allow_fallback else ", and fallback to the CPU provider is disabled"
+            raise Stop(CompileError(f"ortkiln cannot run a partition with inputs of these shapes ({general}){barred}"))
+        if not general.try_run(inputs, shapes, allocate):
+            raise CompileError("ortkiln has a bug: a program without assumptions refused its inputs")
+
+    def _make_general(self, signature: _Signature, shapes: Shapes) -> None:
+        graph, settings = self.graph, self._settings
+        try:
+            if signature not in self._general:
+                traced = trace_whole(graph, settings, dict(zip(graph.inputs, signature, strict=True)), optimistic=False)
+                self._general[signature] = _Draft(traced, draft_contract(graph, traced, settings))
+            if isinstance(draft := self._general[signature], _Draft):
+                draft.contract.prepare(shapes)  # Nothing is compiled for shapes that would be refused.
+                del self._general[signature]  # Building changes the trace, even if it is interrupted.
+                self._general[signature] = _Loaded(build_variant(graph, draft.traced, settings), self._weights)
+        except FailedCheck as error:
+            raise Stop(error) from None
+        except CompileError as error:
+            self._general[signature] = str(error)
+
+    def _ask_cpu(self, inputs: Sequence[TensorData], allocate: Allocate, stop: Stop) -> None:
+        ours = stop.error
+        is_final = isinstance(ours, FailedCheck) and ours.is_final
+        if not self._may_fall_back or is_final or spoils_inputs(self.graph, inputs, stop.written):
+            raise ours
+
+        def allocate_again(position: int, shape: tuple[int, ...]) -> Array:
+            if stop.allocated.get(position, shape) != shape:  # ONNX Runtime lets no output change its shape.
+                raise ModelError(f"the CPU provider gives an output another shape, {list(shape)}")
+            return allocate(position, shape)
+
+        try:
+            self._open_cpu().run(inputs, allocate_again)
+        except RefusedRun as theirs:
+            raise RefusedRun(f"{ours}. The CPU provider refuses too: {theirs}", theirs.status) from theirs
+        except ModelError as error:
+            raise ours from error
+        # Without the sizes, as each text is logged once.
+        cause = f"ortkiln does not take some inputs of {ours.origin}" if isinstance(ours, FailedCheck) else ours
+        self._settings.warn(f"{cause}; the CPU provider runs it for them")
+
+    def _open_cpu(self) -> CpuRunner:
+        if self._cpu is None:
+            from ortkiln.runtime.fallback import CpuRunner
+
+            with self._lock:
+                threads = self._settings.threads
+                self._cpu = self._cpu or CpuRunner(self.graph, threads, doubts_inputs=bool(self._planned))
+        return self._cpu
+
+
+def _view_spans(graph: SourceGraph, spans: bytes, shapes: Sequence[tuple[int, ...]]) -> list[TensorData]:
+    """A run's inputs and outputs, from their addresses and sizes."""
+    tensors, numbers = [], memoryview(spans).cast("Q").tolist()
+    for name, shape, address, size in zip(
+        (*graph.inputs, *graph.outputs), shapes, numbers[::2], numbers[1::2], strict=True
+    ):
+        element = graph.values[name].type
+        assert element is not None
+        memory = memoryview((ctypes.c_char * size).from_address(address)) if size else None
+        tensors.append(TensorData(element, shape, np.ndarray(element.stored_shape(shape), element.storage, memory)))
+    return tensors
+
+
+def _signature(graph: SourceGraph, shapes: Shapes) -> _Signature:
+    """Keeps the declared static sizes of the inputs that have them all right."""
+    signature = []
+    for name, shape in zip(graph.inputs, shapes, strict=True):
+        static = tuple(size if isinstance(size, int) else None for size in graph.values[name].shape or ())
+        truthful = len(static) == len(shape) and all(a in (None, b) for a, b in zip(static, shape, strict=True))
+        signature.append(static if truthful else (None,) * len(shape))
+    return tuple(signature)

@@ -1,1 +1,0 @@
-"""`Session`, and the buffers that it prepares."""

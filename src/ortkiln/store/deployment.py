@@ -1,0 +1,194 @@
+"""The archive of a compiled model: its partitions' source graphs and weights, and their code with what it is for.
+
+Every later release must read `options` and `graphs` as docs/reference/format.md specifies them. Of `code` it need only
+understand `version`: code of another version is never looked at, and the graphs are compiled again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import replace
+
+from ortkiln.artifacts.archive import Archive
+from ortkiln.artifacts.signing import sign, verify
+from ortkiln.backends.interface import Backend
+from ortkiln.backends.selection import open_backend
+from ortkiln.dim_specs import format_dim_specs
+from ortkiln.errors import ArtifactError, CompileError
+from ortkiln.forks import cached_property
+from ortkiln.graph.encoding import Decoder, Encoder, Json
+from ortkiln.graph.source import ElementType, SourceGraph, TensorData
+from ortkiln.options import TRUST_VARIABLE, Options, Trust, parse_options
+from ortkiln.planner.vetting import vet_graph
+from ortkiln.store.records import CODE_VERSION, decode_variants, encode_variants
+from ortkiln.variants.kernel_objects import attach_objects, calls_extern
+from ortkiln.variants.partition import Partition, compile_partition
+from ortkiln.variants.settings import Settings
+from ortkiln.variants.variant import trace_whole
+
+_TRUSTING = f"If you trust the file as you would a program, set load_compiled=1 or {TRUST_VARIABLE}=1"
+_REFRESHING = "Install iree-base-compiler if it is missing, or compile the source model again for this machine"
+_SMALL_BYTES = 2**12
+# Code is compiled without regard to the values in a large tensor of weights, and clamps any index made from one.
+_WEIGHT_TYPES = frozenset(
+    type for type in ElementType if type.storage.kind == "f" or type.storage.itemsize == 1 or type.name == "BFLOAT16"
+)
+
+
+def lasting_options(options: Options) -> dict[str, str]:
+    """The options that shape a program on any machine, as text. They hold for a compiled model wherever it goes."""
+    return {
+        "precision": options.precision,
+        "winograd": str(int(options.winograd)),
+        "dim_specs": format_dim_specs(options.dim_specs),
+        "opt_level": options.opt_level,
+        "enable_inplace_outputs": str(int(options.enable_inplace_outputs)),
+    }
+
+
+def describe_code(backend: Backend) -> dict[str, Json]:
+    return {"version": CODE_VERSION, "made_for": dict(backend.identity)}
+
+
+def find_mismatch(code: Mapping[str, Json], backend: Backend) -> str | None:
+    """Why code with this description cannot run on a back end, if it cannot."""
+    if code["version"] != CODE_VERSION:
+        return f"its code is of version {code['version']}, and this release of ortkiln runs version {CODE_VERSION}"
+    there, here = code["made_for"], backend.identity
+    if there["backend"] != here["backend"]:
+        return f"it was made for the back end {there['backend']}, and this session uses {here['backend']}"
+    differences = []
+    if not backend.can_run(there["target"]):
+        differences.append(f"it was made for {there['target']}, and the target here is {here['target']}")
+    if there["runtime"] != here["runtime"]:
+        differences.append(f"it was made for {there['runtime']}, and this is {here['runtime']}")
+    return "; ".join(differences) or None
+
+
+def write_archive(partitions: Mapping[str, Partition], settings: Settings) -> Archive:
+    encoder = Encoder()
+    graphs = {name: encoder.graph(partition.graph) for name, partition in partitions.items()}
+    variants = {name: encode_variants(partition.variants, encoder) for name, partition in partitions.items()}
+    code = describe_code(settings.backend) | {"variants": variants, "atoms": encoder.atoms}
+    archive = Archive({"options": lasting_options(settings.options), "graphs": graphs, "code": code}, encoder.buffers)
+    return sign(archive, _plain_weights([each.graph for each in partitions.values()], encoder), settings.warn)
+
+
+def _plain_weights(graphs: list[SourceGraph], encoder: Encoder) -> set[int]:
+    """The buffers that cannot steer the code's use of memory. Signing them would slow every load."""
+    if any(calls_extern(node) for graph in graphs for node in graph.nodes):  # A kernel may take anything as an index.
+        return set()
+    plain, others = set[int](), set[int]()
+    for tensor in (tensor for graph in graphs for tensor in _constants(graph)):
+        is_plain = tensor.type in _WEIGHT_TYPES and tensor.array.nbytes > _SMALL_BYTES
+        (plain if is_plain else others).add(encoder.array(tensor.array))
+    return plain - others  # Equal bytes share a buffer, whatever their types.
+
+
+def _constants(graph: SourceGraph) -> Iterator[TensorData]:
+    yield from graph.constants.values()
+    for value in (value for node in graph.nodes for value in node.attributes.values()):
+        if isinstance(value, SourceGraph):
+            yield from _constants(value)
+
+
+class CompiledModel:
+    """An archive, opened for a session. The options that the session has `chosen` override the stored ones."""
+
+    def __init__(self, archive: Archive, session: Settings, chosen: Set[str]) -> None:
+        trust = session.options.load_compiled
+        trusted = verify(archive) if trust is Trust.OWN else archive if trust is Trust.ANYBODY else None
+        self._archive, self._is_trusted = trusted or archive, trusted is not None
+        self._warned: set[str] = set()
+        names = lasting_options(session.options).keys()
+        stored = parse_options({name: archive.content["options"].get(name) for name in names})
+        options = replace(session.options, **{name: getattr(stored, name) for name in names - chosen})
+        self.settings = session
+        if options != session.options:
+            backend = open_backend(session.driver, options, session.threads, session.warn)
+            self.settings = replace(session, options=options, backend=backend)
+        before, now = lasting_options(stored), lasting_options(options)
+        self._changes = {
+            name: f"it was made with {name}={before[name]!r}, and this session asks for {now[name]!r}"
+            for name in names
+            if before[name] != now[name]
+        }
+
+    def graph(self, name: str) -> SourceGraph:
+        graph = Decoder(self._archive.buffers).graph(self._archive.content["graphs"][name])
+        if not self._is_trusted:
+            vet_graph(graph)
+        return graph
+
+    def partition(self, name: str, source: SourceGraph) -> Partition:
+        """With its stored code if that can serve, and otherwise compiled again. `source` is its `graph`."""
+        if wish := self._reason_to_ignore_code():
+            return self._compile(source, wish)
+        if not self._is_trusted:
+            return self.replace_code(source, "it is not signed with this user's key, so its code is not trusted")
+        code = self._archive.content["code"]
+        other_answers = self._changes.get("precision") or self._changes.get("winograd")
+        if mismatch := find_mismatch(code, self.settings.backend) or other_answers:
+            return self.replace_code(source, mismatch)
+        try:
+            records = code["variants"][name]
+            variants = decode_variants(records, self._decoder, self.settings.backend) if records else ()
+        except Exception as error:
+            return self.replace_code(source, f"its code cannot be read ({error!r})")
+        if not variants:
+            return self._compile(source, "it holds no code")
+        for change in self._changes.values():
+            self.settings.warn(f"ortkiln keeps a compiled model's code, although {change}. load_compiled=0 replaces it")
+        return Partition(source, variants)
+
+    def replace_code(self, source: SourceGraph, reason: str) -> Partition:
+        """For code that cannot serve. The session starts slowly, which its user did not ask for and is told."""
+        partition = self._compile(source, reason)
+        if partition.variants:
+            self._warn_once("has compiled a compiled model again", f"because {reason}{self._how_to_trust}")
+        return partition
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self._archive.buffers, self._archive.content["code"]["atoms"])
+
+    @property
+    def _how_to_trust(self) -> str:
+        return f". {_TRUSTING}" if not self._is_trusted and self.settings.options.load_compiled is Trust.OWN else ""
+
+    def _warn_once(self, event: str, details: str) -> None:
+        """The details may differ for each of many partitions."""
+        if event not in self._warned:
+            self._warned.add(event)
+            self.settings.warn(f"ortkiln {event}, {details}")
+
+    def _reason_to_ignore_code(self) -> str | None:
+        settings = self.settings
+        if settings.options.load_compiled is Trust.NOBODY:
+            return "load_compiled is off"
+        if settings.timeline is not None:
+            return "it is being profiled"
+        if not (settings.exports and self._is_trusted):
+            return None
+        # Code that merely runs here would not be what the new archive says of it.
+        if self._changes or not describe_code(settings.backend).items() <= self._archive.content["code"].items():
+            return "it is being written for another target or with other options"
+        return None
+
+    def _compile(self, source: SourceGraph, reason: str) -> Partition:
+        """Without variants if it cannot be compiled: the model must still open, and the CPU provider runs those."""
+        settings = self.settings
+        source = attach_objects(source, settings, trusted=self._is_trusted)
+        try:
+            if (obstacle := settings.backend.obstacle) and not settings.exports:
+                raise CompileError(obstacle)
+            return compile_partition(source, trace_whole(source, settings), settings)
+        except CompileError as error:
+            cause = f"{reason}, and it cannot be compiled again: {error}"
+            remedy = f". {_REFRESHING}{self._how_to_trust}"
+            if any(map(calls_extern, source.nodes)):
+                raise ArtifactError(f"{cause}. The CPU provider cannot run its extern kernels{remedy}") from error
+            if not settings.allow_fallback:
+                raise ArtifactError(f"{cause}. Fallback to the CPU provider is disabled{remedy}") from error
+            self._warn_once("runs a compiled model's graph on the CPU provider", f"because {cause}{remedy}")
+            return Partition(source, ())

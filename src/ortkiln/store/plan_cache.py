@@ -1,0 +1,63 @@
+"""Keeps the plans of large graphs in the cache: tracing them again would take most of a warm start."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Set
+from dataclasses import astuple
+
+from ortkiln.artifacts.archive import Archive, digest
+from ortkiln.artifacts.cache import Cache, make_key
+from ortkiln.graph.encoding import Decoder, Encoder
+from ortkiln.graph.source import SourceGraph
+from ortkiln.planner.plan import GraphPlan, plan_graph
+from ortkiln.report import Decline
+from ortkiln.store.records import decode_variants, encode_variants
+from ortkiln.variants.partition import Partition
+from ortkiln.variants.settings import Settings
+
+_FEWEST_NODES = 100
+# Every other option is part of the key, so that a new one cannot be forgotten.
+_WITHOUT_EFFECT = frozenset({"threads", "compile_timeout", "load_compiled", "cache", "cache_dir", "cache_limit"})
+
+
+def find_plan(graph: SourceGraph, settings: Settings, taken: Set[int], nested: bool) -> GraphPlan:
+    """What `plan_graph` gives. Rules may look at the weights, so these are part of the key.
+
+    The entry refers to the graph's own weights. What was folded from them is stored, and the key encrypts it.
+    """
+    if len(graph.nodes) < _FEWEST_NODES or not _may_store(settings):
+        return plan_graph(graph, settings, taken, nested)
+    encoder, cache = Encoder(), Cache(settings.options, settings.warn)
+    key = make_key(
+        {
+            "graph": json.dumps(encoder.graph(graph)),
+            "weights": digest(encoder.digests).hex(),
+            "offer": repr((sorted(taken), nested, settings.allow_fallback, settings.exports)),
+            "options": repr([item for item in vars(settings.options).items() if item[0] not in _WITHOUT_EFFECT]),
+            **settings.backend.identity,
+        }
+    )
+    if entry := cache.read(key):
+        decoder = Decoder([*encoder.buffers, *entry.buffers], entry.content["atoms"])
+        partitions = [
+            Partition(decoder.graph(source), decode_variants(variants, decoder, settings.backend))
+            for source, variants in entry.content["partitions"]
+        ]
+        return GraphPlan(partitions, [Decline(*decline) for decline in entry.content["declined"]])
+
+    plan, borrowed = plan_graph(graph, settings, taken, nested), len(encoder.buffers)
+    records = [(encoder.graph(each.graph), encode_variants(each.variants, encoder)) for each in plan.partitions]
+    if plan.is_final and (nested or all(variants for _, variants in records)):
+        content = {"partitions": records, "declined": list(map(astuple, plan.declined)), "atoms": encoder.atoms}
+        cache.write(key, Archive(content, encoder.buffers[borrowed:]))
+    return plan
+
+
+def _may_store(settings: Settings) -> bool:
+    """Not if the plan depends on files, or if making it is wanted for its side effects."""
+    options = settings.options
+    reads_files = options.extern_kernel_path or options.compiler_lib_path
+    writes_files = options.save_intermediates or options.enable_ep_context_cache
+    usable = options.cache and not settings.backend.obstacle and settings.timeline is None
+    return usable and not reads_files and not writes_files

@@ -1,0 +1,76 @@
+"""A partition's programs as stored data, which runs without being traced or compiled again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ortkiln.backends.interface import Backend, Code
+from ortkiln.dim_specs import SizeRange
+from ortkiln.graph import dims
+from ortkiln.graph.core import Check, Failure
+from ortkiln.graph.encoding import Decoder, Encoder, Json
+from ortkiln.variants.contract import Contract
+from ortkiln.variants.variant import Variant
+
+# Raise this when code that a release has stored would be misread, or is found to be wrong. Its meaning rests on these
+# records, on a back end's calling convention, layout and targets, and on the evaluation of sizes and of constants.
+CODE_VERSION = 2
+
+
+def encode_variants(variants: Sequence[Variant], encoder: Encoder) -> list[Json]:
+    """Empty if their back end stores no code."""
+    records = []
+    for variant in variants:
+        if (code := variant.compiled.code) is None:
+            return []
+        records.append(
+            {
+                "contract": _encode_contract(variant.contract, encoder),
+                "module": encoder.buffer(code.module),
+                "weights": encoder.constants(code.weights),
+                "layout": code.layout,
+                "fusions": variant.fusions,
+            }
+        )
+    return records
+
+
+def decode_variants(records: Sequence[Json], decoder: Decoder, backend: Backend) -> tuple[Variant, ...]:
+    def decode(record: Json) -> Variant:
+        module, weights = bytes(decoder.buffers[record["module"]]), decoder.constants(record["weights"])
+        compiled = backend.restore(Code(module, weights, record["layout"]))
+        return Variant(_decode_contract(record["contract"], decoder), compiled, tuple(record["fusions"]))
+
+    return tuple(map(decode, records))
+
+
+def _encode_contract(contract: Contract, encoder: Encoder) -> Json:
+    def encode_failure(failure: Failure) -> Json:
+        values = [{"shape": encoder.shape(v)} if isinstance(v, tuple) else encoder.dim(v) for v in failure.values]
+        return [failure.origin, failure.message, values, failure.assumed]
+
+    return {
+        "symbols": encoder.shape(atom.dim for atom in contract.symbols),
+        "input_shapes": [encoder.shape(shape) for shape in contract.input_shapes],
+        "ranges": [[*place, *sizes] for place, sizes in contract.ranges.items()],
+        "checks": [[encoder.dim(check.condition), check.failure] for check in contract.checks],
+        "failures": [encode_failure(failure) for failure in contract.failures],
+        "may_be_wrong": contract.may_be_wrong,
+        "in_place": [[position, encoder.shape(shape)] for position, shape in contract.in_place.items()],
+    }
+
+
+def _decode_contract(record: Json, decoder: Decoder) -> Contract:
+    def decode_failure(origin: str, message: str, values: Json, assumed: bool) -> Failure:
+        sizes = tuple(decoder.shape(v["shape"]) if isinstance(v, dict) else decoder.dim(v) for v in values)
+        return Failure(origin, message, sizes, assumed)
+
+    return Contract(
+        symbols=[atom for size in decoder.shape(record["symbols"]) for atom in dims.atoms_of(size)],
+        input_shapes=[decoder.shape(shape) for shape in record["input_shapes"]],
+        ranges={(value, axis): SizeRange(*sizes) for value, axis, *sizes in record["ranges"]},
+        checks=[Check(decoder.dim(condition), failure) for condition, failure in record["checks"]],
+        failures=[decode_failure(*failure) for failure in record["failures"]],
+        may_be_wrong=record["may_be_wrong"],
+        in_place={position: decoder.shape(shape) for position, shape in record["in_place"]},
+    )

@@ -1,0 +1,20 @@
+"""Tells where a model's nodes run."""
+
+from __future__ import annotations
+
+from ortkiln.engines.engines import DEFAULT_BACKEND, Engines, select_engines
+from ortkiln.engines.names import BackendLike
+from ortkiln.engines.runner import Runner
+from ortkiln.models.model import Model, ModelLike, load_model
+from ortkiln.report import Plan
+
+
+def explain(model: ModelLike, backend: BackendLike = DEFAULT_BACKEND, **options: object) -> Plan:
+    """Compiles a model, and returns what runs where, which fusions fired and why nodes were declined."""
+    engines = select_engines(backend, options)
+    return explain_model(load_model(model), engines).plan
+
+
+def explain_model(model: Model, engines: Engines) -> Runner:
+    model.require_dims(engines.dims)
+    return engines.ours(model, quiet=True)

@@ -1,0 +1,86 @@
+"""Finds the back end that runs a model fastest on this machine."""
+
+from __future__ import annotations
+
+import platform
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import onnxruntime as ort
+
+from ortkiln.agreement.checking import Examiner, describe_mismatch
+from ortkiln.artifacts.archive import Archive, digest
+from ortkiln.artifacts.cache import Cache, make_key
+from ortkiln.backends.iree.discovery import all_gpus
+from ortkiln.engines.defaults import default_backends
+from ortkiln.engines.engines import Engines
+from ortkiln.engines.names import CPU, Selection
+from ortkiln.engines.runner import FallbackEvent
+from ortkiln.engines.timing import time_rounds
+from ortkiln.errors import BackendUnavailable, CompileError, InputError, ModelError, OptionError
+from ortkiln.models.model import Model
+from ortkiln.options import parse_options
+from ortkiln.provider.cores import usable_cores
+from ortkiln.targets import find_target
+
+_ROUNDS = 3
+
+
+def rank_backends(engines: Engines, model: Model) -> tuple[Sequence[str], list[FallbackEvent]]:
+    """The back ends to try, and why each of the others lost. The outcome is kept in the cache."""
+    candidates = default_backends(iree_gpus=True)
+    # Without a cache that can be written, the sessions warn already.
+    cache, key = Cache(parse_options(engines.options), lambda warning: None), _key(engines, model, candidates)
+    if (entry := cache.read(key)) is None:
+        engines = replace(engines, profile_prefix=None)
+        try:
+            examiner = Examiner(model, engines.sample_inputs, {}, engines)
+        except ModelError:  # Without the CPU provider, nothing tells which answers are right.
+            return default_backends(), []
+        cache.write(key, entry := Archive(_race(examiner, engines, candidates), []))
+    winner, losers = entry.content
+    return list(dict.fromkeys([winner, CPU])), [FallbackEvent(*loser) for loser in losers]
+
+
+def _race(examiner: Examiner, engines: Engines, candidates: Sequence[str]) -> tuple[str, list[tuple[str, str]]]:
+    runs, losers = {}, []
+    for backend in candidates:
+        try:
+            runner = replace(engines, selection=Selection((backend,))).ours(examiner.model, quiet=True, binding=True)
+            report = None if backend == CPU else examiner.judge(runner, locate=False)
+        except (BackendUnavailable, CompileError, InputError, OptionError) as error:
+            losers.append((backend, str(error)))
+            continue
+        if report is None or report.ok:
+            runs[backend] = runner.bind(examiner.feeds)
+        else:
+            losers.append((backend, describe_mismatch(report)))
+    if len(runs) == 1:
+        return CPU, losers
+
+    engines.progress(f"Timing {', '.join(runs)}")
+    seconds = dict(zip(runs, map(statistics.median, time_rounds(list(runs.values()), _ROUNDS)), strict=True))
+    winner, *slower = sorted(seconds, key=seconds.__getitem__)
+    for backend in slower:
+        losers.append((backend, f"it takes {seconds[backend] * 1e3:.3g} ms, and {winner} {seconds[winner] * 1e3:.3g}"))
+    return winner, losers
+
+
+def _key(engines: Engines, model: Model, candidates: Sequence[str]) -> str:
+    machine = (platform.node(), find_target("host").name, usable_cores(), all_gpus(), ort.__version__, candidates)
+    settings = (engines.threads, engines.execution, *(sorted(m.items()) for m in (engines.options, engines.vendors)))
+    samples = sorted((name, getattr(value, "shape", value)) for name, value in engines.sample_inputs.items())
+    sizes = (sorted(engines.dims.items()), samples)
+    parts = {"fastest for": digest(_contents(model)).hex(), "machine": machine, "settings": settings, "sizes": sizes}
+    return make_key({name: str(part) for name, part in parts.items()})
+
+
+def _contents(model: Model) -> Iterator[bytes]:
+    """Without external data, whose values do not change the speed."""
+    if isinstance(model.source, bytes):
+        yield model.source
+    else:
+        with model.source.open("rb") as file:
+            yield from iter(partial(file.read, 2**20), b"")

@@ -1,0 +1,172 @@
+"""Measures where the time of a run goes, kernel by kernel."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ortkiln.backends.timeline import Invocation, KernelRun, Timeline
+from ortkiln.engines.engines import Engines
+from ortkiln.engines.runner import Runner
+from ortkiln.models.model import Model
+from ortkiln.models.values import Values
+
+_SECONDS = 0.5
+_MIN_RUNS, _MAX_RUNS = 3, 100
+_NODE_SUFFIX = "_kernel_time"  # in the names of ONNX Runtime's events
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """The calls of one kernel in one run. Its shape and depth are those of its last call."""
+
+    node: str
+    kind: str
+    shape: tuple[int, ...]
+    depth: int
+    calls: int
+    operations: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Span:
+    name: str
+    start: float  # seconds since the start of the run
+    seconds: float
+    kernel: KernelRun | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Medians over the runs."""
+
+    runs: int
+    kernels: tuple[KernelTime, ...]  # in the order of their first calls
+    outside_seconds: float  # outside our programs: the CPU provider's nodes, ONNX Runtime and the way into ortkiln
+    complete: bool  # false if a partition ran more kernels than can be recorded
+    spans: tuple[Span, ...]  # of the run of median length
+
+    @property
+    def kernel_seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+
+class _Run(NamedTuple):
+    start: float
+    end: float
+    invocations: Sequence[Invocation]
+
+
+def measure_profile(runner: Runner, timeline: Timeline, feeds: Values) -> Profile:
+    """`runner` is a session that records in `timeline`."""
+    runner.run(feeds)  # compiles a more general program if these inputs need one, and allocates
+    run = runner.bind(feeds)
+    runs = _repeat(run, timeline)
+    if (
+        rest := runs[0].start + _SECONDS - time.perf_counter()
+    ) > 0:  # The clocks' rates are compared over the whole time.
+        time.sleep(rest)
+        for _ in range(_MIN_RUNS):
+            run()
+
+    tick = _tick_seconds(timeline) if timeline else 0.0
+    typical = sorted(runs, key=lambda run: run.end - run.start)[len(runs) // 2]
+    outside = (run.end - run.start - sum(call.end - call.start for call in run.invocations) for run in runs)
+    return Profile(
+        runs=len(runs),
+        kernels=_kernel_times(runs, tick),
+        outside_seconds=statistics.median(outside),
+        complete=all(call.complete for call in timeline),
+        spans=tuple(_spans(typical, tick)),
+    )
+
+
+def measure_node_profile(engines: Engines, model: Model, feeds: Values) -> Profile:
+    """From ONNX Runtime's own profiler, for a back end that does not time its kernels. A partition is one node."""
+    with tempfile.TemporaryDirectory(prefix="ortkiln-") as folder:
+        runner = replace(engines, profile_prefix=Path(folder, "profile")).ours(model, quiet=True)
+        runner.run(feeds)
+        _repeat(runner.bind(feeds), [])
+        events = json.loads(Path(runner.session.end_profiling()).read_text("utf-8"), strict=False)
+
+    # A run is recorded when it ends, so after its nodes. Times are microseconds.
+    runs: list[tuple[Span, list[Span]]] = []
+    nodes: list[dict[str, Any]] = []
+    samples: dict[str, list[KernelTime]] = defaultdict(list)
+    for event in events:
+        if event["name"].endswith(_NODE_SUFFIX):
+            nodes.append(event)
+        elif event["name"] == "model_run":
+            spans = [
+                Span(node["args"]["op_name"], (node["ts"] - event["ts"]) / 1e6, node["dur"] / 1e6) for node in nodes
+            ]
+            runs.append((Span("Run", 0.0, event["dur"] / 1e6), spans))
+            for name, time_taken in _node_times(nodes).items():
+                samples[name].append(time_taken)
+            nodes = []
+    whole, spans = sorted(runs[1:], key=lambda run: run[0].seconds)[(len(runs) - 1) // 2]
+    outside = max(whole.seconds - sum(span.seconds for span in spans), 0.0)
+    return Profile(len(runs) - 1, _medians(samples.values()), outside, complete=True, spans=(whole, *spans))
+
+
+def _node_times(events: Iterable[dict[str, Any]]) -> dict[str, KernelTime]:
+    times: dict[str, KernelTime] = {}
+    for event in events:
+        name, details = event["name"].removesuffix(_NODE_SUFFIX), event["args"]
+        shape = next((sizes for output in details.get("output_type_shape", ()) for sizes in output.values()), ())
+        calls, seconds = (times[name].calls, times[name].seconds) if name in times else (0, 0.0)
+        times[name] = KernelTime(name, details["op_name"], tuple(shape), 0, calls + 1, 0, seconds + event["dur"] / 1e6)
+    return times
+
+
+def _repeat(run: Callable[[], object], timeline: Timeline) -> list[_Run]:
+    runs: list[_Run] = []
+    deadline = time.perf_counter() + _SECONDS
+    while len(runs) < _MIN_RUNS or (len(runs) < _MAX_RUNS and time.perf_counter() < deadline):
+        first, start = len(timeline), time.perf_counter()
+        run()
+        runs.append(_Run(start, time.perf_counter(), timeline[first:]))
+    return runs
+
+
+def _medians(samples: Iterable[list[KernelTime]]) -> tuple[KernelTime, ...]:
+    return tuple(sorted(times, key=lambda time: time.seconds)[len(times) // 2] for times in samples)
+
+
+def _tick_seconds(timeline: Timeline) -> float:
+    """The median of estimates over long intervals, since a thread may be held up between the two clocks' readings."""
+    first, last = timeline[:_MIN_RUNS], timeline[-_MIN_RUNS:]
+    pairs = ((a, b) for a in first for b in last if b.last_tick > a.last_tick)
+    return statistics.median([(b.end - a.end) / (b.last_tick - a.last_tick) for a, b in pairs] or [0.0])
+
+
+def _kernel_times(runs: Iterable[_Run], tick: float) -> tuple[KernelTime, ...]:
+    samples: dict[Hashable, list[KernelTime]] = defaultdict(list)
+    for run in runs:
+        by_site: dict[Hashable, list[KernelRun]] = defaultdict(list)
+        for kernel in (kernel for call in run.invocations for kernel in call.kernels()):
+            by_site[kernel.site].append(kernel)
+        for site, calls in by_site.items():
+            last = calls[-1]
+            operations, seconds = sum(call.operations for call in calls), tick * sum(call.ticks for call in calls)
+            samples[site].append(
+                KernelTime(last.node, last.kind, last.shape, last.depth, len(calls), operations, seconds)
+            )
+    return _medians(samples.values())
+
+
+def _spans(run: _Run, tick: float) -> Iterable[Span]:
+    yield Span("Run", 0.0, run.end - run.start)
+    for call in run.invocations:
+        yield Span("Partition", call.start - run.start, call.end - call.start)
+        for kernel in call.kernels():
+            start = max(call.end - tick * (call.last_tick - kernel.start_tick), call.start)
+            yield Span(kernel.kind, start - run.start, tick * kernel.ticks, kernel)

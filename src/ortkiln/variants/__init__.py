@@ -1,0 +1,1 @@
+"""Compiles one partition into programs, each with the conditions under which it may run."""
