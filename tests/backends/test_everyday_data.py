@@ -73,7 +73,7 @@ def test_products_of_bytes(rng):
     assert kernels_of(assert_right(model, thrice(rng, {"x": (1, 70)}, {"x": (37, 70)}))) == {"Int8Dense"}
 
 
-@pytest.mark.parametrize("level", [0])
+@pytest.mark.parametrize("level", [0, 4])
 def test_products_with_4_bit_weights(rng, level):
     model = decided(
         "float[M, 96] x#",

@@ -91,7 +91,9 @@ def quantize_blocks(k: Kernel, node: Tensor) -> None:
         # As integers, magnitudes keep their order and NaN is the greatest, so it reaches the result by the scale.
         magnitudes = [code.bitcast(abs(value), I32) for value in values]
         top = code.bitcast(k.fold_lanes("max", reduce(lambda a, b: code.apply("max", a, b), magnitudes)), F32)
-        inverse = code.where(top > 1e-36, 127 / top, 0)
+        inverse = code.where(127 / top < np.inf, 127 / top, 0)
+        # An infinity has no steps, so it gives NaN, as in the CPU provider.
+        scale = code.where(top < np.inf, top / 127, np.nan)
         steps = [code.bitcast(value * inverse + _WHOLE, I32) - _WHOLE_BITS for value in values]
         count = chunk // k.lanes
         for part in range(block // chunk):
@@ -99,7 +101,7 @@ def quantize_blocks(k: Kernel, node: Tensor) -> None:
             narrow = code.cast(_joined(code, own), I8)
             start = k.size(ravel((place * (block // chunk) + part, row, 0), (node.shape[0], rows, words + 2)))
             result.store(_as_type(code, code.shuffle(narrow, narrow, order), I32), start)
-            result.store(code.bitcast(top / 127, I32), start + words)
+            result.store(code.bitcast(scale, I32), start + words)
             result.store(k.fold_lanes("add", reduce(Value.__add__, own)) * node.attrs["factor"], start + (words + 1))
 
     k.loop(number, *k.share(dims.product(space), len(elements) * (cost_of(elements[0]) + 6) + 24), one_block)
