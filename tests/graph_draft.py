@@ -63,7 +63,7 @@ class Value:
 class Draft:
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
-        self.float = self.choose([F32] * 6 + [F64, F64])
+        self.float = self.choose([F32] * 6 + [F64, F16])
         self.feeds = [{} for _ in range(self.integer(2, 3))]
         self.inputs, self.constants, self.nodes, self.values, self.offered = [], {}, [], {}, []
         self._symbols = {name: [self.choose(DYNAMIC_SIZES) for _ in self.feeds] for name in "ABC"}

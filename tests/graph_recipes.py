@@ -135,6 +135,8 @@ def cast(d):
     x = d.pick()
     target = d.choose([d.float, d.float, F32, F64, I32, I64, BOOL, np.dtype("i1")])
     need(target != x.dtype and (target.itemsize > 1 or x.peak < 10))
+    # The CPU provider skips a Cast before one to a byte, and with it a rounding that the model asks for.
+    need(target != np.int8 or not any(node.op_type == "Cast" and x.name in node.output for node in d.nodes))
     result = d.op("Cast", x, to=element_type(target))
     return d.op("Cast", result, to=element_type(I32)) if target == np.int8 else result
 

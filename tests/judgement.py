@@ -157,18 +157,19 @@ class _Run:
         if isinstance(error, tuple):
             true, error = error
             center = true if self.number < 2 or self.rng.random() < 0.7 else center
-        y = self._moved(center, np.nan_to_num(error, posinf=0))
+        y = self._moved(center, np.nan_to_num(error, posinf=0), step.operands[0])
         # A sum whose terms' sizes overflow gives any of these, by its order.
         if BOUNDS[op_type] is linear and (overflows := np.isinf(error)).any():
             y = np.where(overflows, self.rng.choice([np.nan, np.inf, -np.inf, 0], y.shape) + y, y)
         return np.asarray(np.maximum(y, 0) if op_type in ("Softmax", "Exp", "ReduceL2") else y, step.y.dtype)
 
-    def _moved(self, y, error):
-        """Elements err each in its own way. Later runs also move them all one way, or onto a whole number."""
-        style = self.rng.choice(["fully", "partly", "alike", "onto a whole number", "not"])
+    def _moved(self, y, error, x):
+        """Elements err each in its own way. Later runs also move all one way, or onto a whole number or the operand."""
+        style = self.rng.choice(["fully", "partly", "alike", "onto", "not"])
         style = "fully" if self.number < 2 else style
-        if style == "onto a whole number":
-            return np.where(np.abs(np.rint(y) - y) <= error, np.rint(y), y)
+        if style == "onto":
+            target = x if x.shape == y.shape and self.rng.random() < 0.5 else np.rint(y)
+            return np.where(np.abs(target - y) <= error, target, y)
         signs = (self.rng.integers(2, size=() if style == "alike" else y.shape, dtype=np.int8) * 2 - 1) * self.sign
         share = self.rng.random(y.shape) ** 3 if style == "partly" else self.rng.random() if style == "alike" else 1
         return y if style == "not" else y + error * signs * share

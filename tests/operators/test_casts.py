@@ -105,6 +105,22 @@ def test_a_cast_inside_a_partition_really_rounds():
     assert y.tolist() == [1, 256]
 
 
+def test_two_casts_in_a_row_both_round():
+    """The CPU provider skips the first, and gives 48."""
+    model = parse("g (double[N] x) => (int8[N] y) { f = Cast<to=1>(x)  y = Cast<to=3>(f) }")
+
+    assert our_session(model).run(None, {"x": np.array([48.99999999])})[0].tolist() == [49]
+
+
+def test_a_float_that_does_not_fit_uint32_gives_one_answer_at_every_position():
+    """It is the one that the CPU provider gives after its last whole vector."""
+    model = parse("g (float[M, N] x) => (uint32[M, N] y) { y = Cast<to=12>(x) }")
+
+    [y] = our_session(model).run(None, {"x": np.float32([[np.nan], [-np.inf], [5e9], [-3e9]]).repeat(67, 1)})
+
+    assert y.tolist() == [[value] * 67 for value in (0, 0, 5 * 10**9 % 2**32, -3 * 10**9 % 2**32)]
+
+
 def test_bit_cast_keeps_the_bits(rng):
     pairs = [("float", "int32"), ("int64", "double"), ("uint16", "bfloat16"), ("bfloat16", "int16"), ("int8", "uint8")]
     nodes = [(target, f"BitCast<to={element(target).value}>(x_{source})") for source, target in pairs]

@@ -23,7 +23,7 @@ class Node:
     """What a rule may need to know besides its operands and attributes. It asks with a keyword `node`."""
 
     source: SourceNode
-    input_types: tuple[ElementType | None, ...]  # as declared, before widening; None where absent
+    input_types: tuple[ElementType | None, ...]  # those of the CPU provider's kernel; None where absent
     output_types: tuple[ElementType | None, ...]
     trace: Callable[[SourceGraph, Sequence[Tensor]], list[Tensor]]  # lowers a subgraph into the current block
 

@@ -15,6 +15,7 @@ from ortkiln.graph.core import Block, Declined, DType, Tensor, require
 from ortkiln.graph.dims import Atom, Dim, Shape
 from ortkiln.graph.source import DeclaredShape, SourceGraph, SourceNode
 from ortkiln.operators import storage
+from ortkiln.operators.half_precision import Rounding
 from ortkiln.operators.phases import find_phases
 from ortkiln.operators.registry import find_rule
 from ortkiln.operators.rule import Node
@@ -50,6 +51,7 @@ class _Scope:
     def __init__(self, g: Graph, source: SourceGraph, values: MutableMapping[str, Tensor], depth: int = 0) -> None:
         self.g, self.source, self.values, self.depth = g, source, values, depth
         self._constants: dict[str, Tensor] = {}
+        self._rounding = Rounding(source)
 
     def read(self, name: str) -> Tensor:
         if name in self.source.constants:
@@ -62,13 +64,15 @@ class _Scope:
         require(name in self.values, f"the rank of {name!r} is unknown")
         return self.values[name]
 
+    def operand(self, reader: SourceNode | None, name: str) -> Tensor:
+        origin = self._rounding.origin(reader, name) if reader else name
+        return self._rounding.received(self.g, reader, name, self.read(origin))
+
     def lower(self, node: SourceNode) -> dict[str, Tensor]:
         rule = find_rule(node)
-        operands = [self.read(name) if name else None for name in node.inputs]
-        inputs, outputs = (
-            tuple(self.source.values[name].type if name else None for name in names)
-            for names in (node.inputs, node.outputs)
-        )
+        operands = [self.operand(node, name) if name else None for name in node.inputs]
+        inputs = tuple(self._rounding.input_type(node, name) if name else None for name in node.inputs)
+        outputs = tuple(self.source.values[name].type if name else None for name in node.outputs)
         wanted = {name: storage.compute_type(type_) for name, type_ in zip(node.outputs, outputs, strict=True) if name}
         outer, self.g.origin = self.g.origin, f"{node.op_type} node {node.label!r}"
         try:
@@ -79,7 +83,7 @@ class _Scope:
         for name, dtype in wanted.items():
             require(name in given, f"its output {node.outputs.index(name)} is not supported")
             assert given[name].dtype == dtype, f"output {name!r} is {given[name].dtype}, not {dtype}"
-        return {name: given[name] for name in wanted}
+        return {name: self._rounding.given(self.g, node, name, given[name]) for name in wanted}
 
     def _subgraph(self, source: SourceGraph, args: Sequence[Tensor]) -> list[Tensor]:
         require(self.depth < MAX_NESTING, f"control flow is nested more than {MAX_NESTING} deep")
@@ -91,7 +95,7 @@ class _Scope:
                 inner.values.update(inner.lower(node))
             except Declined as decline:
                 raise Declined(f"in its body, {node.op_type} node {node.label!r}: {decline}") from None
-        return [inner.read(name) for name in source.outputs]
+        return [inner.operand(None, name) for name in source.outputs]
 
 
 def trace(
