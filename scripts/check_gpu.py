@@ -20,6 +20,7 @@ import onnxruntime as ort
 import ortkiln
 from ortkiln.agreement.comparison import Tolerance, compare, model_tolerance
 from ortkiln.engines.engines import select_engines
+from ortkiln.engines.names import compiled_for
 from ortkiln.engines.timing import ROUNDS, time_rounds
 from ortkiln.models.input_files import read_archive
 from ortkiln.models.inputs import complete_inputs
@@ -40,10 +41,9 @@ class Row:
 
 def open_compiled(path: str, feeds: Values, options: dict[str, object]) -> Run:
     model = load_model(path)
-    origin = model.origin
-    if not (origin and origin.backend):
+    if not (backend := compiled_for(model)):
         raise ortkiln.ModelError(f"{path} is not a compiled model; make one with `ortkiln compile`")
-    runner = select_engines(origin.backend, options).ours(model)
+    runner = select_engines(backend, options).ours(model)
     return lambda: runner.run(feeds)
 
 

@@ -4,9 +4,9 @@ import onnx
 import onnxruntime as ort
 
 import ortkiln
+from helpers import planned_session
 from ortkiln.artifacts.archive import Archive, identify, pack, unpack
 from ortkiln.artifacts.signing import sign
-from ortkiln.report import observe
 
 
 def session_options(entries=None, *, fallback=False, **provider_options):
@@ -35,10 +35,7 @@ def compile_to_file(model, path, *, embed=False, **options):
 
 def load(model, entries=None, **options):
     """A session with its plan as `.plan`. Warnings go to standard error."""
-    with observe() as plan:
-        session = ort.InferenceSession(_source(model), session_options(entries, **options), enable_fallback=False)
-    session.plan = plan
-    return session
+    return planned_session(model, session_options(entries, **options))
 
 
 def attributes(node):

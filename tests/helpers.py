@@ -11,8 +11,8 @@ from onnx import numpy_helper
 import ortkiln
 from ortkiln import targets
 from ortkiln.backends.iree.kernels import dots
-from ortkiln.operators.tracer import INTERNAL_ERROR
-from ortkiln.report import observe
+from ortkiln.provider.request import Request
+from ortkiln.report import RuleBug
 
 # Relative and absolute. Everything else is compared exactly.
 TOLERANCES = {np.dtype("f2"): (1e-2, 1e-3), np.dtype("f4"): (1e-4, 1e-5), np.dtype("f8"): (1e-9, 1e-12)}
@@ -46,7 +46,19 @@ def cpu_session(model, *, optimize=False):
     return ort.InferenceSession(_source(model), _options(optimize), providers=["CPUExecutionProvider"])
 
 
-def our_session(model, *, fallback=False, optimize=False, driver="local-task", **provider_options):
+def planned_session(model, options, providers=None, *, enable_fallback=False, timeline=None):
+    """A session with our provider's plan as `.plan`."""
+    with Request(timeline=timeline).attach(options) as report:
+        try:
+            session = ort.InferenceSession(_source(model), options, providers, enable_fallback=enable_fallback)
+        except Exception as error:
+            error.add_note(f"declined: {report.plan.declined}")
+            raise
+    session.plan = report.plan
+    return session
+
+
+def our_session(model, *, fallback=False, optimize=False, driver="local-task", timeline=None, **provider_options):
     """A session with its plan as `.plan`. Unless `fallback` is set, it exists only if we run every node."""
     ortkiln.register("mlx" if driver == "mlx" else "iree")
     options = _options(optimize)
@@ -54,14 +66,8 @@ def our_session(model, *, fallback=False, optimize=False, driver="local-task", *
     options.add_provider_for_devices([device], {"threads": "2"} | {k: str(v) for k, v in provider_options.items()})
     if not fallback:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    with observe() as plan:
-        try:
-            session = ort.InferenceSession(_source(model), options, enable_fallback=False)
-        except Exception as error:
-            error.add_note(f"declined: {plan.declined}")
-            raise
-    assert not any(INTERNAL_ERROR in decline.reason for decline in plan.declined), plan.declined
-    session.plan = plan
+    session = planned_session(model, options, timeline=timeline)
+    assert not any(isinstance(decline, RuleBug) for decline in session.plan.declined), session.plan.declined
     return session
 
 

@@ -9,7 +9,7 @@ from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, Erro
 from ortkiln.provider.registration import get_ep_name, get_ep_names, get_library_path, register
 
 if TYPE_CHECKING:
-    from ortkiln.agreement.checking import CheckReport, check
+    from ortkiln.agreement.checking import CheckReport
     from ortkiln.build import BuildReport, compile_many
     from ortkiln.engines.runner import FallbackEvent
     from ortkiln.engines.vendors import (
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ortkiln.session.buffers import Prepared
     from ortkiln.session.session import Session
     from ortkiln.session.specs import TensorSpec
+    from ortkiln.tools.check import check
     from ortkiln.tools.compile import CompileReport, compile
     from ortkiln.tools.devices import devices
     from ortkiln.tools.explain import explain
@@ -76,7 +77,7 @@ _LAZY = {
     "Session": "ortkiln.session.session",
     "TensorRtOptions": "ortkiln.engines.vendors",
     "TensorSpec": "ortkiln.session.specs",
-    "check": "ortkiln.agreement.checking",
+    "check": "ortkiln.tools.check",
     "compile": "ortkiln.tools.compile",
     "devices": "ortkiln.tools.devices",
     "compile_many": "ortkiln.build",

@@ -44,3 +44,7 @@ class CompileError(Error):
 
 class ArtifactError(Error):
     """A compiled model is damaged, is too new, or cannot be used on this machine."""
+
+
+class TooLarge(ArtifactError):
+    """A compiled model would pass protobuf's 2 GB, unless its archive goes into a side file."""

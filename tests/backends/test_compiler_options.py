@@ -9,16 +9,14 @@ import sysconfig
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 import pytest
 
-from helpers import assert_same, cpu_session, normal, parse
+from helpers import assert_same, cpu_session, normal, parse, planned_session
 from ortkiln import OptionError
 from ortkiln.backends.iree import compiler, runtime, toolchain
 from ortkiln.backends.iree.extension import iree
 from ortkiln.backends.iree.standalone import Standalone
 from ortkiln.options import COMPILER_LIBRARY, Options, parse_options
-from ortkiln.report import observe
 from provider.support import session_options
 
 INSTALLED_LIBRARY = Path(sysconfig.get_path("platlib"), "iree", "compiler", "_mlir_libs", COMPILER_LIBRARY)
@@ -41,10 +39,7 @@ def open_session(request):
         options = {name: str(value) for name, value in options.items()}
         if request.param == "session entry":
             options = {"entries": {f"ep.iree.{name}": value for name, value in options.items()}}
-        with observe() as plan:
-            session = ort.InferenceSession(model.SerializeToString(), session_options(**options), enable_fallback=False)
-        session.plan = plan
-        return session
+        return planned_session(model, session_options(**options))
 
     return open_session
 

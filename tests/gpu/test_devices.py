@@ -8,13 +8,12 @@ import onnxruntime as ort
 import pytest
 
 import ortkiln
-from helpers import our_session
+from helpers import our_session, planned_session
 from ortkiln.backends.iree import discovery, hardware
 from ortkiln.backends.iree.discovery import GpuInfo, list_gpus, parse_report
 from ortkiln.cli import main
 from ortkiln.provider import registration
 from ortkiln.provider.ranking import rank_devices
-from ortkiln.report import observe
 from provider.support import SUPPORTED, SUPPORTED_RESULT, X, needs_ort, parse, run_script
 
 needs_vulkan = pytest.mark.skipif(not list_gpus("vulkan"), reason="there is no Vulkan device")
@@ -111,15 +110,15 @@ def test_every_device_has_the_identity_of_onnxruntime_ep_iree():
 def test_every_device_policy_runs_on_our_cpu_device(tmp_path):
     script = """
         from ortkiln.backends.iree import hardware
-        from ortkiln.report import observe
+        from ortkiln.provider.request import Request
         ortkiln.register()
         path = open_session()._model_path
         for policy in ort.OrtExecutionProviderDevicePolicy.__members__.values():
             options = ort.SessionOptions()
             options.set_provider_selection_policy(policy)
-            with observe() as plan:
+            with Request().attach(options) as report:
                 assert_works(session := ort.InferenceSession(path, options, enable_fallback=False))
-            assert (len(plan.partitions), len(hardware._gpus)) == (1, 0), policy
+            assert (len(report.plan.partitions), len(hardware._gpus)) == (1, 0), policy
     """
     run_script(script, tmp_path)
 
@@ -127,16 +126,16 @@ def test_every_device_policy_runs_on_our_cpu_device(tmp_path):
 @short_form
 def test_the_list_of_available_providers_opens_a_session_quietly(tmp_path):
     script = """
-        from ortkiln.report import observe
+        from ortkiln.provider.request import Request
         from ortkiln.provider.registration import has_mlx
         ortkiln.register()
         ortkiln.register("mlx" if has_mlx() else "iree")
         path, listed = open_session()._model_path, ort.get_available_providers()
         assert_works(session := ort.InferenceSession(path, providers=listed))
         assert session.get_providers() == listed
-        with observe() as plan:
-            assert_works(ort.InferenceSession(path, providers=["ortkiln.memory", "IREE", "CPUExecutionProvider"]))
-        assert len(plan.partitions) == 1
+        with Request().attach(options := ort.SessionOptions()) as report:
+            assert_works(ort.InferenceSession(path, options, ["ortkiln.memory", "IREE", "CPUExecutionProvider"]))
+        assert len(report.plan.partitions) == 1
     """
     result = run_script(script, tmp_path)
 
@@ -199,14 +198,13 @@ def test_mlx_is_a_provider_of_its_own_beside_iree(capsys):
     model, options = parse(SUPPORTED).SerializeToString(), ort.SessionOptions()
     options.add_session_config_entry("ep.iree.threads", "not for MLX")
 
-    with observe() as plan:
-        session = ort.InferenceSession(model, options, providers=["MLXExecutionProvider", "CPUExecutionProvider"])
+    session = planned_session(model, options, ["MLXExecutionProvider", "CPUExecutionProvider"])
     ort.InferenceSession(model, providers=[("MLXExecutionProvider", {"precision": "half"})])
 
     [device] = [device for device in ort.get_ep_devices() if device.ep_name == "MLXExecutionProvider"]
     assert device.device.metadata["iree.driver"] == "mlx"
     assert session.get_providers()[0] == "MLXExecutionProvider"
-    assert (plan.share, session.run(None, {"x": X})[0].tolist()) == (1, SUPPORTED_RESULT)
+    assert (session.plan.share, session.run(None, {"x": X})[0].tolist()) == (1, SUPPORTED_RESULT)
     assert "option 'precision' is 'half'" in capsys.readouterr().out
 
 

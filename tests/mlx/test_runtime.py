@@ -13,7 +13,6 @@ import psutil
 import pytest
 
 from helpers import normal, our_session, parse
-from ortkiln.report import observe
 
 COUNTING = """g (int64 trips, float[N] x) => (float[N] y) {
     y = Loop(trips, "", x) <body = step (int64 i, bool go, float[N] before) => (bool again, float[N] after) {
@@ -152,12 +151,11 @@ def test_a_tensor_that_is_too_large_is_an_error(shape):
         session.run(None, {"x": np.int8([1]), "s": np.int64(shape)})
 
 
-def test_a_profile_times_each_operator(rng, monkeypatch):
+def test_a_profile_times_each_operator(rng):
     timeline = []
-    monkeypatch.setattr("helpers.observe", lambda: observe(timeline=timeline))
     model = parse("g (float[3, 4] x) => (float[3, 5] y) { p = MatMul(x, w)  y = Relu(p) }", w=normal(rng, 4, 5))
 
-    our_session(model).run(None, {"x": normal(rng, 3, 4)})
+    our_session(model, timeline=timeline).run(None, {"x": normal(rng, 3, 4)})
 
     [run] = timeline
     assert [(kernel.kind, kernel.shape) for kernel in run.kernels()] == [("Matmul", (3, 5)), ("Formula", (3, 5))]

@@ -12,6 +12,7 @@ import pytest
 from onnx import numpy_helper
 
 import ortkiln
+from helpers import planned_session
 
 HEADER = '<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 3, "local": 1]>'
 X = np.array([-2, -1, 1, 2], np.float32)
@@ -42,10 +43,9 @@ def session_options(driver="local-task", fallback=False, entries=None, **provide
 
 
 def create(model, **arguments):
-    """A session on our provider. Unless `fallback` is set, it fails if any node is left on the CPU provider."""
+    """A session with its plan as `.plan`. Unless `fallback` is set, it fails if a node is left on the CPU provider."""
     model = parse(model) if isinstance(model, str) else model
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    return ort.InferenceSession(source, session_options(**arguments))
+    return planned_session(model, session_options(**arguments), enable_fallback=True)
 
 
 def run_on_cpu(model, feeds):

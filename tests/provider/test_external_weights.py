@@ -7,7 +7,6 @@ import pytest
 import ortkiln
 from helpers import assert_same, normal, parse
 from ortkiln.backends.iree import discovery
-from ortkiln.report import observe
 from provider.support import create, needs_ort, run_on_cpu
 
 pytestmark = needs_ort(27, "a fused node does not get the outer values that its bodies read")
@@ -40,10 +39,9 @@ def saved(rng, tmp_path):
 def test_nested_bodies_run_as_one_partition(saved, driver, capfd):
     path, check = saved
 
-    with observe() as plan:
-        check(create(path, driver=driver))
+    check(session := create(path, driver=driver))
 
-    assert [partition.op_types for partition in plan.partitions] == [("If",)]
+    assert [partition.op_types for partition in session.plan.partitions] == [("If",)]
     assert "ortkiln" not in capfd.readouterr().err
 
 

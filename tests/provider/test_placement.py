@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from ortkiln.report import observe
 from provider.support import DECLINED, SUPPORTED, SUPPORTED_RESULT, X, create, needs_ort, parse, run_on_cpu
 
 BRANCHES = """g (float[N] x, bool c) => (float[N] y) {{
@@ -23,8 +22,8 @@ def test_a_wholly_claimed_model_gives_no_warning(capfd):
 
 
 def test_one_warning_counts_the_declined_nodes(capfd):
-    with observe() as plan:
-        session = create(DECLINED, fallback=True)
+    session = create(DECLINED, fallback=True)
+    plan = session.plan
     for _ in range(2):
         session.run(None, {"x": X})
 
@@ -40,8 +39,8 @@ def test_partitions_exchange_tensors_with_the_cpu_provider(capfd):
     model = parse(text, w=rng.integers(-2, 3, (512, 512)).astype(np.float32))
     feeds = {"x": rng.integers(-2, 3, (3, 512)).astype(np.float32)}
 
-    with observe() as plan:
-        session = create(model, fallback=True)
+    session = create(model, fallback=True)
+    plan = session.plan
 
     assert len(warnings(capfd)) == 1
     assert (len(plan.partitions), [decline.op_type for decline in plan.declined]) == (2, ["Binarizer"])
@@ -61,8 +60,8 @@ def test_branches_run_without_fallback(condition):
     model = parse(BRANCHES.format(operator="Neg"), w=X)
     feeds = {"x": X, "c": np.array(condition)}
 
-    with observe() as plan:
-        session = create(model)
+    session = create(model)
+    plan = session.plan
 
     assert ([partition.op_types for partition in plan.partitions], plan.declined) == ([("If",)], [])
     np.testing.assert_array_equal(session.run(None, feeds), run_on_cpu(model, feeds))
@@ -73,8 +72,8 @@ def test_nodes_inside_a_declined_branch_are_counted_once(condition):
     model = parse(BRANCHES.format(operator="ai.onnx.ml.Binarizer"), w=X)
     feeds = {"x": X, "c": np.array(condition)}
 
-    with observe() as plan:
-        session = create(model, fallback=True)
+    session = create(model, fallback=True)
+    plan = session.plan
 
     claimed = [op_type for partition in plan.partitions for op_type in partition.op_types]
     assert sorted(claimed + [decline.op_type for decline in plan.declined]) == ["Add", "Binarizer", "If", "Relu"]
@@ -92,8 +91,7 @@ def test_local_functions_are_planned_once_after_inlining(offers):
 
 def test_a_later_round_offers_only_the_inlined_nodes(offers):
     # The CPU provider has no kernel for HardSwish, so ONNX Runtime inlines it and partitions again.
-    with observe() as plan:
-        create("g (float[N] x) => (float[N] y) { a = Neg(x)  y = HardSwish(a) }", fallback=True)
+    plan = create("g (float[N] x) => (float[N] y) { a = Neg(x)  y = HardSwish(a) }", fallback=True).plan
 
     last = offers[-1]
     assert [node.op_type for node in last.graph.nodes if node.id in last.taken] == ["Neg"]

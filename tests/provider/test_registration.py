@@ -2,7 +2,7 @@ import onnxruntime as ort
 import pytest
 
 import ortkiln
-from ortkiln.report import observe
+from helpers import planned_session
 from provider.support import SUPPORTED, SUPPORTED_RESULT, X, create, needs_ort, parse, run_script
 
 short_form = needs_ort(25, "`providers=` finds no plugins")
@@ -27,11 +27,10 @@ def test_each_device_runs_a_model(driver):
 def test_short_form_runs_a_model():
     ortkiln.register()
 
-    with observe() as plan:
-        session = ort.InferenceSession(parse(SUPPORTED).SerializeToString(), providers=["IREE", "CPUExecutionProvider"])
+    session = planned_session(parse(SUPPORTED), ort.SessionOptions(), ["IREE", "CPUExecutionProvider"])
 
     assert session.run(None, {"x": X})[0].tolist() == SUPPORTED_RESULT
-    assert [partition.op_types for partition in plan.partitions] == [("Relu", "Add")]
+    assert [partition.op_types for partition in session.plan.partitions] == [("Relu", "Add")]
 
 
 @short_form

@@ -6,10 +6,9 @@ import onnxruntime as ort
 import pytest
 
 import ortkiln
-from helpers import assert_same, normal, parse
+from helpers import assert_same, normal, parse, planned_session
 from ortkiln.backends.iree import discovery
 from ortkiln.provider.registration import has_mlx
-from ortkiln.report import observe
 from provider.support import needs_ort, session_options
 
 needs_vulkan = pytest.mark.skipif(not discovery.list_gpus("vulkan"), reason="there is no Vulkan device")
@@ -38,10 +37,8 @@ def supply(options, weights):
 def open_session(model, weights, options=None, providers=None):
     options = options or session_options()
     values = supply(options, weights)
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-    with observe() as plan:
-        session = ort.InferenceSession(source, options, providers, enable_fallback=False)
-    session.kept, session.plan = values, plan
+    session = planned_session(model, options, providers)
+    session.kept = values
     return session
 
 

@@ -1,4 +1,4 @@
-"""Checks a model's outputs against the CPU provider's."""
+"""Judges a session's outputs by the CPU provider's."""
 
 from __future__ import annotations
 
@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ortkiln.agreement.comparison import Comparison, compare, model_tolerance
-from ortkiln.engines.engines import DEFAULT_BACKEND, Engines, select_engines
-from ortkiln.engines.names import BackendLike
+from ortkiln.engines.engines import Engines
 from ortkiln.engines.runner import Runner
 from ortkiln.errors import Error, InputError
-from ortkiln.models.model import Model, ModelLike, load_model
+from ortkiln.models.model import Model
 from ortkiln.models.paths import expand_user
-from ortkiln.models.values import Values, named_inputs
+from ortkiln.models.values import Values
 from ortkiln.report import Plan
 
 if TYPE_CHECKING:
@@ -49,23 +48,6 @@ class CheckReport:
         if self.divergence is None:
             raise Error("there is no reproducer, since no node was found to diverge")
         self.divergence.save(expand_user(folder))
-
-
-def check(
-    model: ModelLike, inputs: Mapping[str, Any] | None = None, backend: BackendLike = DEFAULT_BACKEND, **options: object
-) -> CheckReport:
-    """Compares a model's outputs with the CPU provider's, and on a mismatch finds the first node that diverges.
-
-    Inputs that are not given are generated from a fixed seed.
-    """
-    engines = select_engines(backend, options)
-    return check_model(load_model(model), named_inputs(inputs), {}, engines)
-
-
-def check_model(model: Model, inputs: Mapping[str, Any], dims: Mapping[str, int], engines: Engines) -> CheckReport:
-    model.require_dims(engines.dims)
-    examiner = Examiner(model, inputs, dims, engines)
-    return examiner.judge(examiner.engines.ours(model))
 
 
 class Examiner:

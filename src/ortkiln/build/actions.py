@@ -9,13 +9,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ortkiln.agreement.checking import check, describe_mismatch
+from ortkiln.agreement.checking import describe_mismatch
 from ortkiln.backends.selection import DRIVERS
 from ortkiln.build.steps import Refusal
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.engines.failures import follows_from_model
 from ortkiln.errors import Error
 from ortkiln.models.model import load_model
+from ortkiln.tools.check import check
 from ortkiln.tools.compile import compile
 
 Samples = Mapping[str, Any] | Path | None

@@ -25,7 +25,7 @@ from ortkiln.graph.source import Array, ElementType, SourceGraph, TensorData
 from ortkiln.models.model import Model, load_model
 from ortkiln.operators.tracer import Trace, trace
 from ortkiln.options import Options, parse_options
-from ortkiln.report import collect_graphs
+from ortkiln.provider.request import Request
 from ortkiln.targets import find_target
 
 _Tensors: TypeAlias = Mapping[str, TensorData]
@@ -67,15 +67,15 @@ def _read_graphs(model: Model, engines: Engines) -> list[SourceGraph]:
     """The graph as ONNX Runtime offers it to a provider: once, and again whenever it has inlined functions."""
     settings, _ = engines.settings_for(DEFAULT_BACKEND, (), FATAL)
     settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # or it may fold the case away
-    with collect_graphs() as graphs:
+    with Request(only_graphs=True).attach(settings) as report:
         try:
             ort.InferenceSession(model.source, settings, enable_fallback=0)
         except Exception as error:  # It may lack a kernel that we have. Its exceptions share no base.
-            if not graphs:
+            if not report.graphs:
                 raise ModelError(f"cannot load {model}: {one_line(error)}") from error
-    if not graphs:
+    if not report.graphs:
         raise ModelError("the model computes nothing")
-    return graphs
+    return report.graphs
 
 
 def _without_optional_inputs(graph: SourceGraph, model: Model) -> SourceGraph:

@@ -14,6 +14,7 @@ from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.engines.timing import ROUNDS
 from ortkiln.models.model import load_model
 from ortkiln.tools.bench import measure
+from ortkiln.tools.fastest import resolve_fastest
 
 _MODEL_HELP = "An ONNX file, or hf://OWNER/REPO/FILE. By default, a built-in BERT-shaped encoder."
 
@@ -38,7 +39,7 @@ def bench(
         reference = engines.reference(loaded)
         feeds = complete_inputs(loaded.proto, {}, {**engines.dims, **dims})
         run_reference(reference, feeds)  # Bad sizes should show before a compilation, not after.
-        ours = replace(engines, sample_inputs=feeds).ours(loaded)
+        ours = resolve_fastest(replace(engines, sample_inputs=feeds), loaded).ours(loaded)
     # The spinner's thread would compete with the engines, so it has stopped by now.
     result = measure(loaded, reference, ours, feeds, engines.rounding(ours.backend))
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ortkiln.agreement.checking import CheckReport, check_model
+from ortkiln.agreement.checking import CheckReport
 from ortkiln.cli.arguments import (
     Backend,
     Dims,
@@ -24,6 +24,7 @@ from ortkiln.cli.arguments import (
 from ortkiln.cli.output import counted, describe_placement, print_json, print_table, say, show_progress
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.models.model import load_model
+from ortkiln.tools.check import check_model
 
 _REPRODUCER_HELP = "On a mismatch, write the nodes that show it and their inputs here."
 _LISTED_OUTPUTS = 8  # a decoder has two for each layer

@@ -28,6 +28,7 @@ from ortkiln.cli.arguments import (
 from ortkiln.cli.output import counted, describe_placement, print_json, print_table, say, show_progress
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.models.model import load_model
+from ortkiln.tools.fastest import resolve_fastest
 from ortkiln.tools.profile import KernelTime, Profile, Span, measure_node_profile, measure_profile
 
 _TRACE_HELP = "Write one run as a trace, for Perfetto or chrome://tracing."
@@ -53,7 +54,7 @@ def profile(
         engines = select_engines(backend, parse_provider_options(option, threads), progress)
         given, dims, loaded = read_inputs(inputs), parse_dims(dim), load_model(model)
         feeds = complete_inputs(loaded.proto, given, {**engines.dims, **dims})
-        ours = replace(engines, sample_inputs=feeds).ours(loaded, timeline=timeline)
+        ours = resolve_fastest(replace(engines, sample_inputs=feeds), loaded).ours(loaded, timeline=timeline)
     result = measure_profile(ours, timeline, feeds)
     if not result.kernels and ours.backend != DEFAULT_BACKEND:
         result = measure_node_profile(engines.only(ours.backend), loaded, feeds)

@@ -15,7 +15,7 @@ from ortkiln.backends.timeline import Timeline
 from ortkiln.engines.capture import device_work
 from ortkiln.engines.defaults import default_backends
 from ortkiln.engines.failures import ExplainedFailure, UnsupportedModel, failure_to_load
-from ortkiln.engines.names import CPU, FASTEST, NAMES, BackendLike, Selection, is_library, parse_backend
+from ortkiln.engines.names import CPU, NAMES, BackendLike, Selection, compiled_for, is_library, parse_backend
 from ortkiln.engines.placement import RECORD_PLACEMENT, describe_declined, read_placement
 from ortkiln.engines.providers import identify, other_provider, own_provider
 from ortkiln.engines.runner import FATAL, WARNING, FallbackEvent, Runner, one_line
@@ -26,7 +26,8 @@ from ortkiln.models.embedded import detach_archives
 from ortkiln.models.model import Model
 from ortkiln.options import MAX_THREADS, parse_named, parse_options, parse_switch
 from ortkiln.provider.cores import usable_cores
-from ortkiln.report import Plan, observe
+from ortkiln.provider.request import Request
+from ortkiln.report import Plan
 
 Progress: TypeAlias = Callable[[str], None]
 T = TypeVar("T")
@@ -84,8 +85,8 @@ class Engines:
         Warnings stay on unless `quiet`, since a plan does not tell of a fallback at run time.
         """
         engines, origin = self, model.origin
-        if origin and origin.backend:
-            engines = self._for_compiled(model, origin.backend)
+        if made_for := compiled_for(model):
+            engines = self._for_compiled(model, made_for)
         # What a compiled model leaves to the CPU provider was settled when it was made.
         strict = binding and self.selection.required and (not origin or origin.whole)
 
@@ -107,7 +108,7 @@ class Engines:
         self, model: Model, attempt: Callable[[str, Sequence[str]], T]
     ) -> tuple[T, tuple[FallbackEvent, ...]]:
         """Calls `attempt` with each back end and those after it, until it returns."""
-        names, events = self._candidates(model)
+        names, events = self.selection.names or default_backends(), list(self.selection.passed_over)
         errors: list[Error] = []
         for position, backend in enumerate(names):
             try:
@@ -146,15 +147,8 @@ class Engines:
         if obstacle := open_backend(DRIVERS[backend], parse_options(self.options), self.threads, _ignore).obstacle:
             raise BackendUnavailable(obstacle)
 
-    def _candidates(self, model: Model) -> tuple[Sequence[str], list[FallbackEvent]]:
-        if self.selection.names == (FASTEST,):
-            from ortkiln.tools.fastest import rank_backends  # which opens sessions through this class
-
-            return rank_backends(self, model)
-        return self.selection.names or default_backends(), []
-
     def _for_compiled(self, model: Model, made_for: str) -> Engines:
-        names = () if self.selection.names == (FASTEST,) else self.selection.names
+        names = self.selection.names
         for name in names or (made_for,):
             if identify(name) == identify(made_for):
                 return self.only(name)
@@ -174,19 +168,19 @@ class Engines:
             settings.add_session_config_entry(_NO_CPU_FALLBACK, "1")
         source, archives = detach_archives(model) if backend in DRIVERS else (model.source, {})
         try:
-            with device_work(backend), observe(self.progress, timeline, archives=archives) as plan:
+            with device_work(backend), Request(self.progress, timeline, archives=archives).attach(settings) as report:
                 session = ort.InferenceSession(source, settings, enable_fallback=0)
         except Exception as error:  # ONNX Runtime's exceptions share no base.
             if strict and "fallback to CPU EP has been explicitly disabled" in str(error):
                 # ONNX Runtime names no node, and tells where another's provider left them only in a live session.
-                plan = plan if plan.declined else self._open(model, backend, (), False, FATAL, None).plan
+                plan = report.plan if report.plan.declined else self._open(model, backend, (), False, FATAL, None).plan
                 raise BackendUnavailable(
                     f"it declines {describe_declined(plan)}. To let the CPU provider run those, give a list of "
                     f"back ends, such as {[backend, CPU]}"
                 ) from error
-            raise failure_to_load(error, plan) from error
+            raise failure_to_load(error, report) from error
         # Our plan is empty if the provider is another's, or if ONNX Runtime could not offer it the graph.
-        return Runner(session, plan if plan != Plan() else read_placement(session, name), name)
+        return Runner(session, report.plan if report.plan != Plan() else read_placement(session, name), name)
 
     def _add_provider(
         self, settings: ort.SessionOptions, backend: str, later: Sequence[str], model: Model | None

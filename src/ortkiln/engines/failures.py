@@ -7,9 +7,8 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from ortkiln.engines.placement import describe_declined
 from ortkiln.engines.runner import one_line
 from ortkiln.errors import CompileError, Error, ModelError
+from ortkiln.provider.request import SessionReport
 from ortkiln.report import FailedCompilation, Plan
-
-_OUR_MARK = "ortkiln: "  # An error of our provider's comes back through ONNX Runtime as mere text.
 
 
 class ExplainedFailure(CompileError):
@@ -20,14 +19,14 @@ class UnsupportedModel(ExplainedFailure):
     """The back end declines nodes that it would have to take."""
 
 
-def failure_to_load(error: Exception, plan: Plan) -> CompileError:
-    """For what ONNX Runtime raised, and the plan as far as it had been made."""
+def failure_to_load(error: Exception, report: SessionReport) -> CompileError:
+    """For what ONNX Runtime raised."""
     message = one_line(error)
     if isinstance(error, ort_errors.NotImplemented):
-        stranded = Plan(declined=[node for node in plan.declined if f" {node.op_type}(" in message])
+        stranded = Plan(declined=[node for node in report.plan.declined if f" {node.op_type}(" in message])
         if stranded.declined:
             return declining(stranded, f"the CPU provider lacks a kernel ({message}), and it declines")
-    return ExplainedFailure(message) if _OUR_MARK in message else CompileError(message)
+    return ExplainedFailure(message) if report.error else CompileError(message)
 
 
 def declining(plan: Plan, lead: str) -> CompileError:

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ortkiln.backends.selection import DRIVERS
+from ortkiln.engines.runner import FallbackEvent
 from ortkiln.engines.vendors import VENDORS
 from ortkiln.errors import OptionError
+from ortkiln.models.model import Model
 
 BackendLike: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -23,10 +25,14 @@ _OWN_PROVIDERS = {CPU: CPU, "iree": "iree-cpu", "mlx": "mlx"}
 
 @dataclass(frozen=True)
 class Selection:
-    """The back ends to try, in order. With no names, the machine's default list."""
+    """The back ends to try, in order. With no names, the machine's default list.
+
+    `Engines` does not know `FASTEST`: its callers first have `tools.fastest` turn that into names.
+    """
 
     names: tuple[str, ...] = ()
     required: bool = False  # whether the caller gave one name, and not a list
+    passed_over: tuple[FallbackEvent, ...] = ()  # those that lost to the first name
 
 
 def parse_backend(backend: BackendLike | None) -> Selection:
@@ -63,6 +69,12 @@ def name_of_provider(provider: str) -> str:
     """The back end's own name, if the provider has one."""
     known = {short_name(vendor): name for name, (vendor, _) in VENDORS.items()} | {CPU: CPU}
     return known.get(short_name(provider), provider)
+
+
+def compiled_for(model: Model) -> str | None:
+    """The back end that a compiled model names. A model must never choose a library to load."""
+    backend = model.origin and (model.origin.backend or name_of_provider(model.origin.provider))
+    return backend if backend and not is_library(backend) else None
 
 
 def refuse_as_custom(provider: str) -> None:

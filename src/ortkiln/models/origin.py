@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from ortkiln.engines.names import is_library, name_of_provider
 from ortkiln.models.wire import Message, context_attributes
 
 OUR_SOURCE = "ortkiln"  # in our provider's EPContext nodes
@@ -14,7 +13,8 @@ _KEY = "ortkiln.backend"  # in the model's metadata, since not every provider le
 
 @dataclass(frozen=True)
 class Origin:
-    backend: str | None  # None if its EPContext nodes do not say
+    backend: str  # empty, unless ortkiln recorded it
+    provider: str  # the `source` of its first EPContext node, if that is another's
     whole: bool  # whether every node is an EPContext node
 
 
@@ -32,11 +32,8 @@ def read_origin(model: Message) -> Origin | None:
     recorded = [entry.text("value") for entry in model.all("metadata_props") if entry.text("key") == _KEY]
     if not (contexts or recorded):
         return None
-    backend = recorded[-1] if recorded else _made_for(contexts[0])
-    # A model must never choose a library to load.
-    return Origin(backend if backend and not is_library(backend) else None, len(contexts) == len(nodes))
-
-
-def _made_for(context: dict[str, Message]) -> str:
-    source, hardware = (context[key].text("s") if key in context else "" for key in ("source", "hardware_architecture"))
-    return hardware.partition(" ")[0] if source == OUR_SOURCE else name_of_provider(source)
+    first = contexts[0] if contexts else {}
+    source, hardware = (first[key].text("s") if key in first else "" for key in ("source", "hardware_architecture"))
+    if source == OUR_SOURCE:
+        source, recorded = "", recorded or [hardware.partition(" ")[0]]
+    return Origin(recorded[-1] if recorded else "", source, len(contexts) == len(nodes))

@@ -7,10 +7,10 @@ import os
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ortkiln.artifacts.side_files import side_file_prefix
 from ortkiln.errors import ArtifactError, OptionError
 from ortkiln.models.model import Model
 from ortkiln.models.paths import expand_user, is_unicode, names_folder
-from ortkiln.provider.side_files import side_file_prefix
 
 
 def parse_output(output: str | os.PathLike[str]) -> Path:

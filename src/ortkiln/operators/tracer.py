@@ -21,7 +21,6 @@ from ortkiln.operators.registry import find_rule
 from ortkiln.operators.rule import Node
 
 MAX_NESTING = 16
-INTERNAL_ERROR = "ortkiln has a bug in the rule for this node"
 
 
 class Limits(Protocol):
@@ -40,6 +39,7 @@ class Trace:
 
     graph: Graph
     declined: dict[int, str] = field(default_factory=dict)  # reasons by node id
+    bugs: set[int] = field(default_factory=set)  # the declined nodes whose rules raised something else than `Declined`
     shapes: dict[str, Shape] = field(default_factory=dict)  # of every value whose rank is known
     nodes: dict[int, list[Tensor]] = field(default_factory=dict)  # what each node became
     names: dict[Dim, str] = field(default_factory=dict)  # the model's own, for the sizes that have one
@@ -193,7 +193,7 @@ def _trace_once(source: SourceGraph, terms: _Terms, known: Mapping[_Place, Dim])
     for node in source.nodes:
         start = len(g.main.nodes)
         inferred = _infer_shapes(scope, node) if node.id in terms.phases else {}
-        reason = terms.refused.get(node.id) or terms.phases.get(node.id) or _attempt(scope, node, terms.limits)
+        reason = terms.refused.get(node.id) or terms.phases.get(node.id) or _attempt(scope, node, terms, result)
         if reason:
             result.declined[node.id] = reason
         result.nodes[node.id] = g.main.nodes[start:]
@@ -225,19 +225,20 @@ def _received(source: SourceGraph) -> list[str]:
     ]
 
 
-def _attempt(scope: _Scope, node: SourceNode, limits: Limits | None) -> str | None:
+def _attempt(scope: _Scope, node: SourceNode, terms: _Terms, result: Trace) -> str | None:
     """Lowers a node, or says why not."""
     try:
         with scope.g.transaction():
             start = len(scope.g.main.nodes)
             results = scope.lower(node)
-            if limits:
-                _check_limits(limits, scope.source, node, Block(nodes=scope.g.main.nodes[start:]))
+            if terms.limits:
+                _check_limits(terms.limits, scope.source, node, Block(nodes=scope.g.main.nodes[start:]))
             scope.values.update(results)
     except Declined as decline:
         return str(decline)
     except Exception as error:
-        return f"{INTERNAL_ERROR}: {error!r}"
+        result.bugs.add(node.id)
+        return f"ortkiln has a bug in the rule for this node: {error!r}"
     return None
 
 

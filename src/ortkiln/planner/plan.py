@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 
 from ortkiln.errors import CompileError
 from ortkiln.graph.source import ElementType, SourceGraph, SourceNode
 from ortkiln.graph.structure import describe_structure
 from ortkiln.operators.phases import find_phases
-from ortkiln.operators.tracer import INTERNAL_ERROR, Trace, trace
+from ortkiln.operators.tracer import Trace, trace
 from ortkiln.planner import worth
 from ortkiln.planner.partitioning import Cutter, group_nodes
-from ortkiln.report import Decline, FailedCompilation, report_progress
+from ortkiln.report import Decline, FailedCompilation, RuleBug, TooSmall
 from ortkiln.variants.kernel_objects import attach_objects
 from ortkiln.variants.partition import Partition, compile_partition
 from ortkiln.variants.settings import Settings
+
+_UNWRITABLE = "which cannot enter or leave an EPContext node"
 
 
 @dataclass(frozen=True)
@@ -35,76 +37,85 @@ def plan_graph(
     graph = attach_objects(graph, settings)
     reasons = find_phases(graph, is_body=True) if nested else {}
     reasons |= dict.fromkeys(taken, "another provider runs it")
+    declines = {n.id: Decline(n.label, n.op_type, reasons[n.id]) for n in graph.nodes if n.id in reasons}
     if (obstacle := settings.backend.obstacle) and not settings.exports:
-        reasons = {node.id: obstacle for node in graph.nodes}
+        declines = _decline(graph.nodes, obstacle)
     complaints: list[str] = []
     warn, settings = settings.warn, replace(settings, warn=complaints.append)
-    report_progress(f"Reading {len(graph.nodes)} nodes")
-    partitions, failed = [], set[int]()
-    groups = _find_groups(graph, reasons, settings, nested=nested)
+    settings.progress(f"Reading {len(graph.nodes)} nodes")
+    partitions = []
+    groups = _find_groups(graph, declines, settings, nested=nested)
     for number, (source, traced) in enumerate(groups, 1):
         if nested:
             partitions.append(Partition(source, ()))
             continue
-        report_progress(f"Compiling partition {number} of {len(groups)} ({len(source.nodes)} nodes)")
+        settings.progress(f"Compiling partition {number} of {len(groups)} ({len(source.nodes)} nodes)")
         try:
             partitions.append(compile_partition(source, traced, settings))
         except CompileError as error:
             settings.warn(f"ortkiln could not compile a partition of {len(source.nodes)} nodes: {error}")
             reason = f"its partition did not compile: {str(error).splitlines()[0]}"
-            reasons.update({node.id: reason for node in source.nodes})
-            failed.update(node.id for node in source.nodes)
-    left = (node for node in graph.nodes if node.id in reasons and node.id not in taken)
-    declined = [
-        (FailedCompilation if node.id in failed else Decline)(node.label, node.op_type, reasons[node.id])
-        for node in left
-    ]
+            declines.update(_decline(source.nodes, reason, FailedCompilation))
+    declined = [declines[node.id] for node in graph.nodes if node.id in declines and node.id not in taken]
     for decline in declined:
-        if INTERNAL_ERROR in decline.reason:
+        if isinstance(decline, RuleBug):
             settings.warn(f"{decline.op_type} node {decline.node!r}: {decline.reason}")
     for complaint in complaints:
         warn(complaint)
     return GraphPlan(partitions, declined, is_final=not complaints)
 
 
+def _decline(nodes: Iterable[SourceNode], reason: str, kind: type[Decline] = Decline) -> dict[int, Decline]:
+    return {node.id: kind(node.label, node.op_type, reason) for node in nodes}
+
+
+def _declined_by(traced: Trace, nodes: Iterable[SourceNode]) -> dict[int, Decline]:
+    return {
+        node.id: (RuleBug if node.id in traced.bugs else Decline)(node.label, node.op_type, traced.declined[node.id])
+        for node in nodes
+        if node.id in traced.declined
+    }
+
+
 def _find_groups(
-    graph: SourceGraph, reasons: dict[int, str], settings: Settings, *, nested: bool
+    graph: SourceGraph, declines: dict[int, Decline], settings: Settings, *, nested: bool
 ) -> list[tuple[SourceGraph, Trace]]:
-    """The partitions, each traced by itself. `reasons` gains the nodes that are in none."""
+    """The partitions, each traced by itself. `declines` gains the nodes that are in none."""
     whole = Cutter(graph, {}).cut(graph.nodes)
     while True:
-        overall = trace(whole, refused=reasons, limits=settings.backend)
-        reasons.update(overall.declined)
-        if settings.exports and not reasons:
-            reasons.update(_find_unwritable(whole))
-        if not reasons and not nested:
+        refused = {id_: decline.reason for id_, decline in declines.items()}
+        overall = trace(whole, refused=refused, limits=settings.backend)
+        declines.update(_declined_by(overall, (node for node in whole.nodes if node.id not in refused)))
+        if settings.exports and not declines:
+            declines.update(_find_unwritable(whole))
+        if not declines and not nested:
             return [(whole, overall)] if whole.nodes else []
-        claimed = {node.id for node in graph.nodes} - reasons.keys()
+        claimed = {node.id for node in graph.nodes} - declines.keys()
         free = {id_ for id_ in claimed if all(node.op in ("dims", "check") for node in overall.nodes[id_])}
-        cutter, known = Cutter(graph, overall.shapes, overall.names), len(reasons)
+        cutter, known = Cutter(graph, overall.shapes, overall.names), len(declines)
         groups, passed_over = _choose(group_nodes(graph, claimed, free), overall, cutter, settings)
         for source, traced in groups:
             # What was known in the whole graph, such as an axis, may be mere data for a partition.
-            reasons.update(traced.declined)
+            declines.update(_declined_by(traced, source.nodes))
             if settings.exports:
-                reasons.update(_find_unwritable(source))
-        if len(reasons) == known:
-            reasons.update(passed_over)
+                declines.update(_find_unwritable(source))
+        if len(declines) == known:
+            declines.update(passed_over)
             return groups
 
 
 def _choose(
     groups: Sequence[Sequence[SourceNode]], overall: Trace, cutter: Cutter, settings: Settings
-) -> tuple[list[tuple[SourceGraph, Trace]], dict[int, str]]:
+) -> tuple[list[tuple[SourceGraph, Trace]], dict[int, Decline]]:
     """The groups with the most work that the limits allow, in their order, and why each other node is passed over."""
     work = [worth.estimate_work(nodes, overall) for nodes in groups]
     chosen: dict[int, tuple[SourceGraph, Trace]] = {}
-    passed_over: dict[int, str] = {}
+    passed_over: dict[int, Decline] = {}
     programs: set[object] = set()
     for rank, at in enumerate(sorted(range(len(groups)), key=lambda at: -work[at])):
         nodes, may_leave = groups[at], not worth.is_indispensable(groups[at])
         if settings.allow_fallback and work[at] < worth.WORTHWHILE_WORK:
-            passed_over |= {node.id: worth.TOO_SMALL for node in nodes}
+            passed_over |= _decline(nodes, worth.TOO_SMALL, TooSmall)
             continue
         if rank < worth.MOST_PARTITIONS or not may_leave:
             traced = trace(source := cutter.cut(nodes), limits=settings.backend)
@@ -115,7 +126,7 @@ def _choose(
                 programs.add(program)
                 chosen[at] = source, traced
                 continue
-        passed_over |= {node.id: worth.TOO_MANY for node in nodes}
+        passed_over |= _decline(nodes, worth.TOO_MANY)
     return [chosen[at] for at in sorted(chosen)], passed_over
 
 
@@ -124,13 +135,13 @@ def fits_context_node(type: ElementType) -> bool:
     return type <= ElementType.BFLOAT16
 
 
-def _find_unwritable(source: SourceGraph) -> dict[int, str]:
+def _find_unwritable(source: SourceGraph) -> dict[int, Decline]:
     """The nodes that keep a partition from being an EPContext node."""
     if not source.outputs:
-        return {node.id: "nothing reads its results" for node in source.nodes}
+        return _decline(source.nodes, "nothing reads its results")
     types = {name: source.values[name].type for name in (*source.inputs, *source.outputs)}
     return {
-        node.id: f"{name!r} is {type_.name.lower()}, which cannot enter or leave an EPContext node"
+        node.id: Decline(node.label, node.op_type, f"{name!r} is {type_.name.lower()}, {_UNWRITABLE}")
         for node in source.nodes
         for name in (*node.reads(), *node.outputs)
         if (type_ := types.get(name)) and not fits_context_node(type_)

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortkiln.artifacts.archive import Buffer, identify, pack, unpack
-from ortkiln.errors import ArtifactError, Error
+from ortkiln.artifacts.side_files import map_side_file, write_side_file
+from ortkiln.errors import ArtifactError, Error, TooLarge
 from ortkiln.graph.source import SourceGraph, SourceNode
 from ortkiln.planner.plan import fits_context_node
 from ortkiln.provider.api import Pointer, api, ffi, get, shim
@@ -20,8 +21,6 @@ from ortkiln.provider.attributes import read_context
 from ortkiln.provider.kernel import Kernel, Ports
 from ortkiln.provider.reader import Offer, read_model_path
 from ortkiln.provider.settings import OPTION_PREFIX
-from ortkiln.provider.side_files import map_side_file, write_side_file
-from ortkiln.report import current_observer
 from ortkiln.store.deployment import CompiledModel, lasting_options, write_archive
 from ortkiln.variants.partition import Partition
 from ortkiln.variants.settings import Settings
@@ -61,7 +60,8 @@ class Claim(NamedTuple):
 class Contexts:
     """Writes and reads the EPContext nodes of one session."""
 
-    def __init__(self, entries: Mapping[str, str]) -> None:
+    def __init__(self, entries: Mapping[str, str], detached: Mapping[str, memoryview]) -> None:
+        self._detached = detached  # archives that the caller took out of the nodes, by the attribute `notes`
         self._embeds = entries.get("ep.context_embed_mode") == "1"
         self._named_path = entries.get("ep.context_file_path", "")
         self._weights_folder = entries.get(_WEIGHTS_FOLDER, "")
@@ -120,7 +120,7 @@ class Contexts:
             return Claim(model.partition(name, source), model.settings, ports, replace_code)
 
     def forget(self) -> None:
-        self._opened.clear()
+        self._opened, self._detached = {}, {}
 
     def _would_lose_side_file(self, model: Path, chunks: Sequence[Buffer]) -> bool:
         """Whether a session with the same weights folder would not find one, and the archive can do without."""
@@ -141,8 +141,8 @@ class Contexts:
             raise ArtifactError(f"{error}. A weights folder hides where the model lies; {advice}") from None
 
     def _find(self, graph: Pointer, offer: Offer, identifier: str) -> Buffer:
-        if (observer := current_observer()) and identifier in observer.archives:
-            return observer.archives[identifier]
+        if identifier in self._detached:
+            return self._detached[identifier]
         for node in filter(is_context, offer.graph.nodes):
             if node.attributes.get("notes", "") == identifier and node.attributes.get("main_context", 1):
                 content = read_context(offer.handles[node.id])
@@ -154,7 +154,7 @@ class Contexts:
 
 def _embed(chunks: Sequence[Buffer]) -> bytes:
     if (size := sum(map(len, chunks))) > _MOST_EMBEDDED:
-        raise ArtifactError(f"at {size:,} bytes it is too large to embed; use embed mode 0, and name the output's path")
+        raise TooLarge(f"at {size:,} bytes it is too large to embed; use embed mode 0, and name the output's path")
     return b"".join(chunks)
 
 
@@ -168,7 +168,7 @@ def _blaming(subject: str) -> Iterator[None]:
     try:
         yield
     except (Error, OSError) as error:
-        raise ArtifactError(f"{subject}: {error}") from error
+        raise (type(error) if isinstance(error, ArtifactError) else ArtifactError)(f"{subject}: {error}") from error
 
 
 @contextmanager

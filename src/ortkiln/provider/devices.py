@@ -10,7 +10,7 @@ from ortkiln.errors import BackendUnavailable
 from ortkiln.provider.api import Pointer, address_of, api, check, encode, ep_api, ffi, get, make_pairs, shim
 from ortkiln.provider.memory import Home
 from ortkiln.provider.ranking import Offered, rank_devices
-from ortkiln.provider.registration import MLX_NAME
+from ortkiln.provider.registration import is_mlx
 
 # Programs written for onnxruntime-ep-iree make "gpu" tensors on CPU devices too. A device that has an allocator gets
 # its inputs and outputs copied at each run, so those allocators belong to devices of another factory.
@@ -24,10 +24,6 @@ _homes: dict[int, Home] = {}  # by the address of an OrtMemoryInfo
 def find_factories(name: str) -> list[Pointer]:
     """The provider takes the name under which its library is registered."""
     return [_factory(name)] if is_mlx(name) else [_factory(name), _factory(_MEMORY_NAME)]
-
-
-def is_mlx(name: str) -> bool:
-    return name.lower() == MLX_NAME.lower()
 
 
 def create_devices(factory: Pointer, name: str, capacity: int) -> list[Pointer]:

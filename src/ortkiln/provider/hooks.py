@@ -41,11 +41,14 @@ def create_provider(provider: int, name: Pointer, hardware: Pointer, session_opt
     # These import the planner, which a process that only registers the provider does not need.
     from ortkiln.provider.contexts import Contexts
     from ortkiln.provider.provider import Provider
+    from ortkiln.provider.request import find_request
     from ortkiln.provider.settings import read_entries, read_settings
 
     entries = read_entries(session_options, decode(name))
-    settings = read_settings(devices.read_device(hardware), entries, logger)
-    _providers[provider] = Provider(decode(name), settings, Contexts(entries))
+    request = find_request(entries)
+    with request.report.recording_error():
+        settings = read_settings(devices.read_device(hardware), entries, request, logger)
+    _providers[provider] = Provider(decode(name), settings, Contexts(entries, request.archives), request)
     _homes[provider] = memory.find_home(settings.driver, settings.options.device_id)
 
 
@@ -54,7 +57,8 @@ def claim(provider: int, graph: Pointer, support: Pointer, layout_asked: bool) -
 
 
 def compile(provider: int, graph: Pointer, fused_node: Pointer, result: Pointer) -> None:
-    kernel = _providers[provider].compile(graph, fused_node)
+    with _providers[provider].report.recording_error():
+        kernel = _providers[provider].compile(graph, fused_node)
     result[0] = shim.kiln_create_kernel(provider, kernel.input_slots, len(kernel.input_slots), bool(kernel.home))
     if not result[0]:
         raise MemoryError
@@ -62,7 +66,9 @@ def compile(provider: int, graph: Pointer, fused_node: Pointer, result: Pointer)
 
 
 def export_contexts(provider: int, graph: Pointer, fused_nodes: Pointer, count: int, contexts: Pointer) -> None:
-    for index, node in enumerate(_providers[provider].export(graph, ffi.unpack(fused_nodes, count))):
+    with _providers[provider].report.recording_error():
+        nodes = _providers[provider].export(graph, ffi.unpack(fused_nodes, count))
+    for index, node in enumerate(nodes):
         contexts[index] = node
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Set
 from ortkiln.graph.source import SourceNode
 from ortkiln.provider.bodies import bodies_of
 from ortkiln.provider.reader import Offer
-from ortkiln.report import Decline, PartitionReport, current_observer
+from ortkiln.report import Decline, NotOffered, PartitionReport, Plan
 
 _CPU = "CPUExecutionProvider"
 _UNOFFERED = "the CPU provider is listed before this one"
@@ -21,7 +21,8 @@ class Placement:
     describes the whole model, and counts each node once.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan  # which this keeps up to date
         self.partitions: dict[str, PartitionReport] = {}  # by the name of the fused node
         self._compiled: dict[str, PartitionReport] = {}  # likewise, of all offers
         self._declined: list[Decline] = []
@@ -36,7 +37,7 @@ class Placement:
             if owner != _CPU and node.name in self._compiled:
                 self.partitions[node.name] = self._compiled[node.name]
             elif owner == _CPU:
-                unoffered = Decline(node.label, node.op_type, _UNOFFERED)
+                unoffered = NotOffered(node.label, node.op_type, _UNOFFERED)
                 self._declined.append(self._declines.get((node.label, node.op_type), unoffered))
         self._publish()
 
@@ -46,7 +47,7 @@ class Placement:
 
     def warning(self) -> str | None:
         """What to tell the user if nodes stay on the CPU provider, unless the order of providers asks for that."""
-        if all(decline.reason == _UNOFFERED for decline in self._declined):
+        if all(isinstance(decline, NotOffered) for decline in self._declined):
             return None
         left = len(self._declined)
         total = left + sum(len(report.nodes) for report in self.partitions.values())
@@ -57,9 +58,8 @@ class Placement:
         )
 
     def _publish(self) -> None:
-        if observer := current_observer():
-            observer.plan.partitions[:] = self.partitions.values()
-            observer.plan.declined[:] = self._declined
+        self._plan.partitions[:] = self.partitions.values()
+        self._plan.declined[:] = self._declined
 
 
 def _with_bodies(nodes: Iterable[SourceNode]) -> Iterator[SourceNode]:

@@ -15,10 +15,11 @@ from ortkiln.provider.contexts import Claim, Contexts, captured_constants, is_co
 from ortkiln.provider.kernel import Kernel, Ports, fusion_options
 from ortkiln.provider.placement import Placement
 from ortkiln.provider.reader import Offer, read_model_path, read_node_ids, read_offer, read_outline, read_signature
+from ortkiln.provider.request import Request
 from ortkiln.provider.sequence_maps import SEQUENCE_MAP, file_has_sequence_map
 from ortkiln.provider.substitution import substitute, substitute_stored
 from ortkiln.provider.supplied import SuppliedWeights
-from ortkiln.report import Decline, current_observer
+from ortkiln.report import Decline
 from ortkiln.store.plan_cache import find_plan
 from ortkiln.variants.kernel_objects import calls_extern
 from ortkiln.variants.partition import Partition, size_names
@@ -35,7 +36,8 @@ _UNTYPED_REASON = "a body reads its result, whose type ONNX Runtime writes into 
 
 
 class Provider:
-    def __init__(self, name: str, settings: Settings, contexts: Contexts) -> None:
+    def __init__(self, name: str, settings: Settings, contexts: Contexts, request: Request) -> None:
+        self.report, self._only_graphs = request.report, request.only_graphs
         self.kernels: dict[str, Kernel] = {}  # by the name of the fused node
         self.compatibility: Pointer = None  # a C string, once the session has written EPContext nodes
         self.weight_bytes = 0  # of all offers
@@ -43,7 +45,7 @@ class Provider:
         self._claims: dict[frozenset[int], Claim | Error] = {}  # in the latest offer, by node ids
         self._captured: list[str] = []
         self._size_names: set[str] = set()
-        self._placement = Placement()
+        self._placement = Placement(self.report.plan)
         self._supplied: SuppliedWeights | None = None  # while the model is partitioned
         self._may_call_functions = False
         self._maps_sequences: bool | None = None  # whether the model holds a SequenceMap yet to be rewritten
@@ -167,8 +169,8 @@ class Provider:
         return self._may_call_functions and not layout_asked
 
     def _plan(self, offer: Offer, supplied: SuppliedWeights) -> tuple[list[Partition], list[Decline]]:
-        if (observer := current_observer()) and observer.graphs is not None:
-            observer.graphs += [] if offer.holder else [offer.graph]
+        if self._only_graphs:
+            self.report.graphs += [] if offer.holder else [offer.graph]
             return [], []
         free = [node for node in offer.graph.nodes if node not in offer.owners]
         if offer.holder == SEQUENCE_MAP or self._maps_sequences:  # The body is offered again afterwards.

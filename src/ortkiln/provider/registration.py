@@ -29,6 +29,10 @@ def get_library_path() -> str:
     return spec.origin
 
 
+def is_mlx(name: str) -> bool:
+    return name.lower() == MLX_NAME.lower()
+
+
 def has_mlx() -> bool:
     try:
         return find_spec("mlx.core") is not None

@@ -12,22 +12,21 @@ from ortkiln.errors import OptionError
 from ortkiln.options import MAX_THREADS, parse_options
 from ortkiln.provider.api import Pointer, api, get, log_warning, read_pairs
 from ortkiln.provider.cores import usable_cores
-from ortkiln.provider.devices import is_mlx
 from ortkiln.provider.ranking import Offered
-from ortkiln.report import current_observer
+from ortkiln.provider.registration import is_mlx
+from ortkiln.provider.request import Request
 from ortkiln.variants.settings import Settings
 
 # ONNX Runtime stores provider options as session entries under this prefix.
 OPTION_PREFIX = "ep.iree."
 
 
-def read_settings(device: Offered, entries: Mapping[str, str], logger: Pointer) -> Settings:
+def read_settings(device: Offered, entries: Mapping[str, str], request: Request, logger: Pointer) -> Settings:
     options = parse_options(
         {key[len(OPTION_PREFIX) :]: entries[key] for key in entries if key.lower().startswith(OPTION_PREFIX)}
     )
     threads = options.threads or min(_intra_op_threads(entries) or usable_cores(), MAX_THREADS)
     warn = cache(partial(log_warning, logger))  # Each message is given once.
-    observer = current_observer()
     exports = entries.get("ep.context_enable") == "1"
     # A compiled model's code also serves sessions that do not ask for this.
     flushes = entries.get("session.set_denormal_as_zero") == "1" and not exports
@@ -35,8 +34,8 @@ def read_settings(device: Offered, entries: Mapping[str, str], logger: Pointer) 
     if device.gpu:
         options = replace(options, device_id=device.gpu.index) if options.device_id is None else options
         find_gpu(driver, options.device_id or 0)
-    elif exports and observer and observer.driver:
-        driver = observer.driver
+    elif exports and request.driver:
+        driver = request.driver
     elif options.device_id:
         raise OptionError(f"option 'device_id' is {options.device_id}, but the driver {driver!r} has only the device 0")
     return Settings(
@@ -46,8 +45,9 @@ def read_settings(device: Offered, entries: Mapping[str, str], logger: Pointer) 
         threads=threads,
         allow_fallback=entries.get("session.disable_cpu_ep_fallback") != "1",
         warn=warn,
-        timeline=observer.timeline if observer else None,
+        timeline=request.timeline,
         exports=exports,
+        progress=request.progress,
     )
 
 

@@ -15,13 +15,12 @@ from ortkiln.errors import CompileError, Error, InputError, ModelError, RefusedR
 from ortkiln.forks import ProcessLock
 from ortkiln.graph.refusals import FailedCheck
 from ortkiln.graph.source import Array, SourceGraph, TensorData
-from ortkiln.operators.tracer import Trace
 from ortkiln.runtime.overwrites import spoils_inputs
 from ortkiln.variants.contract import Call, Contract, Shapes
 from ortkiln.variants.kernel_objects import calls_extern
 from ortkiln.variants.partition import Partition
 from ortkiln.variants.settings import Settings
-from ortkiln.variants.variant import Variant, build_variant, draft_contract, trace_whole
+from ortkiln.variants.variant import Draft, Variant, build_variant, draft_contract, trace_whole
 
 if TYPE_CHECKING:
     from ortkiln.runtime.fallback import CpuRunner
@@ -95,19 +94,12 @@ class _Loaded:
         return True
 
 
-class _Draft(NamedTuple):
-    """A general variant that no run has needed yet, as the shapes of each have failed its checks."""
-
-    traced: Trace
-    contract: Contract
-
-
 class Runner:
     def __init__(self, partition: Partition, settings: Settings) -> None:
         self.graph, self._settings = partition.graph, settings
         self._weights: SharedWeights = {}
         self._planned = [_Loaded(variant, self._weights) for variant in partition.variants]
-        self._general: dict[_Signature, _Loaded | _Draft | str] = {}  # the text says why there can be none
+        self._general: dict[_Signature, _Loaded | Draft | str] = {}  # the text says why there can be none
         self._may_fall_back = settings.allow_fallback and not any(map(calls_extern, self.graph.nodes))
         self._cpu: CpuRunner | None = None
         self._lock = ProcessLock()
@@ -167,8 +159,8 @@ class Runner:
         try:
             if signature not in self._general:
                 traced = trace_whole(graph, settings, dict(zip(graph.inputs, signature, strict=True)), optimistic=False)
-                self._general[signature] = _Draft(traced, draft_contract(graph, traced, settings))
-            if isinstance(draft := self._general[signature], _Draft):
+                self._general[signature] = Draft(traced, draft_contract(graph, traced, settings))
+            if isinstance(draft := self._general[signature], Draft):
                 draft.contract.prepare(shapes)  # Nothing is compiled for shapes that would be refused.
                 del self._general[signature]  # Building changes the trace, even if it is interrupted.
                 self._general[signature] = _Loaded(build_variant(graph, draft.traced, settings), self._weights)

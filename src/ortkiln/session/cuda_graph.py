@@ -9,6 +9,7 @@ import onnxruntime as ort
 
 from ortkiln.engines.capture import capturing, device_work
 from ortkiln.engines.engines import Engines
+from ortkiln.engines.names import compiled_for
 from ortkiln.engines.runner import Runner
 from ortkiln.errors import OptionError
 from ortkiln.graph.source import Array
@@ -23,7 +24,7 @@ def check_cuda_graph(model: Model, engines: Engines) -> None:
         return
     if not (model.origin or engines.selection.required):
         raise OptionError("cuda_graph needs one required back end, such as backend='cuda', or a compiled model")
-    if wanting.isdisjoint([model.origin.backend] if model.origin else engines.selection.names):
+    if wanting.isdisjoint([compiled_for(model)] if model.origin else engines.selection.names):
         return
     if engines.execution.parallel_execution:
         raise OptionError("cuda_graph needs sequential execution, but parallel_execution is on")

@@ -23,6 +23,7 @@ from ortkiln.report import Plan
 from ortkiln.session.buffers import Buffers, Prepared, allocate, bind
 from ortkiln.session.cuda_graph import CudaGraph, check_cuda_graph
 from ortkiln.session.specs import Signature, TensorSpec, describe, fixed_shape
+from ortkiln.tools.fastest import resolve_fastest
 
 _PROFILE_NAME = "ortkiln_profile"
 # Beside nodes on the CPU provider, ONNX Runtime's idle workers would take the cores from ours.
@@ -61,7 +62,7 @@ class Session:
             weakref.finalize(self, _remove_folder, folder, os.getpid())
             engines = replace(engines, profile_prefix=Path(folder, self._profile_prefix.name))
 
-        self._runner = runner = engines.ours(loaded, binding=True)
+        self._runner = runner = resolve_fastest(engines, loaded).ours(loaded, binding=True)
         self._signature = Signature(runner.session, loaded)
         self._outputs = describe(runner.session.get_outputs(), loaded)
         self._graph: CudaGraph | None = None

@@ -11,12 +11,13 @@ from ortkiln.artifacts.cache import Cache, make_key
 from ortkiln.graph.encoding import Decoder, Encoder
 from ortkiln.graph.source import SourceGraph
 from ortkiln.planner.plan import GraphPlan, plan_graph
-from ortkiln.report import Decline
+from ortkiln.report import Decline, TooSmall
 from ortkiln.store.records import decode_variants, encode_variants
 from ortkiln.variants.partition import Partition
 from ortkiln.variants.settings import Settings
 
 _FEWEST_NODES = 100
+_DECLINES = {kind.__name__: kind for kind in (Decline, TooSmall)}  # those that a final plan can have
 # Every other option is part of the key, so that a new one cannot be forgotten.
 _WITHOUT_EFFECT = frozenset({"threads", "compile_timeout", "load_compiled", "cache", "cache_dir", "cache_limit"})
 
@@ -44,12 +45,13 @@ def find_plan(graph: SourceGraph, settings: Settings, taken: Set[int], nested: b
             Partition(decoder.graph(source), decode_variants(variants, decoder, settings.backend))
             for source, variants in entry.content["partitions"]
         ]
-        return GraphPlan(partitions, [Decline(*decline) for decline in entry.content["declined"]])
+        return GraphPlan(partitions, [_DECLINES[kind](*fields) for kind, *fields in entry.content["declined"]])
 
     plan, borrowed = plan_graph(graph, settings, taken, nested), len(encoder.buffers)
     records = [(encoder.graph(each.graph), encode_variants(each.variants, encoder)) for each in plan.partitions]
     if plan.is_final and (nested or all(variants for _, variants in records)):
-        content = {"partitions": records, "declined": list(map(astuple, plan.declined)), "atoms": encoder.atoms}
+        declined = [(type(decline).__name__, *astuple(decline)) for decline in plan.declined]
+        content = {"partitions": records, "declined": declined, "atoms": encoder.atoms}
         cache.write(key, Archive(content, encoder.buffers[borrowed:]))
     return plan
 

@@ -21,18 +21,19 @@ from ortkiln.engines.engines import DEFAULT_BACKEND, Engines, select_engines
 from ortkiln.engines.failures import UnsupportedModel, declining, failure_to_load
 from ortkiln.engines.names import BackendLike
 from ortkiln.engines.runner import FATAL, FallbackEvent
-from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, InputError, ModelError
+from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, InputError, ModelError, TooLarge
 from ortkiln.models.mending import restore_overridable_inputs, with_external_weights
 from ortkiln.models.model import Model, ModelLike, load_model
 from ortkiln.models.origin import record_backend
 from ortkiln.models.publishing import data_name, parse_output, publish, require_free, staged_name
 from ortkiln.models.values import named_inputs
 from ortkiln.models.wire import open_model
-from ortkiln.planner.worth import TOO_SMALL
-from ortkiln.report import Plan, observe
+from ortkiln.provider.request import Request
+from ortkiln.report import Plan, TooSmall
+from ortkiln.tools.fastest import resolve_fastest
 
-# What our provider and ONNX Runtime say of a model past protobuf's 2 GB.
-_TOO_LARGE = re.compile("too large to embed|larger than 2GB|Protobuf serialization failed")
+# What ONNX Runtime says of a model past protobuf's 2 GB.
+_TOO_LARGE = re.compile("larger than 2GB|Protobuf serialization failed")
 # What it says of a body's tensor that it holds in memory, and so cannot write.
 _HELD_IN_MEMORY = "in-memory address"
 
@@ -105,14 +106,14 @@ def compile_model(
         return CompileReport(output, side_files, name, plan, check, note, time.perf_counter() - started)
 
     try:
-        report, events = engines.first_that_works(model, attempt)
+        report, events = resolve_fastest(engines, model).first_that_works(model, attempt)
     except OSError as error:
         raise ArtifactError(f"cannot write {output}: {error.strerror or error}") from error
     return replace(report, fallback_events=events)
 
 
 def _require_some_node(plan: Plan) -> None:
-    if plan.declined and not plan.partitions and all(node.reason != TOO_SMALL for node in plan.declined):
+    if plan.declined and not plan.partitions and not any(isinstance(node, TooSmall) for node in plan.declined):
         raise declining(plan, "it takes no node:")
 
 
@@ -130,7 +131,7 @@ def _export(
     settings, name = engines.settings_for(DEFAULT_BACKEND if driver else backend, (), FATAL)
     levels = ort.GraphOptimizationLevel
     try:
-        with observe(engines.progress, driver=driver) as plan:
+        with Request(engines.progress, driver=driver).attach(settings) as report:
             ort.ModelCompiler(
                 settings,
                 model.source,
@@ -142,18 +143,18 @@ def _export(
     except Exception as error:  # ONNX Runtime's exceptions share no base.
         for partial in staged.parent.iterdir():
             partial.unlink()
-        if not side_file and _TOO_LARGE.search(str(error)):
+        if not side_file and (isinstance(report.error, TooLarge) or _TOO_LARGE.search(str(error))):
             side_file = True
-        elif folds and _leaves_a_body(model, plan):
+        elif folds and _leaves_a_body(model, report.plan):
             folds = False  # ONNX Runtime writes the nodes of a body as they were, with its constants as they are now.
         elif not is_copy and _HELD_IN_MEMORY in str(error):
             with tempfile.TemporaryDirectory(prefix=PARTIAL_PREFIX, dir=staged.parent.parent) as folder:
                 copy = with_external_weights(model, Path(folder))
                 return _export(copy, staged, engines, backend, side_file, folds, is_copy=True)
         else:
-            raise failure_to_load(error, plan) from error
+            raise failure_to_load(error, report) from error
         return _export(model, staged, engines, backend, side_file, folds, is_copy)
-    return backend if driver else name, plan
+    return backend if driver else name, report.plan
 
 
 def _leaves_a_body(model: Model, plan: Plan) -> bool:

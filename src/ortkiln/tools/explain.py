@@ -7,6 +7,7 @@ from ortkiln.engines.names import BackendLike
 from ortkiln.engines.runner import Runner
 from ortkiln.models.model import Model, ModelLike, load_model
 from ortkiln.report import Plan
+from ortkiln.tools.fastest import resolve_fastest
 
 
 def explain(model: ModelLike, backend: BackendLike = DEFAULT_BACKEND, **options: object) -> Plan:
@@ -17,4 +18,4 @@ def explain(model: ModelLike, backend: BackendLike = DEFAULT_BACKEND, **options:
 
 def explain_model(model: Model, engines: Engines) -> Runner:
     model.require_dims(engines.dims)
-    return engines.ours(model, quiet=True)
+    return resolve_fastest(engines, model).ours(model, quiet=True)

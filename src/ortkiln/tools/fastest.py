@@ -16,7 +16,7 @@ from ortkiln.artifacts.cache import Cache, make_key
 from ortkiln.backends.iree.discovery import all_gpus
 from ortkiln.engines.defaults import default_backends
 from ortkiln.engines.engines import Engines
-from ortkiln.engines.names import CPU, Selection
+from ortkiln.engines.names import CPU, FASTEST, Selection, compiled_for
 from ortkiln.engines.runner import FallbackEvent
 from ortkiln.engines.timing import time_rounds
 from ortkiln.errors import BackendUnavailable, CompileError, InputError, ModelError, OptionError
@@ -28,8 +28,15 @@ from ortkiln.targets import find_target
 _ROUNDS = 3
 
 
-def rank_backends(engines: Engines, model: Model) -> tuple[Sequence[str], list[FallbackEvent]]:
-    """The back ends to try, and why each of the others lost. The outcome is kept in the cache."""
+def resolve_fastest(engines: Engines, model: Model) -> Engines:
+    """Puts the winner of a race on the sample inputs in the place of `fastest`. A compiled model has its back end."""
+    if engines.selection.names != (FASTEST,):
+        return engines
+    return replace(engines, selection=Selection() if compiled_for(model) else _choose(engines, model))
+
+
+def _choose(engines: Engines, model: Model) -> Selection:
+    """The outcome is kept in the cache."""
     candidates = default_backends(iree_gpus=True)
     # Without a cache that can be written, the sessions warn already.
     cache, key = Cache(parse_options(engines.options), lambda warning: None), _key(engines, model, candidates)
@@ -38,10 +45,10 @@ def rank_backends(engines: Engines, model: Model) -> tuple[Sequence[str], list[F
         try:
             examiner = Examiner(model, engines.sample_inputs, {}, engines)
         except ModelError:  # Without the CPU provider, nothing tells which answers are right.
-            return default_backends(), []
+            return Selection()
         cache.write(key, entry := Archive(_race(examiner, engines, candidates), []))
     winner, losers = entry.content
-    return list(dict.fromkeys([winner, CPU])), [FallbackEvent(*loser) for loser in losers]
+    return Selection(tuple(dict.fromkeys([winner, CPU])), passed_over=tuple(FallbackEvent(*each) for each in losers))
 
 
 def _race(examiner: Examiner, engines: Engines, candidates: Sequence[str]) -> tuple[str, list[tuple[str, str]]]:

@@ -20,3 +20,4 @@ class Settings:
     warn: Callable[[str], None]
     timeline: Timeline | None = None  # where programs record their runs, if they are profiled
     exports: bool = False  # whether the session writes a compiled model, which may be for another machine
+    progress: Callable[[str], None] = lambda message: None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ortkiln.backends.interface import Compiled, Program
 from ortkiln.dim_specs import DimSpec
@@ -23,6 +24,13 @@ class Variant:
     contract: Contract
     compiled: Compiled
     fusions: tuple[str, ...]
+
+
+class Draft(NamedTuple):
+    """A general variant that no run has needed yet, as the shapes of each have failed its checks."""
+
+    traced: Trace
+    contract: Contract
 
 
 def trace_whole(
