@@ -104,6 +104,23 @@ def test_a_query_that_sees_no_key_gets_what_the_model_computes(rng, hidden, mask
     assert plan.fusions == {"Attention": 1}
 
 
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo("f4").min])
+@pytest.mark.parametrize("biasing", ["Identity(scores)", "Add(scores, bias)"])
+def test_a_hidden_key_may_hold_anything(rng, hidden, biasing):
+    model = parse(
+        f"""g (float[B, L, 8] q, float[B, 8, 4] k, float[B, 4, 8] v, bool[4] visible) => (float[B, L, 8] y) {{
+            scores = MatMul(q, k)  biased = {biasing}  masked = Where(visible, biased, hidden)
+            weights = Softmax(masked)  y = MatMul(weights, v)
+        }}""",
+        hidden=np.float32(hidden),
+        bias=normal(rng, 4),
+    )
+    feed = {"q": normal(rng, 2, 3, 8), "k": normal(rng, 2, 8, 4), "v": normal(rng, 2, 4, 8)}
+    feed["k"][:, 0, 2:] = np.nan, np.inf
+
+    assert_matches_reference(model, **feed, visible=np.arange(4) < 2)
+
+
 def test_one_compiled_formula_serves_every_shape_with_exact_constants(mx, spy, pretend):
     pretend(compiles=True)
     compilations = spy(mx, "compile")

@@ -24,11 +24,12 @@ class _Scores(NamedTuple):
 
 def lower_attention(g: Graph, node: Tensor) -> Tensor | None:
     def step(op: str, dtype: DType, args: Sequence[_Scores | Tensor | None]) -> _Scores | None:
-        return _follow(g, op, args)
+        return _follow(op, args)
 
     start: _Scores | Tensor | None = _Scores()
     scores = node.attrs["formula"].run(start, extras_of(node), step)
-    if scores is None:
+    # A mask that is added does not hide a score that is NaN or infinite, and MLX takes only one mask.
+    if scores is None or (scores.bias is not None and scores.visible is not None):
         return None
     q, k, v = node.args[:3]
     mask = _mask(g, scores)
@@ -42,7 +43,7 @@ def lower_attention(g: Graph, node: Tensor) -> Tensor | None:
     return g.transpose(y, node.attrs["order"])
 
 
-def _follow(g: Graph, op: str, args: Sequence[_Scores | Tensor | None]) -> _Scores | None:
+def _follow(op: str, args: Sequence[_Scores | Tensor | None]) -> _Scores | None:
     """The scores after one step of the formula, if they keep their form."""
     match op, *args:
         case ("mul", _Scores() as scores, Tensor() as other) | ("mul", Tensor() as other, _Scores() as scores):
@@ -52,9 +53,9 @@ def _follow(g: Graph, op: str, args: Sequence[_Scores | Tensor | None]) -> _Scor
         case ("add", _Scores() as scores, Tensor() as other) | ("add", Tensor() as other, _Scores() as scores):
             return scores._replace(bias=other if scores.bias is None else scores.bias + other)
         case "select", Tensor() as visible, _Scores() as scores, Tensor() as other:
-            return _hidden(g, scores, visible, scalar_value(other))
+            return _hidden(scores, visible, scalar_value(other))
         case "select", Tensor() as masked, Tensor() as other, _Scores() as scores:
-            return _hidden(g, scores, ~masked, scalar_value(other))
+            return _hidden(scores, ~masked, scalar_value(other))
     return None
 
 
@@ -64,20 +65,17 @@ def _scaled(scores: _Scores, factor: float | None) -> _Scores | None:
     return scores._replace(scale=scores.scale * factor, bias=None if scores.bias is None else scores.bias * factor)
 
 
-def _hidden(g: Graph, scores: _Scores, visible: Tensor, value: float | None) -> _Scores | None:
-    if value == -math.inf:
-        return scores._replace(visible=visible if scores.visible is None else scores.visible & visible)
-    if value is None or not value <= _ABSORBING or scores.visible is not None:
+def _hidden(scores: _Scores, visible: Tensor, value: float | None) -> _Scores | None:
+    if value != -math.inf:
         return None
-    return scores._replace(bias=g.where(visible, g.constant(0, F32) if scores.bias is None else scores.bias, value))
+    return scores._replace(visible=visible if scores.visible is None else scores.visible & visible)
 
 
 def _mask(g: Graph, scores: _Scores) -> Tensor | None:
     if scores.bias is None:
         return scores.visible
     # A Metal kernel multiplies the mask by log2(e), which would turn the lowest float into minus infinity.
-    bias = g.where(scores.bias <= _ABSORBING, scores.bias * 0.5, scores.bias)
-    return bias if scores.visible is None else g.where(scores.visible, bias, -math.inf)
+    return g.where(scores.bias <= _ABSORBING, scores.bias * 0.5, scores.bias)
 
 
 def _sees_a_key(g: Graph, mask: Tensor) -> Tensor:
