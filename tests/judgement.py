@@ -15,7 +15,7 @@ import onnxruntime as ort
 from onnx import helper, numpy_helper
 
 from helpers import cpu_session, our_session
-from rounding_errors import BOUNDS, Step, linear
+from rounding_errors import BOUNDS, Step, finite_size, linear, sum_ulps, terms_of
 
 MOST_RUNS = 200
 # Only for the count: an element that is further off, relative to itself, is said to be excused.
@@ -124,6 +124,7 @@ class _Run:
         self.judge, self.number, self.rng = judge, number, np.random.default_rng(number // 2)
         self.sign = (-1) ** number
         self.values, self.after_nan, self.summed = judge.constants | feed, set(), set()
+        self.products = {}  # the ulps of each, where it is inexact
         for position, node in enumerate(judge.model.graph.node):
             read = {name: self.values[name] for name in _reads(node) if name in self.values}
             for name, y in zip(filter(None, node.output), judge.evaluate(position, read), strict=True):
@@ -151,12 +152,17 @@ class _Run:
             step.y = step.y + 0 * step.rerun([np.clip(step.operands[0], 0, 1), *step.operands[1:]])
         if op_type.startswith("Reduce"):
             self.summed.add(name)
+        if op_type == "Add" and (rounded := [self.products[x] for x in step.node.input if x in self.products]):
+            # A bias may be one more term of a product's sum.
+            return np.asarray(self._moved(step.y, step.ulps(rounded[0], finite_size(step.size)), step.y), step.y.dtype)
         if op_type not in BOUNDS or (op_type == "Div" and step.node.input[1] not in self.summed):
             return step.y
         error, center = BOUNDS[op_type](step), step.y.astype(np.float64)
         if isinstance(error, tuple):
             true, error = error
             center = true if self.number < 2 or self.rng.random() < 0.7 else center
+        if op_type == "MatMul":
+            self.products[name] = (error > 0) * sum_ulps(terms_of(step))
         y = self._moved(center, np.nan_to_num(error, posinf=0), step.operands[0])
         # A sum whose terms' sizes overflow gives any of these, by its order.
         if BOUNDS[op_type] is linear and (overflows := np.isinf(error)).any():
