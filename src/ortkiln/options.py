@@ -1,34 +1,29 @@
-"""The provider's options, parsed once."""
+"""The provider's options."""
 
 from __future__ import annotations
 
 import enum
-import math
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
 
-from ortkiln.dim_specs import DimSpec, parse_dim_specs
-from ortkiln.errors import OptionError
+from ortkiln.declarations import Affects, OptionSet, declared, option, spell_options
+from ortkiln.dim_specs import DimSpec, format_dim_specs, parse_dim_specs
+from ortkiln.parsers import SWITCH, between, look_up, one_of, parse_bytes, parse_folder, parse_path, parse_switch
 from ortkiln.targets import find_target
 
 MAX_THREADS = 256
-RUNTIME_VARIABLE = "ONNXRUNTIME_EP_IREE_PY_RUNTIME"
-KEY_VARIABLE = "ORTKILN_KEY_FILE"
+ROUNDING = {"fp16": "float16", "bf16": "bfloat16"}  # by a value of `precision`
 TRUST_VARIABLE = "ORTKILN_LOAD_COMPILED"
-COMPILER_LIBRARY = {"win32": "IREECompiler.dll", "darwin": "libIREECompiler.dylib"}.get(
-    sys.platform, "libIREECompiler.so"
-)
+_LIBRARIES = {"win32": "IREECompiler.dll", "darwin": "libIREECompiler.dylib"}
+COMPILER_LIBRARY = _LIBRARIES.get(sys.platform, "libIREECompiler.so")
 _COMPILER_VARIABLES = ("IREE_EP_COMPILER_LIB", "IREE_EP_COMPILER_LIB_DIR")
-# A week. Far larger timeouts overflow the operating system's timers.
-_MAX_TIMEOUT = 604_800
-_SWITCH = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
-_Value = TypeVar("_Value")
+_THREAD_COUNT = f"be a whole number from 1 to {MAX_THREADS}, or 0 for the default"
+_DEVICE_NUMBER = "be a device's number, as `ortkiln devices` shows it"
+_LEVELS = {f"{prefix}{level}": f"O{level}" for prefix in ("", "-", "o", "-o") for level in range(4)}
+_MAX_TIMEOUT = 604_800  # A week. Far larger timeouts overflow the operating system's timers.
 
 
 class Trust(enum.StrEnum):
@@ -39,173 +34,35 @@ class Trust(enum.StrEnum):
     ANYBODY = "1"
 
 
-def find_key_file() -> Path:
-    """Where the key lies that signs this user's compiled models. It is not in the cache, which may be deleted."""
-    if path := _from_environment(KEY_VARIABLE, _path):
-        return path
-    from platformdirs import user_state_path
-
-    # Without a home, the path would be relative, and whatever was unpacked in the working folder could supply a key.
-    with suppress(RuntimeError):
-        if (folder := user_state_path("ortkiln")).is_absolute():
-            return folder / "signing.key"
-    raise FileNotFoundError("this user has no home folder")
+_TRUST = {"own": Trust.OWN} | {word: Trust.ANYBODY if on else Trust.NOBODY for word, on in SWITCH.items()}
+_parse_trust = look_up(_TRUST, "be own (only code that this user compiled), 1 (any code) or 0 (none)")
 
 
-def read_runtime_variant() -> str | None:
-    """Which build of IREE's runtime the process is to load, if it says."""
-    return _from_environment(RUNTIME_VARIABLE, _parse_runtime_variant)
-
-
-def _from_environment(name: str, parse: Callable[[str], _Value]) -> _Value | None:
-    text = os.environ.get(name, "").strip()
-    return parse_named(name, parse, text) if text else None
-
-
-def _default_compiler_library() -> Path | None:
-    return next(filter(None, (_from_environment(name, _parse_compiler_library) for name in _COMPILER_VARIABLES)), None)
-
-
-def _default_trust() -> Trust:
-    return _from_environment(TRUST_VARIABLE, _parse_trust) or Trust.OWN
-
-
-def _default_cache_dir() -> Path:
-    if folder := _from_environment("ORTKILN_CACHE_DIR", parse_folder):
-        return folder
+def _user_cache() -> Path:
     from platformdirs import user_cache_path
 
     return user_cache_path("ortkiln")
 
 
-@dataclass(frozen=True)
-class Options:
-    """What a user can set, as provider options or as `ep.iree.NAME` session entries."""
-
-    threads: int | None = None  # None leaves the choice to the session
-    precision: str = "exact"
-    winograd: bool = True
-    dim_specs: tuple[DimSpec, ...] = ()
-    target_cpu: str = "host"
-    target_arch: str | None = None  # None asks the device
-    device_id: int | None = None  # among the devices of one driver; None is the device that the session chose
-    opt_level: str = "O0"
-    compile_timeout: float = 600  # seconds
-    compiler_lib_path: Path | None = field(default_factory=_default_compiler_library)  # None is the package's own
-    extern_kernel_path: Path | None = None
-    enable_inplace_outputs: bool = True
-    load_compiled: Trust = field(default_factory=_default_trust)
-    cache: bool = True
-    cache_dir: Path = field(default_factory=_default_cache_dir)
-    cache_limit: int = 2**30  # bytes
-    save_intermediates: bool = False
-    enable_ep_context_cache: bool = False
-
-
-def parse_options(given: Mapping[str, object]) -> Options:
-    """Checks options given as text or as Python values. None stands for the default."""
-    values = {}
-    for spelling, value in given.items():
-        name = spelling.strip().lower()
-        if name not in _PARSERS:
-            raise OptionError(_describe_unknown(spelling))
-        if value is not None:
-            values[name] = parse_named(f"option {name!r}", _PARSERS[name], str(value).strip())
-    return Options(**{name: value for name, value in values.items() if value is not None})
-
-
-def parse_named(subject: str, parse: Callable[[str], _Value], text: str) -> _Value:
-    try:
-        return parse(text)
-    except ValueError as need:
-        raise OptionError(f"{subject} is {text!r}; it must {need}") from None
-
-
-def _describe_unknown(name: str) -> str:
-    from difflib import get_close_matches
-
-    nearest = get_close_matches(name.strip().lower(), _PARSERS, n=1, cutoff=0.4)
-    hint = f"did you mean {nearest[0]!r}? The" if nearest else "the"
-    return f"unknown option {name!r}; {hint} options are {', '.join(_PARSERS)}"
-
-
-# Each parser raises a ValueError that says what the value must be.
-
-
-def whole_number(text: str, most: int, need: str) -> int:
-    if not text.isdecimal() or len(text) > 20 or int(text) > most:
-        raise ValueError(need)
-    return int(text)
-
-
-def _parse_threads(text: str) -> int | None:
-    return whole_number(text, MAX_THREADS, f"be a whole number from 1 to {MAX_THREADS}, or 0 for the default") or None
-
-
-def _parse_device_id(text: str) -> int:
-    return whole_number(text, 2**31, "be a device's number, as `ortkiln devices` shows it")
-
-
-def parse_switch(text: str) -> bool:
-    if text.lower() not in _SWITCH:
-        raise ValueError("be 1 or 0, true or false, on or off")
-    return _SWITCH[text.lower()]
-
-
-def _parse_trust(text: str) -> Trust:
-    if text.lower() == Trust.OWN:
-        return Trust.OWN
-    if text.lower() not in _SWITCH:
-        raise ValueError("be own (only code that this user compiled), 1 (any code) or 0 (none)")
-    return Trust.ANYBODY if parse_switch(text) else Trust.NOBODY
-
-
-def _path(text: str) -> Path:
-    # Unlike Path.expanduser, this accepts a name that merely starts with a tilde.
-    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
-
-
-def parse_folder(text: str) -> Path:
-    if not text or os.path.isfile(_path(text)):  # noqa: PTH113
-        raise ValueError("name a folder")
-    return _path(text)
-
-
 def _parse_kernel_folder(text: str) -> Path | None:
-    if text and not os.path.isdir(_path(text)):  # noqa: PTH112
+    if text and not os.path.isdir(parse_path(text)):  # noqa: PTH112
         raise ValueError("name a folder that exists")
-    return _path(text) if text else None
+    return parse_path(text) if text else None
 
 
-def _parse_compiler_library(text: str) -> Path | None:
-    if not text:
-        return None
-    path = _path(text) / COMPILER_LIBRARY if os.path.isdir(_path(text)) else _path(text)  # noqa: PTH112
-    if not os.path.isfile(path):  # noqa: PTH113
+def _parse_compiler(text: str) -> Path | None:
+    path = parse_path(text) / COMPILER_LIBRARY if os.path.isdir(parse_path(text)) else parse_path(text)  # noqa: PTH112
+    if text and not os.path.isfile(path):  # noqa: PTH113
         raise ValueError(
             f"name IREE's compiler library, or a folder that holds {COMPILER_LIBRARY}. Search order: the provider or "
             f"session option, {', '.join(_COMPILER_VARIABLES)}, the package iree-base-compiler"
         )
-    return path
-
-
-def _parse_runtime_variant(text: str) -> str:
-    if text.lower() not in ("default", "tracy"):
-        raise ValueError("be default or tracy")
-    return text.lower()
-
-
-def parse_bytes(text: str) -> int:
-    found = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?) *([kmgt]?)(?:i?b)?", text.lower())
-    if not found:
-        raise ValueError("be a number of bytes, with K, M, G or T for powers of 1024")
-    return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+    return path if text else None
 
 
 def _parse_target_cpu(text: str) -> str:
-    name = text.lower()
-    find_target(name)
-    return name
+    find_target(text.lower())
+    return text.lower()
 
 
 def _parse_target_arch(text: str) -> str | None:
@@ -215,45 +72,74 @@ def _parse_target_arch(text: str) -> str | None:
     return text.lower() or None
 
 
-def _parse_opt_level(text: str) -> str:
-    if not (found := re.fullmatch(r"-?[Oo]?([0-3])", text)):
-        raise ValueError("be O0, O1, O2 or O3")
-    return f"O{found[1]}"
+def _parse_timeout(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) <= _MAX_TIMEOUT:
+            return float(text)
+    raise ValueError(f"be a number of seconds above 0 and up to {_MAX_TIMEOUT}")
 
 
-def _parse_precision(text: str) -> str:
-    if text.lower() not in ("exact", "bf16", "fp16"):
-        raise ValueError("be exact, bf16 or fp16")
-    return text.lower()
+class Options(OptionSet):
+    """What a user can set, as provider options or as `ep.iree.NAME` session entries."""
+
+    threads: int = option(0, between(0, MAX_THREADS, _THREAD_COUNT), Affects.NOTHING)
+    """1 to 256. ORT gives a provider no way to read `SessionOptions.intra_op_num_threads`.
+    Default: The session entry `session.intra_op_num_threads`, else the cores that the process may use."""
+    precision: str = option("exact", one_of("exact", "bf16", "fp16"), Affects.ANSWERS, kept=True, rounds=ROUNDING)
+    """`bf16` or `fp16` rounds the operands of matrix products to that type. Sums and normalization stay float32.
+    [Each back end](backends.md#precision) has its own needs."""
+    winograd: bool = option(True, parse_switch, Affects.ANSWERS, kept=True)
+    """`0` computes a CPU's 3x3 convolutions directly, which is slower. Winograd's method rounds more coarsely: ResNets
+    stay within 1e-6, but filters that cancel a large offset may not. `check` and `compile` say when to use `0`."""
+    enable_inplace_outputs: bool = option(True, parse_switch, Affects.CODE, kept=True)
+    """Outputs whose shapes follow from the inputs' are written straight into ORT's buffers. `0` copies them."""
+    device_id: int | None = option(None, between(0, 2**31, _DEVICE_NUMBER), Affects.CODE)
+    """A GPU's number among the [devices](backends.md#devices) of its driver.
+    Default: The device that the session chose."""
+
+    target_cpu: str = option("host", _parse_target_cpu, Affects.CODE)
+    """`x86-64`, `x86-64-v2`, `x86-64-v3` (AVX2), `x86-64-v3-vnni`, `x86-64-v4` (AVX-512), `x86-64-v4-vnni`,
+    `x86-64-v4-bf16`, `aarch64`, `aarch64-dot` or `riscv64`. One that this processor cannot run leaves every node on the
+    CPU provider."""
+    target_arch: str | None = option(None, _parse_target_arch, Affects.CODE)
+    """A GPU architecture, such as `gfx1100` or `sm_90`. A CPU ignores it. Default: The device's."""
+    dim_specs: tuple[DimSpec, ...] = option((), parse_dim_specs, Affects.CODE, kept=True, spell=format_dim_specs)
+    """Ranges of named sizes to compile variants for, such as `batch(1,1)`: see [Variants](#variants-for-known-sizes)"""
+    opt_level: str = option("O0", look_up(_LEVELS, "be O0, O1, O2 or O3"), Affects.CODE, kept=True)
+    """`O0` to `O3`, for IREE's own passes. Our kernels, their checks and LLVM's optimization apply at every level, so
+    expect no gain."""
+    compile_timeout: float = option(600, _parse_timeout, Affects.NOTHING)
+    """Seconds for one partition, after which it stays on the CPU provider."""
+    compiler_lib_path: Path | None = option(None, _parse_compiler, Affects.CODE, variables=_COMPILER_VARIABLES)
+    """IREE's compiler library, or its folder. It must be of the installed runtime's minor version, and still needs the
+    package's tools. One that does not load is an error. The cache knows it by its path, size and time of change.
+    Default: the library of `iree-base-compiler`."""
+    extern_kernel_path: Path | None = option(None, _parse_kernel_folder, Affects.CODE)
+    """The folder of the objects for [`ExternDispatch`](extern-dispatch.md)."""
+
+    cache: bool = option(True, parse_switch, Affects.NOTHING)
+    """`0` neither reads nor writes the cache."""
+    cache_dir: Path = option(_user_cache, parse_folder, Affects.NOTHING, variables=("ORTKILN_CACHE_DIR",))
+    """The folder of [the cache](cache.md). Default: `ortkiln` in the user's cache folder."""
+    cache_limit: int = option(2**30, parse_bytes, Affects.NOTHING)
+    """Bytes, with `K`, `M`, `G` or `T` for powers of 1024. Past it, the entries used least recently go."""
+    load_compiled: Trust = option(Trust.OWN, _parse_trust, Affects.NOTHING, variables=(TRUST_VARIABLE,))
+    """Whose stored code runs: `own`, only what this user's ortkiln wrote; `1`, any; `0`, none. Otherwise the compiled
+    model's source graph is compiled."""
+    save_intermediates: bool = option(False, parse_switch, Affects.FILES)
+    """`1` [keeps](#kept-files) each program's MLIR, VMFB and IRPA files. If the compiler fails, it keeps the MLIR."""
+    enable_ep_context_cache: bool = option(False, parse_switch, Affects.FILES)
+    """`1` keeps the VMFB and IRPA files. To skip compilation in later sessions you need only the cache."""
+
+    @property
+    def kept(self) -> dict[str, str]:
+        """Those that shape a program on any machine. They hold for a compiled model wherever it goes."""
+        return {name: text for name, text in spell_options(self).items() if declared(self)[name].kept}
+
+    @property
+    def input_files(self) -> dict[str, Path]:
+        """The files and folders that code is made from, by their options' names."""
+        return {name: path for name in spell_options(self, Affects.CODE) if isinstance(path := vars(self)[name], Path)}
 
 
-def _parse_compile_timeout(text: str) -> float:
-    try:
-        seconds = float(text)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= _MAX_TIMEOUT:
-        raise ValueError(f"be a number of seconds above 0 and up to {_MAX_TIMEOUT}")
-    return seconds
-
-
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    "threads": _parse_threads,
-    "precision": _parse_precision,
-    "winograd": parse_switch,
-    "dim_specs": parse_dim_specs,
-    "target_cpu": _parse_target_cpu,
-    "target_arch": _parse_target_arch,
-    "device_id": _parse_device_id,
-    "opt_level": _parse_opt_level,
-    "compile_timeout": _parse_compile_timeout,
-    "compiler_lib_path": _parse_compiler_library,
-    "extern_kernel_path": _parse_kernel_folder,
-    "enable_inplace_outputs": parse_switch,
-    "load_compiled": _parse_trust,
-    "cache": parse_switch,
-    "cache_dir": parse_folder,
-    "cache_limit": parse_bytes,
-    "save_intermediates": parse_switch,
-    "enable_ep_context_cache": parse_switch,
-}
+parse_options = Options.parse

@@ -9,6 +9,7 @@ import ortkiln
 from helpers import our_session, parse
 from ortkiln import build
 from ortkiln.build import many, rules
+from ortkiln.build.fingerprints import fingerprint
 from ortkiln.cli import main
 from ortkiln.engines.engines import Engines
 from ortkiln.models.model import load_model
@@ -125,6 +126,17 @@ def test_windows_drives_tell_models_apart():
     entries = [many._Entry(path, many._parts(PureWindowsPath(path).parts)) for path in paths]
 
     assert many._distinct_names(entries) == ["C/m/a", "D/m/a", "__host_share/m/a"]
+
+
+def test_the_spelling_of_options_is_no_reason_to_build_again(tmp_path):
+    def key(**options):
+        [step] = build.compile("m", tmp_path / "m.onnx", **options)
+        return fingerprint(sorted(step.keywords.items()))
+
+    clean = key(precision="bf16", winograd=False, dims={"N": 2}, cuda=ortkiln.CudaOptions(tf32=False))
+
+    assert key(Precision=' "BF16"\r', winograd="off", dims={"N": "2"}, cuda={"TF32": 0}) == clean
+    assert key(precision="bf16", winograd=True, dims={"N": 2}, cuda={"tf32": False}) != clean
 
 
 def test_mistakes_show_before_any_work(compile_many, out, tmp_path):

@@ -1,9 +1,13 @@
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ortkiln import OptionError
-from ortkiln.options import parse_options
+from ortkiln.declarations import Affects, declared, spell_options
+from ortkiln.options import Options, parse_options
 from ortkiln.provider.cores import usable_cores
 from provider.support import SUPPORTED, create, needs_ort
 
@@ -17,9 +21,84 @@ def test_values_are_read_as_people_type_them():
     assert options.cache_dir == Path.home() / "kiln"
 
 
+@pytest.fixture
+def clean(tmp_path):
+    """A value other than the default for every option."""
+    (library := tmp_path / "Compiler.so").touch()
+    return {
+        **dict.fromkeys(["winograd", "enable_inplace_outputs", "cache", "load_compiled"], "0"),
+        **dict.fromkeys(["save_intermediates", "enable_ep_context_cache", "threads", "device_id"], "1"),
+        **dict.fromkeys(["extern_kernel_path", "cache_dir"], str(tmp_path)),
+        "precision": "bf16",
+        "target_cpu": "aarch64",
+        "target_arch": "sm_90",
+        "dim_specs": "N(1,8,2)",
+        "opt_level": "O2",
+        "compile_timeout": "1.5",
+        "compiler_lib_path": str(library),
+        "cache_limit": "2048",
+    }
+
+
+def test_every_option_is_spelled_as_it_is_read(clean):
+    assert clean.keys() == declared(Options).keys()
+    assert spell_options(parse_options(clean)) == clean
+
+
+@pytest.mark.parametrize("form", [" {}\t", "{}\r\n", "\ufeff{}", '"{}"', "' {} '\r", "\u201c{}\u201d", "{}\u00a0"])
+def test_what_a_file_or_a_shell_leaves_around_an_option_is_ignored(clean, monkeypatch, form):
+    typed = {form.format(name.upper().replace("_", "-")): form.format(value) for name, value in clean.items()}
+    expected = parse_options(clean)
+    assert parse_options(typed) == expected
+
+    for name, entry in declared(Options).items():
+        for variable in entry.variables[:1]:
+            monkeypatch.setenv(variable, form.format(clean.pop(name)))
+    assert parse_options(clean) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("winograd", ["0", False, np.False_, 0, 0.0, "No", "OFF"]),
+        ("load_compiled", ["1", True, "Yes"]),
+        ("threads", ["4", 4, 4.0, np.int64(4), b"4"]),
+        ("cache_limit", ["2G", 2**31, 2.0**31, "2 GiB"]),
+        ("cache_dir", ["kiln", Path("kiln"), b"kiln", Path("kiln").absolute()]),
+        ("opt_level", ["O2", 2, "-o2"]),
+    ],
+)
+def test_a_python_value_equals_its_text(name, values):
+    first, *others = (parse_options({name: value}) for value in values)
+
+    assert first != parse_options({})
+    assert others == [first] * len(others)
+
+
+def test_a_compiled_model_keeps_the_options_of_its_format_and_all_that_change_answers():
+    options = parse_options({})
+
+    assert options.kept == {
+        "precision": "exact",
+        "winograd": "1",
+        "dim_specs": "",
+        "opt_level": "O0",
+        "enable_inplace_outputs": "1",
+    }
+    assert spell_options(options, Affects.ANSWERS).keys() <= options.kept.keys()
+
+
+def test_the_reference_page_agrees_with_the_declarations():
+    script = Path(__file__).parents[2] / "scripts" / "generate_option_docs.py"
+
+    run = subprocess.run([sys.executable, script, "--check"], capture_output=True, text=True, check=False)
+
+    assert run.returncode == 0, run.stderr
+
+
 @pytest.mark.parametrize("threads", ["0", None])
 def test_threads_can_be_left_to_the_default(threads):
-    assert parse_options({"threads": threads}).threads is None
+    assert parse_options({"threads": threads}) == parse_options({})
 
 
 def test_the_cache_option_overrides_the_environment(monkeypatch, tmp_path):

@@ -150,12 +150,21 @@ def test_dims_fix_a_size(dense, x):
         ({"parallel_execution": 2}, "option 'parallel_execution'"),
         ({"profiling": 3}, "option 'profiling'"),
         ({"precison": "bf16"}, "did you mean 'precision'"),
+        ({"paralel_execution": True}, "did you mean 'parallel_execution'"),
         ({"provider_options": "a=1"}, "must be a mapping"),
     ],
 )
 def test_a_bad_option_is_refused(dense, options, message):
     with pytest.raises(ortkiln.OptionError, match=message):
         Session(dense, **options)
+
+
+def test_a_switch_for_profiling_is_not_taken_for_a_path(dense, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    assert Session(dense, "cpu", profiling="True\r").end_profiling().name.startswith("ortkiln_profile")
+    with pytest.raises(ortkiln.Error, match="not being profiled"):
+        Session(dense, "cpu", profiling="false").end_profiling()
 
 
 def test_threads_and_parallel_execution_reach_onnx_runtime(dense, x):

@@ -103,6 +103,23 @@ def test_migraphx_refuses_a_cache_that_all_checkpoints_would_share(added, monkey
         added("migraphx")
 
 
+@pytest.mark.parametrize(
+    ("backend", "options", "rounding"),
+    [
+        ("cuda", {}, "float16"),
+        ("cuda", {"tf32": 0, "device_id": 1}, None),
+        ("tensorrt", {"tf32": 0, "fp16": 1}, "float16"),
+        ("tensorrt", {"tf32": 0, "sparsity": 1}, None),
+        ("coreml", {}, "float16"),
+        ("coreml", {"compute_units": "cpuonly"}, None),
+        ("migraphx", {"precision": "bf16"}, "bfloat16"),
+        ("directml", {}, None),
+    ],
+)
+def test_the_options_tell_how_a_vendor_may_round(backend, options, rounding):
+    assert select_engines("cpu", {backend: options}).rounding(backend) == rounding
+
+
 def test_a_later_cuda_on_the_same_device_takes_tensorrt_s_leftovers(added):
     assert list(added("tensorrt", "iree-cpu", "cuda")) == ["TensorrtExecutionProvider", "CUDAExecutionProvider"]
     assert list(added("tensorrt", "cuda", cuda={"device_id": 1})) == list(added("tensorrt", "cpu"))
@@ -131,8 +148,8 @@ def test_tensorrt_s_tf32_must_agree_with_the_environment(dense, monkeypatch, tf3
         (TensorRtOptions, SHAPES | {"max_shapes": "x:1x4"}, "opt_shapes <= max_shapes"),
         (TensorRtOptions, SHAPES | {"max_shapes": "x:8"}, "one rank"),
         (TensorRtOptions, SHAPES | {"max_shapes": {"x": (-1, 4)}}, "as in x:1x3"),
-        (CoreMlOptions, {"model_format": "mlmodel"}, "one of MLProgram, NeuralNetwork"),
-        (MiGraphXOptions, {"precision": "int8"}, "one of exact, fp16, bf16"),
+        (CoreMlOptions, {"model_format": "mlmodel"}, "be MLProgram or NeuralNetwork"),
+        (MiGraphXOptions, {"precision": "int8"}, "be exact, fp16 or bf16"),
     ],
 )
 def test_a_bad_value_is_refused_when_the_options_are_made(kind, fields, message):

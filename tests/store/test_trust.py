@@ -12,8 +12,7 @@ import ortkiln
 from compiled_models import compile_to_bytes, embedded_archive, load, rewrite_archive
 from helpers import parse
 from ortkiln.artifacts.archive import Archive, pack, unpack
-from ortkiln.artifacts.signing import sign, verify
-from ortkiln.options import find_key_file
+from ortkiln.artifacts.signing import find_key_file, sign, verify
 
 W = np.arange(4 * 600, dtype=np.float32).reshape(4, 600)
 PICKS = np.arange(600)[::-1].copy()

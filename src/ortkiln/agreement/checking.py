@@ -58,7 +58,7 @@ class Examiner:
 
         engines = replace(engines, config=_EXACT_ARITHMETIC)
         self.model, self._reference = model, engines.reference(model)
-        self.feeds = complete_inputs(model.proto, inputs, {**engines.dims, **dims})
+        self.feeds = complete_inputs(model.proto, inputs, {**engines.common.dims, **dims})
         self.engines = replace(engines, sample_inputs=self.feeds)
         self._expected = run_reference(self._reference, self.feeds)
 

@@ -11,16 +11,32 @@ import os
 import secrets
 import stat
 from collections.abc import Callable, Set
+from contextlib import suppress
 from pathlib import Path
 
 from ortkiln.artifacts.archive import Archive, encode_index
 from ortkiln.artifacts.files import write_atomically
-from ortkiln.options import KEY_VARIABLE, find_key_file
+from ortkiln.declarations import from_environment
+from ortkiln.parsers import parse_path
 
+KEY_VARIABLE = "ORTKILN_KEY_FILE"
 _KEY_BYTES = 32
 _LOCK_TIMEOUT = 30  # seconds
 # The digests of archives that this process wrote without a key. It must be able to run them, if only to check them.
 _unsigned: set[bytes] = set()
+
+
+def find_key_file() -> Path:
+    """It is not in the cache, which may be deleted."""
+    if path := from_environment([KEY_VARIABLE], parse_path):
+        return path
+    from platformdirs import user_state_path
+
+    # Without a home, the path would be relative, and whatever was unpacked in the working folder could supply a key.
+    with suppress(RuntimeError):
+        if (folder := user_state_path("ortkiln")).is_absolute():
+            return folder / "signing.key"
+    raise FileNotFoundError("this user has no home folder")
 
 
 def sign(archive: Archive, skipped: Set[int], warn: Callable[[str], None]) -> Archive:

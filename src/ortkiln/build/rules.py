@@ -18,18 +18,18 @@ import ortkiln
 from ortkiln.artifacts.cache import make_key
 from ortkiln.build import actions, fetching
 from ortkiln.build.steps import Step, absolute, output_name
+from ortkiln.declarations import as_text, parse_named, spell_options
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.engines.names import is_library, parse_backend, split_backends
 from ortkiln.errors import OptionError
 from ortkiln.models.model import load_model
-from ortkiln.options import parse_named, parse_options, parse_switch
+from ortkiln.options import parse_options
+from ortkiln.parsers import parse_switch
 from ortkiln.provider.cores import usable_cores
 from ortkiln.targets import find_target
 
 Name: TypeAlias = str | os.PathLike[str]
 Target: TypeAlias = str | os.PathLike[str] | Mapping[str, object]
-
-_INPUT_OPTIONS = ("compiler_lib_path", "extern_kernel_path")  # whose files shape the output
 
 
 def rule(function: Callable[..., object]) -> Callable[..., Any]:
@@ -79,7 +79,7 @@ def compile(
     stem, source, steps = re.sub(r"(?i)\.onnx$", "", output_name(name)), _model(model), []
     for label, (backend, own) in parse_targets(targets).items():
         given = options | own
-        side_file = parse_named("option 'side_file'", parse_switch, str(given.pop("side_file", None) or False))
+        side_file = parse_named("option 'side_file'", parse_switch, as_text(given.pop("side_file", None) or False))
         keywords = {"model": source, "backend": backend, "samples": _samples(sample_inputs), "side_file": side_file}
         steps.append(_model_step(f"{stem}.{label}.onnx", actions.compile_model, keywords, backend, given))
     return [_declare(step, is_binary=True) for step in steps]
@@ -123,12 +123,11 @@ def _backend_name(backend: Any) -> str:
 def _model_step(
     name: Name, action: Callable[..., None], keywords: dict[str, Any], backend: str, options: Mapping[str, object]
 ) -> Step:
-    parsed = parse_options(select_engines(backend, options).options)
-    given = {key.strip().lower(): value for key, value in options.items() if value is not None}
-    given |= {key: os.fspath(value) for key, value in given.items() if isinstance(value, os.PathLike)}
-    given |= {key: getattr(parsed, key) for key in _INPUT_OPTIONS if key in given}
-    if "cache_dir" in given:  # A worker may have another working directory.
-        given["cache_dir"] = str(parsed.cache_dir)
+    """Its options are spelled in one way, with absolute paths, as a worker may have another working directory."""
+    engines = select_engines(backend, options)
+    parsed = parse_options(engines.options)
+    texts = {key: text for key, text in spell_options(parsed).items() if key in engines.options}
+    given = {**texts, **parsed.input_files, **vars(engines.common), **engines.vendors}
     return Step(output_name(name), action, (), keywords | given, (_toolchain(), find_target(parsed.target_cpu).name))
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from ortkiln.declarations import as_text, option_name
 from ortkiln.engines.names import NAMES
 from ortkiln.errors import InputError, OptionError
 from ortkiln.models.paths import expand_user
@@ -59,10 +60,11 @@ def parse_provider_options(
     """The options that have flags of their own win over `--option`."""
     options: dict[str, object] = {}
     for text in assignments or ():
-        name, equals, value = map(str.strip, text.partition("="))
+        name, equals, value = map(str.strip, as_text(text).partition("="))
         if not (name and equals):
             raise OptionError(f"--option takes NAME=VALUE, not {text!r}")
         group, dot, key = name.partition(".")  # as in tensorrt.fp16=1
+        group = option_name(group)
         earlier = options.get(group)
         options[group] = (earlier if isinstance(earlier, dict) else {}) | {key: value} if dot else value
     return options | {name: value for name, value in {"threads": threads, **flags}.items() if value is not None}

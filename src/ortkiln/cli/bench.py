@@ -37,7 +37,7 @@ def bench(
         engines = select_engines(backend, parse_provider_options(option, threads), progress)
         loaded = load_model(build_encoder() if model is None else model)
         reference = engines.reference(loaded)
-        feeds = complete_inputs(loaded.proto, {}, {**engines.dims, **dims})
+        feeds = complete_inputs(loaded.proto, {}, {**engines.common.dims, **dims})
         run_reference(reference, feeds)  # Bad sizes should show before a compilation, not after.
         ours = resolve_fastest(replace(engines, sample_inputs=feeds), loaded).ours(loaded)
     # The spinner's thread would compete with the engines, so it has stopped by now.

@@ -53,7 +53,7 @@ def profile(
     with show_progress() as progress:
         engines = select_engines(backend, parse_provider_options(option, threads), progress)
         given, dims, loaded = read_inputs(inputs), parse_dims(dim), load_model(model)
-        feeds = complete_inputs(loaded.proto, given, {**engines.dims, **dims})
+        feeds = complete_inputs(loaded.proto, given, {**engines.common.dims, **dims})
         ours = resolve_fastest(replace(engines, sample_inputs=feeds), loaded).ours(loaded, timeline=timeline)
     result = measure_profile(ours, timeline, feeds)
     if not result.kernels and ours.backend != DEFAULT_BACKEND:

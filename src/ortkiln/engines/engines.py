@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -12,6 +12,7 @@ import onnxruntime as ort
 
 from ortkiln.backends.selection import DRIVERS, open_backend
 from ortkiln.backends.timeline import Timeline
+from ortkiln.declarations import Affects, OptionSet, as_text, declared, find_rounding, option, option_name, parse_named
 from ortkiln.engines.capture import device_work
 from ortkiln.engines.defaults import default_backends
 from ortkiln.engines.failures import ExplainedFailure, UnsupportedModel, failure_to_load
@@ -20,11 +21,12 @@ from ortkiln.engines.placement import RECORD_PLACEMENT, describe_declined, read_
 from ortkiln.engines.providers import identify, other_provider, own_provider
 from ortkiln.engines.runner import FATAL, WARNING, FallbackEvent, Runner, one_line
 from ortkiln.engines.vendor_caches import cache_folder
-from ortkiln.engines.vendors import PLUGIN_KEYS, ROUNDING, VENDORS, Validated, VendorOptions, between, option
+from ortkiln.engines.vendors import PLUGIN_KEYS, VENDORS, VendorOptions
 from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, Error, ModelError, OptionError
 from ortkiln.models.embedded import detach_archives
 from ortkiln.models.model import Model
-from ortkiln.options import MAX_THREADS, parse_named, parse_options, parse_switch
+from ortkiln.options import MAX_THREADS, parse_options
+from ortkiln.parsers import between, parse_switch
 from ortkiln.provider.cores import usable_cores
 from ortkiln.provider.request import Request
 from ortkiln.report import Plan
@@ -36,12 +38,28 @@ DEFAULT_BACKEND = "iree-cpu"
 _NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Execution(Validated):
-    """Whether ONNX Runtime runs independent nodes side by side."""
+def _parse_mapping(given: object) -> dict[str, str]:
+    if not isinstance(given, Mapping):
+        raise ValueError("be a mapping")
+    return {str(key): str(value) for key, value in given.items()}
 
-    parallel_execution: bool = option(False, parse_switch)
-    inter_threads: int = option(0, between(0, MAX_THREADS))  # 0 leaves it to ONNX Runtime
+
+def _parse_dims(given: object) -> dict[str, int]:
+    sizes = sorted(_parse_mapping(given).items())
+    return {name: parse_named(f"dimension {name!r}", between(0, 2**63 - 1), as_text(size)) for name, size in sizes}
+
+
+class EngineOptions(OptionSet):
+    """Those that hold for any back end."""
+
+    dims: dict[str, int] = option(dict[str, int], _parse_dims, Affects.CODE, takes_text=False)
+    """Fixes dynamic sizes by name, as in `{"batch": 1}`."""
+    parallel_execution: bool = option(False, parse_switch, Affects.NOTHING)
+    """Lets ORT run independent nodes side by side."""
+    inter_threads: int = option(0, between(0, MAX_THREADS), Affects.NOTHING)
+    """The threads for `parallel_execution`. 0 leaves their number to ORT."""
+    provider_options: dict[str, str] = option(dict[str, str], _parse_mapping, Affects.ANSWERS, takes_text=False)
+    """A mapping, passed unchecked to a provider that is given by name or path."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +69,8 @@ class Engines:
     selection: Selection
     options: Mapping[str, str]  # of our provider
     threads: int
-    execution: Execution = field(default_factory=Execution)
+    common: EngineOptions = field(default_factory=EngineOptions)
     vendors: Mapping[str, VendorOptions] = field(default_factory=dict)
-    provider_options: Mapping[str, str] = field(default_factory=dict)  # of providers given by name or path
-    dims: Mapping[str, int] = field(default_factory=dict)
     sample_inputs: Mapping[str, Any] = field(default_factory=dict)  # on which `fastest` compares
     config: Mapping[str, str] = field(default_factory=dict)
     own_config: Mapping[str, str] = field(default_factory=dict)  # entries for our own back ends only
@@ -70,8 +86,8 @@ class Engines:
     def rounding(self, backend: str) -> str | None:
         """The float type whose rounding the options let this back end bring into a float32 model."""
         if backend in DRIVERS:
-            return ROUNDING.get(parse_options(self.options).precision)
-        return self.vendor(backend)._rounds if backend in VENDORS else None
+            return find_rounding(parse_options(self.options))
+        return find_rounding(self.vendor(backend)) if backend in VENDORS else None
 
     def reference(self, model: Model) -> Runner:
         return self._open_cpu(model, self._settings(FATAL))
@@ -192,8 +208,8 @@ class Engines:
             options = self.vendor(backend)
             keys, device = options._provider_options(), getattr(options, "device_id", 0)
             provider = other_provider(backend)
-            if model and (cache := options._cache_root()):
-                keys |= options._cache_options(cache_folder(cache, model, {"dims": self.dims, "options": keys}))
+            if model and (cache := getattr(options, "cache_dir", None)):
+                keys |= options._cache_options(cache_folder(cache, model, {"dims": self.common.dims, "options": keys}))
             provider.add_to(settings, {PLUGIN_KEYS.get(k, k) if provider.devices else k: keys[k] for k in keys}, device)
             if backend == "directml":  # It supports neither.
                 settings.enable_mem_pattern = False
@@ -203,7 +219,7 @@ class Engines:
                     self._add_provider(settings, "cuda", (), model)
         elif backend != CPU:
             provider = other_provider(backend)
-            provider.add_to(settings, dict(self.provider_options))
+            provider.add_to(settings, dict(self.common.provider_options))
             return provider.name if is_library(backend) else backend
         return backend
 
@@ -218,10 +234,10 @@ class Engines:
         settings = ort.SessionOptions()
         settings.intra_op_num_threads = self.threads
         settings.log_severity_level = log_level
-        if self.execution.parallel_execution:
+        if self.common.parallel_execution:
             settings.execution_mode = ort.ExecutionMode.ORT_PARALLEL
-            settings.inter_op_num_threads = self.execution.inter_threads
-        for name, size in self.dims.items():
+            settings.inter_op_num_threads = self.common.inter_threads
+        for name, size in self.common.dims.items():
             settings.add_free_dimension_override_by_name(name, size)
         for key, value in self.config.items():
             settings.add_session_config_entry(key, value)
@@ -233,24 +249,14 @@ def select_engines(
 ) -> Engines:
     """Validates the back ends' names and the options, so that a mistake shows before a model is loaded."""
     selection = parse_backend(backend)
-    given = {name.strip().lower(): value for name, value in options.items() if value is not None}
-    vendors = {name: kind.of(given.pop(name), name) for name, (_, kind) in VENDORS.items() if name in given}
-    custom = {key: str(value) for key, value in _pop_mapping(given, "provider_options").items()}
-    sizes = _pop_mapping(given, "dims").items()
-    dims = {name: parse_named(f"dimension {name!r}", between(0, 2**63 - 1), str(size).strip()) for name, size in sizes}
-    execution = Execution(**{entry.name: given.pop(entry.name, None) for entry in fields(Execution)})  # type: ignore[arg-type]
-    texts = {name: str(value) for name, value in given.items()}
-    threads = parse_options(texts).threads or usable_cores()
+    given = {option_name(name): value for name, value in options.items() if value is not None}
+    vendors = {name: kind.parse(given.pop(name), name) for name, (_, kind) in VENDORS.items() if name in given}
+    common = EngineOptions.parse({name: given.pop(name, None) for name in declared(EngineOptions)})
+    threads = parse_options(given, others=(*declared(EngineOptions), *VENDORS)).threads or usable_cores()
+    texts = {name: as_text(value) for name, value in given.items()}
     if selection.required and selection.names[0] not in NAMES:
         other_provider(selection.names[0])
-    return Engines(selection, texts, threads, execution, vendors, custom, dims, progress=progress)
-
-
-def _pop_mapping(options: dict[str, object], name: str) -> dict[str, object]:
-    given = options.pop(name, {})
-    if not isinstance(given, Mapping):
-        raise OptionError(f"option {name!r} must be a mapping, not {type(given).__name__}")
-    return {str(key): value for key, value in given.items()}
+    return Engines(selection, texts, threads, common, vendors, progress=progress)
 
 
 def _ignore(warning: str) -> None:

@@ -4,140 +4,99 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
+from ortkiln.declarations import Affects, OptionSet, as_text, declared, option, spell_options
 from ortkiln.errors import OptionError
-from ortkiln.options import parse_bytes, parse_folder, parse_named, parse_switch, whole_number
+from ortkiln.options import ROUNDING
+from ortkiln.parsers import between, one_of, parse_bytes, parse_folder, parse_switch
 
 # Sizes by the name of an input, or TensorRT's own text: "x:1x3x224x224,y:1x8".
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]] | str
+_HALF = {True: "float16"}  # TF32 has its mantissa
+_UNITS = dict.fromkeys(["CPUAndGPU", "CPUAndNeuralEngine", "ALL"], "float16")
+_TRT_DIR = ("ORT_TENSORRT_CACHE_PATH",)
+_MIGRAPHX_CACHE = "ORT_MIGRAPHX_MODEL_CACHE_PATH"
 
 
-def option(default: Any, parse: Callable[[str], Any], spell: Callable[[Any], str] = str) -> Any:
-    """A field that takes a value or its text. `parse` raises a ValueError that says what the value must be."""
-    return field(default=default, metadata={"parse": parse, "spell": spell})
-
-
-def between(least: int, most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        need = f"be a whole number from {least} to {most}"
-        number = -whole_number(text[1:], most, need) if text.startswith("-") else whole_number(text, most, need)
-        if number < least:
-            raise ValueError(need)
-        return number
-
-    return parse
-
-
-def _one_of(*choices: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        for choice in choices:
-            if choice.lower() == text.lower():
-                return choice
-        raise ValueError(f"be one of {', '.join(choices)}")
-
-    return parse
-
-
-def _parse_shapes(text: str) -> dict[str, tuple[int, ...]]:
+def _parse_shapes(given: object) -> dict[str, tuple[int, ...]]:
     shapes = {}
-    for entry in text.rstrip(", ").split(","):
+    for entry in _spell_shapes(given).rstrip(", ").split(","):
         name, _, sizes = map(str.strip, entry.rpartition(":"))
-        if not name or not re.fullmatch(r"[0-9]{1,10}( *x *[0-9]{1,10})*", sizes):
+        if not name or not re.fullmatch(r"[0-9]{1,10}( *x *[0-9]{1,10})*", sizes.lower()):
             raise ValueError("give the sizes of each input, as in x:1x3x224x224,y:1x8")
-        shapes[name] = tuple(map(int, sizes.split("x")))
+        shapes[name] = tuple(map(int, sizes.lower().split("x")))
     return shapes
 
 
 def _spell_shapes(shapes: Any) -> str:
     if not isinstance(shapes, Mapping):
-        return str(shapes)
+        return as_text(shapes)
     return ",".join(f"{name}:{'x'.join(re.findall(r'[^][(), ]+', str(sizes)))}" for name, sizes in shapes.items())
 
 
-_DEVICE = between(0, 2**31 - 1)
-_MIGRAPHX_CACHE = "ORT_MIGRAPHX_MODEL_CACHE_PATH"
+_shapes_option = partial(option, None, _parse_shapes, Affects.CODE, takes_text=False, spell=_spell_shapes)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Validated:
+class VendorOptions(OptionSet):
     """Parses each field when it is made, so that a value and its text give equal objects. None is the default."""
 
     def __post_init__(self) -> None:
-        for entry in fields(self):
-            value = getattr(self, entry.name)
-            if value is not None:
-                text = entry.metadata["spell"](value).strip()
-                value = parse_named(f"option {entry.name!r}", entry.metadata["parse"], text)
-            object.__setattr__(self, entry.name, entry.default if value is None else value)
-
-    @classmethod
-    def of(cls, given: object, keyword: str) -> Self:
-        """From an instance, or a mapping of its fields."""
-        if isinstance(given, cls):
-            return given
-        if not isinstance(given, Mapping):
-            raise OptionError(f"option {keyword!r} must be a {cls.__name__}, not {type(given).__name__}")
-        values, known = {str(name).strip().lower(): given[name] for name in given}, [f.name for f in fields(cls)]
-        for name in values.keys() - known:
-            raise OptionError(f"unknown option {name!r} of {keyword}; its options are {', '.join(known)}")
-        return cls(**values)
-
-
-@dataclass(frozen=True, kw_only=True)
-class VendorOptions(Validated):
-    @property
-    def _rounds(self) -> str | None:
-        """The float type whose rounding the provider may bring into a float32 model."""
-        return None
+        for name, entry in declared(self).items():
+            value = entry.read(name, getattr(self, name))
+            object.__setattr__(self, name, entry.find_default() if value is None else value)
 
     def _provider_options(self) -> dict[str, str]:
         """Without those of a cache."""
-        raise NotImplementedError
-
-    def _cache_root(self) -> Path | None:
-        return getattr(self, "cache_dir", None)
+        texts, known = spell_options(self, Affects.ANSWERS, Affects.CODE, Affects.NOTHING), declared(self)
+        return {known[name].key: text for name, text in texts.items() if known[name].key}
 
     def _cache_options(self, folder: Path) -> dict[str, str]:
-        raise NotImplementedError
+        return {declared(self)["cache_dir"].key: str(folder)}
 
 
-@dataclass(frozen=True, kw_only=True)
-class CudaOptions(VendorOptions):
+class _GpuOptions(VendorOptions):
+    device_id: int = option(0, between(0, 2**31 - 1), Affects.CODE, key="device_id")
+    """The GPU's number."""
+
+
+class CudaOptions(_GpuOptions):
     """For the back end `cuda`."""
 
-    device_id: int = option(0, _DEVICE)
-    tf32: bool = option(True, parse_switch)
-    cuda_graph: bool = option(False, parse_switch)
-
-    @property
-    def _rounds(self) -> str | None:
-        return "float16" if self.tf32 else None  # TF32 has the mantissa of float16
-
-    def _provider_options(self) -> dict[str, str]:
-        values = {"device_id": self.device_id, "use_tf32": self.tf32, "enable_cuda_graph": self.cuda_graph}
-        return {key: str(int(value)) for key, value in values.items()}
+    tf32: bool = option(True, parse_switch, Affects.ANSWERS, key="use_tf32", rounds=_HALF)
+    """Rounds the operands of products to TF32, which has the mantissa of float16."""
+    cuda_graph: bool = option(False, parse_switch, Affects.NOTHING, key="enable_cuda_graph")
+    """Replays a captured graph, which has [further needs](backends.md#cuda-graphs)."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class TensorRtOptions(VendorOptions):
-    """For the back end `tensorrt`."""
+class TensorRtOptions(_GpuOptions):
+    """For the back end `tensorrt`. Its provider refuses 1 and 0 for a switch."""
 
-    device_id: int = option(0, _DEVICE)
-    fp16: bool = option(False, parse_switch)
-    tf32: bool = option(True, parse_switch)
-    sparsity: bool = option(False, parse_switch)
-    workspace_bytes: int | None = option(None, parse_bytes)
-    builder_optimization_level: int = option(3, between(0, 5))
-    auxiliary_streams: int = option(-1, between(-1, 2**31 - 1))
-    min_shapes: Shapes | None = option(None, _parse_shapes, _spell_shapes)
-    opt_shapes: Shapes | None = option(None, _parse_shapes, _spell_shapes)
-    max_shapes: Shapes | None = option(None, _parse_shapes, _spell_shapes)
-    cache_dir: Path | None = option(None, parse_folder)
-    cuda_graph: bool = option(False, parse_switch)
+    fp16: bool = option(False, parse_switch, Affects.ANSWERS, key="trt_fp16_enable", spell=str, rounds=_HALF)
+    """Lets layers compute in float16."""
+    tf32: bool = option(True, parse_switch, Affects.ANSWERS, rounds=_HALF)
+    """`True` needs the variable `NVIDIA_TF32_OVERRIDE` unset, and `False` needs it at `0`."""
+    sparsity: bool = option(False, parse_switch, Affects.CODE, key="trt_sparsity_enable", spell=str)
+    """Allows kernels for sparse weights."""
+    workspace_bytes: int | None = option(None, parse_bytes, Affects.CODE, key="trt_max_workspace_size")
+    """The most scratch memory, as in `2G`. Default: No limit."""
+    builder_optimization_level: int = option(3, between(0, 5), Affects.CODE, key="trt_builder_optimization_level")
+    """0 to 5. Higher levels take longer to build."""
+    auxiliary_streams: int = option(-1, between(-1, 2**31 - 1), Affects.CODE, key="trt_auxiliary_streams")
+    """The most streams beside the main one. -1 is TensorRT's choice."""
+    min_shapes: Shapes | None = _shapes_option(key="trt_profile_min_shapes")
+    """The smallest inputs, as `{"x": (1, 3, 224, 224)}` or `"x:1x3x224x224"`. Give all three shapes or none."""
+    opt_shapes: Shapes | None = _shapes_option(key="trt_profile_opt_shapes")
+    """The inputs to tune for."""
+    max_shapes: Shapes | None = _shapes_option(key="trt_profile_max_shapes")
+    """The largest inputs."""
+    cache_dir: Path | None = option(None, parse_folder, Affects.FILES, key="trt_engine_cache_path", variables=_TRT_DIR)
+    """Keeps the engines, in a subfolder for each model."""
+    cuda_graph: bool = option(False, parse_switch, Affects.NOTHING, key="trt_cuda_graph_enable", spell=str)
+    """Replays a captured graph, which has [further needs](backends.md#cuda-graphs)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -155,10 +114,6 @@ class TensorRtOptions(VendorOptions):
                     f"but are {list(low)}, {list(best)} and {list(high)}"
                 )
 
-    @property
-    def _rounds(self) -> str | None:
-        return "float16" if self.tf32 or self.fp16 else None
-
     def _provider_options(self) -> dict[str, str]:
         # The provider has no key for TF32. TensorRT reads this variable, which holds for the whole process.
         override = os.environ.get("NVIDIA_TF32_OVERRIDE")
@@ -166,58 +121,30 @@ class TensorRtOptions(VendorOptions):
             need = "unset" if self.tf32 else "set to 0"
             found = "unset" if override is None else repr(override)
             raise OptionError(f"TensorRT with tf32={self.tf32} needs NVIDIA_TF32_OVERRIDE {need}, but it is {found}")
-        shapes = {"min": self.min_shapes, "opt": self.opt_shapes, "max": self.max_shapes}
-        values = {
-            "device_id": self.device_id,
-            "trt_fp16_enable": self.fp16,
-            "trt_sparsity_enable": self.sparsity,
-            "trt_max_workspace_size": self.workspace_bytes,
-            "trt_builder_optimization_level": self.builder_optimization_level,
-            "trt_auxiliary_streams": self.auxiliary_streams,
-            "trt_cuda_graph_enable": self.cuda_graph,
-            "trt_engine_cache_enable": False,
-            **{f"trt_profile_{kind}_shapes": _spell_shapes(sizes) for kind, sizes in shapes.items() if sizes},
-        }
-        return {key: str(value) for key, value in values.items() if value is not None}
-
-    def _cache_root(self) -> Path | None:
-        variable = os.environ.get("ORT_TENSORRT_CACHE_PATH", "").strip()
-        return self.cache_dir or (parse_named("TensorRT's cache", parse_folder, variable) if variable else None)
+        return super()._provider_options() | {"trt_engine_cache_enable": "False"}
 
     def _cache_options(self, folder: Path) -> dict[str, str]:
-        return {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(folder)}
+        return super()._cache_options(folder) | {"trt_engine_cache_enable": "True"}
 
 
-@dataclass(frozen=True, kw_only=True)
 class CoreMlOptions(VendorOptions):
     """For the back end `coreml`."""
 
-    model_format: str = option("MLProgram", _one_of("MLProgram", "NeuralNetwork"))
-    compute_units: str = option("ALL", _one_of("ALL", "CPUOnly", "CPUAndGPU", "CPUAndNeuralEngine"))
-    cache_dir: Path | None = option(None, parse_folder)
-
-    @property
-    def _rounds(self) -> str | None:
-        return None if self.compute_units == "CPUOnly" else "float16"
-
-    def _provider_options(self) -> dict[str, str]:
-        return {"ModelFormat": self.model_format, "MLComputeUnits": self.compute_units}
-
-    def _cache_options(self, folder: Path) -> dict[str, str]:
-        return {"ModelCacheDirectory": str(folder)}
+    model_format: str = option("MLProgram", one_of("MLProgram", "NeuralNetwork"), Affects.CODE, key="ModelFormat")
+    """`MLProgram` or `NeuralNetwork`."""
+    compute_units: str = option("ALL", one_of("CPUOnly", *_UNITS), Affects.ANSWERS, key="MLComputeUnits", rounds=_UNITS)
+    """`ALL`, `CPUOnly`, `CPUAndGPU` or `CPUAndNeuralEngine`."""
+    cache_dir: Path | None = option(None, parse_folder, Affects.FILES, key="ModelCacheDirectory")
+    """Keeps the compiled models, in a subfolder for each."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class MiGraphXOptions(VendorOptions):
+class MiGraphXOptions(_GpuOptions):
     """For the back end `migraphx`."""
 
-    device_id: int = option(0, _DEVICE)
-    precision: str = option("exact", _one_of("exact", "fp16", "bf16"))
-    cache_dir: Path | None = option(None, parse_folder)
-
-    @property
-    def _rounds(self) -> str | None:
-        return ROUNDING.get(self.precision)
+    precision: str = option("exact", one_of("exact", "fp16", "bf16"), Affects.ANSWERS, rounds=ROUNDING)
+    """`fp16` or `bf16` sets the provider's `migraphx_fp16_enable` or `migraphx_bf16_enable`."""
+    cache_dir: Path | None = option(None, parse_folder, Affects.FILES, key="migraphx_model_cache_dir")
+    """Keeps the compiled models, in a subfolder for each. The plugin's key is `cache_dir`."""
 
     def _provider_options(self) -> dict[str, str]:
         if os.environ.get(_MIGRAPHX_CACHE, "").strip():  # Some releases let it override the option.
@@ -226,24 +153,14 @@ class MiGraphXOptions(VendorOptions):
                 "unset it, and give the folder as MiGraphXOptions(cache_dir=...)"
             )
         narrow = {} if self.precision == "exact" else {f"migraphx_{self.precision}_enable": "1"}
-        return {"device_id": str(self.device_id), **narrow}
-
-    def _cache_options(self, folder: Path) -> dict[str, str]:
-        return {"migraphx_model_cache_dir": str(folder)}
+        return super()._provider_options() | narrow
 
 
-@dataclass(frozen=True, kw_only=True)
-class DirectMlOptions(VendorOptions):
+class DirectMlOptions(_GpuOptions):
     """For the back end `directml`."""
-
-    device_id: int = option(0, _DEVICE)
-
-    def _provider_options(self) -> dict[str, str]:
-        return {"device_id": str(self.device_id)}
 
 
 PLUGIN_KEYS = {"migraphx_model_cache_dir": "cache_dir"}  # where a vendor's plugin differs from its built-in provider
-ROUNDING = {"fp16": "float16", "bf16": "bfloat16"}  # by a value of `precision`
 # By the name of the back end, which is also the keyword for its options.
 VENDORS: dict[str, tuple[str, type[VendorOptions]]] = {
     "tensorrt": ("TensorrtExecutionProvider", TensorRtOptions),

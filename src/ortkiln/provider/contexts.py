@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ortkiln.artifacts.archive import Buffer, identify, pack, unpack
 from ortkiln.artifacts.side_files import map_side_file, write_side_file
+from ortkiln.declarations import option_name
 from ortkiln.errors import ArtifactError, Error, TooLarge
 from ortkiln.graph.source import SourceGraph, SourceNode
 from ortkiln.planner.plan import fits_context_node
@@ -21,7 +22,7 @@ from ortkiln.provider.attributes import read_context
 from ortkiln.provider.kernel import Kernel, Ports
 from ortkiln.provider.reader import Offer, read_model_path
 from ortkiln.provider.settings import OPTION_PREFIX
-from ortkiln.store.deployment import CompiledModel, lasting_options, write_archive
+from ortkiln.store.deployment import CompiledModel, write_archive
 from ortkiln.variants.partition import Partition
 from ortkiln.variants.settings import Settings
 
@@ -65,16 +66,14 @@ class Contexts:
         self._embeds = entries.get("ep.context_embed_mode") == "1"
         self._named_path = entries.get("ep.context_file_path", "")
         self._weights_folder = entries.get(_WEIGHTS_FOLDER, "")
-        self._chosen = {key.lower().removeprefix(OPTION_PREFIX).strip() for key in entries}
+        self._chosen = {option_name(key.lower().removeprefix(OPTION_PREFIX)) for key in entries}
         self._opened: dict[str, CompiledModel] = {}  # by the attribute `notes`, which identifies an archive
 
     def write(self, graph: Pointer, kernels: Mapping[str, Kernel], captured: Sequence[str]) -> list[Pointer]:
         """A new OrtNode for each kernel, by its fused node's name. The first also lists the `captured_constants`."""
         settings, model = next(iter(kernels.values())).settings, self._named_path or read_model_path(graph)
         with _blaming("cannot write the compiled model"):
-            if any(
-                lasting_options(each.settings.options) != lasting_options(settings.options) for each in kernels.values()
-            ):
+            if any(each.settings.options.kept != settings.options.kept for each in kernels.values()):
                 raise ArtifactError("its parts were compiled with different options; set them in this session")
             chunks = pack(write_archive({name: kernel.partition for name, kernel in kernels.items()}, settings))
             # From bytes to bytes there is no place for a side file.

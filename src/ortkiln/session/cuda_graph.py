@@ -26,10 +26,10 @@ def check_cuda_graph(model: Model, engines: Engines) -> None:
         raise OptionError("cuda_graph needs one required back end, such as backend='cuda', or a compiled model")
     if wanting.isdisjoint([compiled_for(model)] if model.origin else engines.selection.names):
         return
-    if engines.execution.parallel_execution:
+    if engines.common.parallel_execution:
         raise OptionError("cuda_graph needs sequential execution, but parallel_execution is on")
     for name, size in model.dynamic_sizes():
-        if size not in engines.dims:
+        if size not in engines.common.dims:
             raise OptionError(
                 f"cuda_graph needs fixed shapes, but input {name!r} has the size {size or '?'!r}; set dims"
             )

@@ -12,13 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ortkiln.declarations import Affects, OptionSet, as_text, option
 from ortkiln.engines.engines import select_engines
 from ortkiln.engines.names import BackendLike
 from ortkiln.engines.runner import FallbackEvent
 from ortkiln.errors import Error, InputError, OptionError
 from ortkiln.models.model import ModelLike, load_model
-from ortkiln.models.paths import expand_user, names_folder
+from ortkiln.models.paths import names_folder
 from ortkiln.models.values import Values, named_inputs
+from ortkiln.parsers import SWITCH, parse_path
 from ortkiln.report import Plan
 from ortkiln.session.buffers import Buffers, Prepared, allocate, bind
 from ortkiln.session.cuda_graph import CudaGraph, check_cuda_graph
@@ -28,6 +30,21 @@ from ortkiln.tools.fastest import resolve_fastest
 _PROFILE_NAME = "ortkiln_profile"
 # Beside nodes on the CPU provider, ONNX Runtime's idle workers would take the cores from ours.
 _OWN_CONFIG = {"session.intra_op.allow_spinning": "0"}
+
+
+def _parse_profiling(given: object) -> Path | None:
+    text = as_text(given)
+    if text.lower() in SWITCH and not isinstance(given, os.PathLike):
+        text = _PROFILE_NAME if SWITCH[text.lower()] else ""
+    elif not isinstance(given, str | os.PathLike):
+        raise ValueError("be True or the start of a path")
+    return parse_path(text) / (_PROFILE_NAME if names_folder(text) else "") if text else None
+
+
+class ProfilingOptions(OptionSet):
+    profiling: Path | None = option(None, _parse_profiling, Affects.FILES, takes_text=False)
+    """`True`, a folder or the start of a path. `session.end_profiling()` writes ORT's trace there and returns its path.
+    Default: `False`."""
 
 
 class Session:
@@ -52,9 +69,9 @@ class Session:
     ) -> None:
         engines = select_engines(backend, options | {"threads": threads, "dims": dims})
         engines = replace(engines, sample_inputs=named_inputs(sample_inputs), own_config=_OWN_CONFIG)
-        self._profile_prefix = _parse_profiling(profiling)
+        self._profile_prefix = ProfilingOptions.parse({"profiling": profiling}).profiling
         loaded = load_model(model)
-        loaded.require_dims(engines.dims)
+        loaded.require_dims(engines.common.dims)
         check_cuda_graph(loaded, engines)
         if self._profile_prefix:
             # Each back end that is tried starts a file, and only the one that runs should be left.
@@ -145,13 +162,3 @@ class Session:
 def _remove_folder(folder: str, owner: int) -> None:
     if os.getpid() == owner:  # A forked process leaves it to its parent.
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _parse_profiling(profiling: object) -> Path | None:
-    if not isinstance(profiling, bool | str | os.PathLike | None):
-        raise OptionError(f"option 'profiling' must be True or the start of a path, not {profiling!r}")
-    if not profiling:
-        return None
-    text = _PROFILE_NAME if isinstance(profiling, bool) else os.fspath(profiling)
-    prefix = expand_user(text).absolute()
-    return prefix / _PROFILE_NAME if names_folder(text) else prefix

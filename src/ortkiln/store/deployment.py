@@ -13,12 +13,12 @@ from ortkiln.artifacts.archive import Archive
 from ortkiln.artifacts.signing import sign, verify
 from ortkiln.backends.interface import Backend
 from ortkiln.backends.selection import open_backend
-from ortkiln.dim_specs import format_dim_specs
+from ortkiln.declarations import Affects, spell_options
 from ortkiln.errors import ArtifactError, CompileError
 from ortkiln.forks import cached_property
 from ortkiln.graph.encoding import Decoder, Encoder, Json
 from ortkiln.graph.source import ElementType, SourceGraph, TensorData
-from ortkiln.options import TRUST_VARIABLE, Options, Trust, parse_options
+from ortkiln.options import TRUST_VARIABLE, Trust, parse_options
 from ortkiln.planner.vetting import vet_graph
 from ortkiln.store.records import CODE_VERSION, decode_variants, encode_variants
 from ortkiln.variants.kernel_objects import attach_objects, calls_extern
@@ -33,17 +33,6 @@ _SMALL_BYTES = 2**12
 _WEIGHT_TYPES = frozenset(
     type for type in ElementType if type.storage.kind == "f" or type.storage.itemsize == 1 or type.name == "BFLOAT16"
 )
-
-
-def lasting_options(options: Options) -> dict[str, str]:
-    """The options that shape a program on any machine, as text. They hold for a compiled model wherever it goes."""
-    return {
-        "precision": options.precision,
-        "winograd": str(int(options.winograd)),
-        "dim_specs": format_dim_specs(options.dim_specs),
-        "opt_level": options.opt_level,
-        "enable_inplace_outputs": str(int(options.enable_inplace_outputs)),
-    }
 
 
 def describe_code(backend: Backend) -> dict[str, Json]:
@@ -70,7 +59,7 @@ def write_archive(partitions: Mapping[str, Partition], settings: Settings) -> Ar
     graphs = {name: encoder.graph(partition.graph) for name, partition in partitions.items()}
     variants = {name: encode_variants(partition.variants, encoder) for name, partition in partitions.items()}
     code = describe_code(settings.backend) | {"variants": variants, "atoms": encoder.atoms}
-    archive = Archive({"options": lasting_options(settings.options), "graphs": graphs, "code": code}, encoder.buffers)
+    archive = Archive({"options": settings.options.kept, "graphs": graphs, "code": code}, encoder.buffers)
     return sign(archive, _plain_weights([each.graph for each in partitions.values()], encoder), settings.warn)
 
 
@@ -100,14 +89,14 @@ class CompiledModel:
         trusted = verify(archive) if trust is Trust.OWN else archive if trust is Trust.ANYBODY else None
         self._archive, self._is_trusted = trusted or archive, trusted is not None
         self._warned: set[str] = set()
-        names = lasting_options(session.options).keys()
+        names = session.options.kept.keys()
         stored = parse_options({name: archive.content["options"].get(name) for name in names})
         options = replace(session.options, **{name: getattr(stored, name) for name in names - chosen})
         self.settings = session
         if options != session.options:
             backend = open_backend(session.driver, options, session.threads, session.warn)
             self.settings = replace(session, options=options, backend=backend)
-        before, now = lasting_options(stored), lasting_options(options)
+        before, now = stored.kept, options.kept
         self._changes = {
             name: f"it was made with {name}={before[name]!r}, and this session asks for {now[name]!r}"
             for name in names
@@ -127,7 +116,8 @@ class CompiledModel:
         if not self._is_trusted:
             return self.replace_code(source, "it is not signed with this user's key, so its code is not trusted")
         code = self._archive.content["code"]
-        other_answers = self._changes.get("precision") or self._changes.get("winograd")
+        rounding = spell_options(self.settings.options, Affects.ANSWERS)
+        other_answers = "; ".join(text for name, text in self._changes.items() if name in rounding)
         if mismatch := find_mismatch(code, self.settings.backend) or other_answers:
             return self.replace_code(source, mismatch)
         try:

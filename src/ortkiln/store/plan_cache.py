@@ -8,6 +8,7 @@ from dataclasses import astuple
 
 from ortkiln.artifacts.archive import Archive, digest
 from ortkiln.artifacts.cache import Cache, make_key
+from ortkiln.declarations import Affects, spell_options
 from ortkiln.graph.encoding import Decoder, Encoder
 from ortkiln.graph.source import SourceGraph
 from ortkiln.planner.plan import GraphPlan, plan_graph
@@ -18,8 +19,6 @@ from ortkiln.variants.settings import Settings
 
 _FEWEST_NODES = 100
 _DECLINES = {kind.__name__: kind for kind in (Decline, TooSmall)}  # those that a final plan can have
-# Every other option is part of the key, so that a new one cannot be forgotten.
-_WITHOUT_EFFECT = frozenset({"threads", "compile_timeout", "load_compiled", "cache", "cache_dir", "cache_limit"})
 
 
 def find_plan(graph: SourceGraph, settings: Settings, taken: Set[int], nested: bool) -> GraphPlan:
@@ -35,7 +34,7 @@ def find_plan(graph: SourceGraph, settings: Settings, taken: Set[int], nested: b
             "graph": json.dumps(encoder.graph(graph)),
             "weights": digest(encoder.digests).hex(),
             "offer": repr((sorted(taken), nested, settings.allow_fallback, settings.exports)),
-            "options": repr([item for item in vars(settings.options).items() if item[0] not in _WITHOUT_EFFECT]),
+            "options": repr(spell_options(settings.options, Affects.ANSWERS, Affects.CODE)),
             **settings.backend.identity,
         }
     )
@@ -59,7 +58,6 @@ def find_plan(graph: SourceGraph, settings: Settings, taken: Set[int], nested: b
 def _may_store(settings: Settings) -> bool:
     """Not if the plan depends on files, or if making it is wanted for its side effects."""
     options = settings.options
-    reads_files = options.extern_kernel_path or options.compiler_lib_path
-    writes_files = options.save_intermediates or options.enable_ep_context_cache
+    writes_files = any(getattr(options, name) for name in spell_options(options, Affects.FILES))
     usable = options.cache and not settings.backend.obstacle and settings.timeline is None
-    return usable and not reads_files and not writes_files
+    return usable and not options.input_files and not writes_files

@@ -25,6 +25,6 @@ def check(
 
 
 def check_model(model: Model, inputs: Mapping[str, Any], dims: Mapping[str, int], engines: Engines) -> CheckReport:
-    model.require_dims(engines.dims)
+    model.require_dims(engines.common.dims)
     examiner = Examiner(model, inputs, dims, engines)
     return examiner.judge(resolve_fastest(examiner.engines, model).ours(model))

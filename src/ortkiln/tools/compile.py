@@ -81,7 +81,7 @@ def compile_model(
 ) -> CompileReport:
     started, output = time.perf_counter(), parse_output(path)
     require_free(output, model, overwrite)
-    model.require_dims(engines.dims)
+    model.require_dims(engines.common.dims)
     if model.origin:
         raise ModelError(f"cannot compile {model}: it is compiled already; compile its source")
 
@@ -194,7 +194,7 @@ def _try_alone(model: Model, compiled: Model, engines: Engines, complaint: Input
     ours = engines.ours(compiled, quiet=True)
     if engines.sample_inputs:
         try:
-            ours.run(complete_inputs(model.proto, engines.sample_inputs, engines.dims))
+            ours.run(complete_inputs(model.proto, engines.sample_inputs, engines.common.dims))
         except InputError as error:
             raise complaint if isinstance(complaint, InputError) else error from None
     if isinstance(complaint, ModelError):

@@ -17,5 +17,5 @@ def explain(model: ModelLike, backend: BackendLike = DEFAULT_BACKEND, **options:
 
 
 def explain_model(model: Model, engines: Engines) -> Runner:
-    model.require_dims(engines.dims)
+    model.require_dims(engines.common.dims)
     return resolve_fastest(engines, model).ours(model, quiet=True)

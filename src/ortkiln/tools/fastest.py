@@ -14,6 +14,7 @@ from ortkiln.agreement.checking import Examiner, describe_mismatch
 from ortkiln.artifacts.archive import Archive, digest
 from ortkiln.artifacts.cache import Cache, make_key
 from ortkiln.backends.iree.discovery import all_gpus
+from ortkiln.declarations import Affects, spell_options
 from ortkiln.engines.defaults import default_backends
 from ortkiln.engines.engines import Engines
 from ortkiln.engines.names import CPU, FASTEST, Selection, compiled_for
@@ -77,10 +78,10 @@ def _race(examiner: Examiner, engines: Engines, candidates: Sequence[str]) -> tu
 
 def _key(engines: Engines, model: Model, candidates: Sequence[str]) -> str:
     machine = (platform.node(), find_target("host").name, usable_cores(), all_gpus(), ort.__version__, candidates)
-    settings = (engines.threads, engines.execution, *(sorted(m.items()) for m in (engines.options, engines.vendors)))
+    options = spell_options(parse_options(engines.options), Affects.ANSWERS, Affects.CODE)
+    settings = (engines.threads, engines.common, options, sorted(engines.vendors.items()))
     samples = sorted((name, getattr(value, "shape", value)) for name, value in engines.sample_inputs.items())
-    sizes = (sorted(engines.dims.items()), samples)
-    parts = {"fastest for": digest(_contents(model)).hex(), "machine": machine, "settings": settings, "sizes": sizes}
+    parts = {"fastest for": digest(_contents(model)).hex(), "machine": machine, "settings": settings, "sizes": samples}
     return make_key({name: str(part) for name, part in parts.items()})
 
 

@@ -58,15 +58,8 @@ def _find_or_compile(
     job: Job, source: Mapping[str, str], options: Options, warn: Callable[[str], None]
 ) -> tuple[bytes, bool]:
     """`source` tells the job's text from every other."""
-    key = make_key(
-        {
-            **source,
-            "target": job.target,
-            "flags": repr(job.flags),
-            "opt_level": options.opt_level,
-            "compiler": compiler_identity(options),
-        }
-    )
+    flags = repr(_all_flags(job.flags, options))
+    key = make_key({**source, "target": job.target, "flags": flags, "compiler": compiler_identity(options)})
     entry, cached = Cache(options, warn).read_or_make(
         key, lambda: Archive(None, [run_compiler(job.text(), job.flags, options)])
     )
@@ -89,4 +82,8 @@ def runtime_version() -> str:
 
 
 def run_compiler(text: str, flags: Sequence[str], options: Options) -> bytes:
-    return run_tool([*_FLAGS, f"--iree-opt-level={options.opt_level}", *flags, "-"], text.encode(), options)
+    return run_tool([*_all_flags(flags, options), "-"], text.encode(), options)
+
+
+def _all_flags(flags: Sequence[str], options: Options) -> list[str]:
+    return [*_FLAGS, f"--iree-opt-level={options.opt_level}", *flags]

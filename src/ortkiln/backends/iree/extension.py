@@ -7,13 +7,16 @@ import os
 from types import ModuleType
 from typing import Any
 
+from ortkiln.declarations import from_environment
 from ortkiln.errors import BackendUnavailable
-from ortkiln.options import RUNTIME_VARIABLE, read_runtime_variant
+from ortkiln.parsers import one_of
+
+RUNTIME_VARIABLE = "ONNXRUNTIME_EP_IREE_PY_RUNTIME"
 
 
 def _import_libraries() -> ModuleType:
     """A process can hold only one variant, so IREE's own switch chooses it, for `iree.runtime` too."""
-    if variant := read_runtime_variant():
+    if variant := from_environment([RUNTIME_VARIABLE], one_of("default", "tracy")):
         os.environ["IREE_PY_RUNTIME"] = variant
     try:
         libraries = importlib.import_module("iree._runtime.libs")
