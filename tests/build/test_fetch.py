@@ -55,9 +55,17 @@ def test_a_file_is_fetched_once(run, out, server):
     assert (out / "a.bin").read_bytes() == b"content" and len(server.requests) == 1
 
 
+def test_a_local_file_is_fetched_by_its_url(run, out, tmp_path):
+    (file := tmp_path / "ä b.bin").write_bytes(b"content")
+
+    assert run([build.fetch("a", file.as_uri(), sha256=sha256(file)), build.fetch("b", f"file://{file}")])
+    assert (out / "a").read_bytes() == (out / "b").read_bytes() == b"content"
+    assert "cannot fetch" in run(build.fetch("c", f"{file.as_uri()}.absent")).failed[0].error
+
+
 @pytest.mark.parametrize(
     ("file", "checksum", "message"),
-    [("a", "0" * 64, "has the SHA-256 checksum"), ("absent", None, "404"), ("truncated", None, "before the end")],
+    [("a", "0" * 64, "has the SHA-256 checksum"), ("absent", None, "404"), ("truncated", None, "91 more expected")],
 )
 def test_a_bad_download_is_not_kept(run, out, server, file, checksum, message):
     (server.folder / "a").write_bytes(b"content")

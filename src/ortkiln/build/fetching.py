@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import posixpath
 import re
 import shutil
@@ -62,24 +61,20 @@ def _beside(url: str, location: str) -> str:
 
 
 def _download_file(path: Path, url: str, sha256: str | None) -> None:
+    """Not by `pooch.retrieve`, which logs each download and makes files that only their owner can read."""
+    from urllib.request import urlretrieve
+
+    import pooch
+
     path.parent.mkdir(parents=True, exist_ok=True)
-    if on_hub := HubFile.parse(url):
-        shutil.copyfile(on_hub.download(), path)
-    else:
-        _copy_url(url, path)
-    if sha256:
-        with path.open("rb") as file:
-            if (found := hashlib.file_digest(file, "sha256").hexdigest()) != sha256:
-                raise Error(f"{url} has the SHA-256 checksum {found}, not {sha256}")
-
-
-def _copy_url(url: str, path: Path) -> None:
-    from urllib.request import urlopen
-
     try:
-        with urlopen(quote(url, safe="%/:?#[]@!$&'()*+,;="), timeout=_TIMEOUT) as response, path.open("wb") as file:
-            shutil.copyfileobj(response, file)
-            if missing := getattr(response, "length", None):  # Reading in pieces does not raise for that.
-                raise Error(f"the connection closed {missing} bytes before the end")
-    except Exception as error:  # The client's errors share no base.
+        if on_hub := HubFile.parse(url):
+            shutil.copyfile(on_hub.download(), path)
+        elif urlsplit(url).scheme == "file":
+            urlretrieve(url, path)
+        else:
+            pooch.HTTPDownloader(chunk_size=2**20, timeout=_TIMEOUT)(url, path, None)
+    except (OSError, ValueError) as error:
         raise Error(f"cannot fetch {url}: {' '.join(str(error).split())}") from error
+    if sha256 and (found := pooch.file_hash(path)) != sha256:
+        raise Error(f"{url} has the SHA-256 checksum {found}, not {sha256}")

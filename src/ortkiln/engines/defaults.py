@@ -15,7 +15,7 @@ from ortkiln.engines.vendors import VENDORS
 def default_backends(*, iree_gpus: bool = False) -> tuple[str, ...]:
     """The likely fastest first. A GPU that is emulated on the processor is never among them, nor is MLX's CPU device.
 
-    Our code for GPUs has not run on real ones, so only a caller that checks the answers should ask for `iree_gpus`.
+    `iree_gpus` adds our own back ends for GPUs, for a caller that checks their answers.
     """
     on_apple_gpu = (sys.platform, platform.machine()) == ("darwin", "arm64")
     gpus = all_gpus() if iree_gpus else ()

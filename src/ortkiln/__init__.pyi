@@ -1,0 +1,32 @@
+from . import build as build
+from .agreement.checking import CheckReport as CheckReport
+from .build import BuildReport as BuildReport
+from .build import compile_many as compile_many
+from .engines.runner import FallbackEvent as FallbackEvent
+from .engines.vendors import CoreMlOptions as CoreMlOptions
+from .engines.vendors import CudaOptions as CudaOptions
+from .engines.vendors import DirectMlOptions as DirectMlOptions
+from .engines.vendors import MiGraphXOptions as MiGraphXOptions
+from .engines.vendors import TensorRtOptions as TensorRtOptions
+from .errors import ArtifactError as ArtifactError
+from .errors import BackendUnavailable as BackendUnavailable
+from .errors import CompileError as CompileError
+from .errors import Error as Error
+from .errors import InputError as InputError
+from .errors import ModelError as ModelError
+from .errors import OptionError as OptionError
+from .provider.registration import get_ep_name as get_ep_name
+from .provider.registration import get_ep_names as get_ep_names
+from .provider.registration import get_library_path as get_library_path
+from .provider.registration import register as register
+from .report import Plan as Plan
+from .session.buffers import Prepared as Prepared
+from .session.session import Session as Session
+from .session.specs import TensorSpec as TensorSpec
+from .tools.check import check as check
+from .tools.compile import CompileReport as CompileReport
+from .tools.compile import compile as compile
+from .tools.devices import devices as devices
+from .tools.explain import explain as explain
+
+__version__: str
