@@ -1,11 +1,16 @@
 import os
+import subprocess
+import sys
 import zlib
+from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import hypothesis
 import numpy as np
 import pytest
+
+from helpers import our_session
 
 # Each example costs a compilation, so the default profile tries few. `--hypothesis-profile thorough` tries many.
 _COMMON = {
@@ -37,7 +42,34 @@ def _isolated(tmp_path_factory, request):
         yield
 
 
+@pytest.fixture(scope="module", params=[pytest.param("local-task", id=pytest.HIDDEN_PARAM), "mlx"])
+def each_backend(request):
+    """For suites that hold on any back end: each test runs again with MLX behind `our_session`."""
+    if request.param == "mlx":
+        pytest.importorskip("mlx.core", reason="MLX is not installed: pip install 'ortkiln[mlx]'")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(our_session.__kwdefaults__, "driver", request.param)
+        yield request.param
+
+
 @pytest.fixture
 def rng(request):
     """Seeded by the test's name."""
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture
+def run_script(request):
+    """Runs a script of the repository, which must succeed, and returns its last line.
+
+    It gets a process of its own because it forks, which is not safe once sessions have started threads.
+    """
+
+    def run(path, *arguments):
+        command = [sys.executable, Path(request.config.rootpath, path), *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        lines = [line for line in done.stdout.splitlines() if not line.startswith("partial")]
+        assert done.returncode == 0, "\n".join([*lines, done.stderr])
+        return lines[-1]
+
+    return run

@@ -6,6 +6,8 @@ import pytest
 from helpers import assert_matches_reference, assert_same, cpu_session, normal, our_session, parse
 from ortkiln.runtime.fallback import CpuRunner
 
+pytestmark = pytest.mark.usefixtures("each_backend")
+
 
 def i64(value):
     return np.array(value, np.int64)
@@ -154,7 +156,7 @@ def test_outputs_share_no_memory_with_inputs_constants_or_each_other(rng):
 
 
 @pytest.fixture(scope="module")
-def fragile():
+def fragile(each_backend):
     """A session in which each input can make one node fail, a feed that is good, and the answer to it."""
     model = parse(
         """g (float[N, 4] x, int64[2] rows, int64[1, 1] place, float[M] bias, float[K, 2] w, int64[2] shape)

@@ -1,8 +1,11 @@
 """The kinds of fault that users of compiling execution providers run into, under ONNX Runtime's optimizations."""
 
 import numpy as np
+import pytest
 
 from helpers import assert_matches_reference, normal, parse
+
+pytestmark = pytest.mark.usefixtures("each_backend")
 
 
 def i64(value):

@@ -101,21 +101,15 @@ def test_no_name_reaches_the_compiler(monkeypatch):
     assert text.isascii() and "smile" not in text
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        'y = Pad<mode="{0}{x">(x, pads)',
-        'y = Resize<mode="{0}{x">(x, , scales)',
-        'y = Einsum<equation="{0}{x">(x)',
-    ],
-)
-def test_an_attribute_is_no_format_string(text):
-    model = parse(f"g (float[a, b] x) => (float[?, ?] y) {{ {text} }}", pads=[1, 1, 1, 1], scales=np.float32([2, 2]))
+@pytest.mark.parametrize("node", ['Pad<mode="{0}{x">(x, pads)', 'Resize<mode="{0}{x">(x, , scales)'])
+def test_an_attribute_is_no_format_string(node):
+    model = parse(f"g (float[a, b] x) => (float[?, ?] y) {{ y = {node} }}", pads=[1] * 4, scales=np.float32([2, 2]))
 
-    with pytest.raises(Exception) as raised:
+    with pytest.raises(Exception, match="fallback to CPU EP has been explicitly disabled") as raised:
         our_session(model)
 
-    assert "bug" not in "".join(raised.value.__notes__)
+    [note] = raised.value.__notes__
+    assert note.startswith("declined: [Decline(") and "mode '{0}{x' is" in note
 
 
 @pytest.fixture

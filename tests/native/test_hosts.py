@@ -1,6 +1,7 @@
 """The provider in programs that are not Python."""
 
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -80,17 +81,22 @@ def test_a_plain_cmake_build_hands_over_to_the_chosen_environment(example, model
 @pytest.mark.parametrize(
     ("variables", "message"),
     [
-        ({"ORTKILN_PYTHON": "/missing/python"}, "No such file or directory"),
-        ({"ORTKILN_PYTHON": Path(sys.executable).resolve(), "PYTHONHOME": "/missing"}, "encodings"),
+        (
+            {"ORTKILN_PYTHON": "/missing/python"},
+            "Set ORTKILN_PYTHON .*No such file or directory",
+        ),
+        (
+            {"ORTKILN_PYTHON": Path(sys.executable).resolve(), "PYTHONHOME": "/missing"},
+            "ORTKILN_PYTHON .*encodings",
+        ),
         ({"ORTKILN_LIBPYTHON": "/missing/libpython.so"}, "cannot load '/missing/libpython.so'"),
-        ({"ORTKILN_LIBPYTHON": LIBRARY}, "is not Python's library"),
+        ({"ORTKILN_LIBPYTHON": LIBRARY}, f"{LIBRARY.name}' is not Python's library"),
     ],
 )
 def test_a_broken_environment_is_an_error_and_no_crash(example, model, variables, message):
     error = run(example, LIBRARY, model, status=1, **variables).stderr
 
-    assert message in error
-    assert "ORTKILN_PYTHON" in error or "ORTKILN_LIBPYTHON" in variables
+    assert re.search(message, error, re.DOTALL), error
 
 
 def test_threads_and_new_environments_leave_the_hosts_signals_and_locale_alone(host, adder):

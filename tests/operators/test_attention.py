@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 
 from helpers import assert_matches_reference, normal, our_session, parse
 
+pytestmark = pytest.mark.usefixtures("each_backend")
+
 
 def normals(rng, **shapes):
     return {name: normal(rng, *shape) for name, shape in shapes.items()}

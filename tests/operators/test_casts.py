@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from helpers import declines, our_session, parse
 from typed_models import assert_same_bits, dtype_of, element, integers, many_outputs, run
 
+pytestmark = pytest.mark.usefixtures("each_backend")
+
 FLOAT8 = ["float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz", "float8e8m0"]
 FLOATS = ["float", "double", "float16", "bfloat16", *FLOAT8]
 PACKED = ["int4", "uint4", "int2", "uint2"]

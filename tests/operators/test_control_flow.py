@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from helpers import assert_matches_reference, assert_same, cpu_session, declines, normal, our_session, parse
 from ortkiln.backends.iree.cpu import CpuBackend
 
+pytestmark = pytest.mark.usefixtures("each_backend")
+
 YES, NO = np.array(True), np.array(False)
 
 
@@ -72,6 +74,7 @@ def test_a_loop_may_run_no_iteration(rng):
     assert_matches_reference(parse(COUNTED, w=normal(rng, 4, 4)), *feeds)
 
 
+@pytest.mark.parametrize("each_backend", ["local-task"], indirect=True)
 def test_a_condition_that_is_passed_through_costs_no_wait(rng, monkeypatch):
     programs, build = [], CpuBackend.build
     monkeypatch.setattr(CpuBackend, "build", lambda *args: programs.append(args[1]) or build(*args))

@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from helpers import assert_matches_reference, declines, normal, our_session
 from spatial_models import call, side_by_side
 
+pytestmark = pytest.mark.usefixtures("each_backend")
+
 
 def test_conv_follows_its_attributes_at_any_size(rng):
     calls = [

@@ -6,6 +6,8 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 from helpers import assert_matches_reference, assert_same, cpu_session, declines, normal, our_session, parse
 
+pytestmark = pytest.mark.usefixtures("each_backend")
+
 SPECIAL = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 3, -7, 1e30, -1e30])
 INTEGERS = ["int8", "uint8", "int32", "uint32", "int64", "uint64"]
 

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from helpers import assert_matches_reference, normal, our_session, parse
 
+pytestmark = pytest.mark.usefixtures("each_backend")
+
 REDUCTIONS = ["none", "add", "mul", "min", "max"]
 
 

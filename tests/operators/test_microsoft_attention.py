@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 
 from helpers import assert_matches_reference, assert_same, cpu_session, declines, normal, our_session, parse
 
+pytestmark = pytest.mark.usefixtures("each_backend")
+
 # A hidden key has 10000 taken off its score, which leaves three decimals where a row has no other keys.
 COARSE = (1e-2, 1e-2)
 

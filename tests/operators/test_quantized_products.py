@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 from helpers import assert_matches_reference, declines, normal, our_session, parse
 from typed_models import assert_same_bits, dtype_of, integers, many_outputs, scales
 
+pytestmark = pytest.mark.usefixtures("each_backend")
+
 
 def weights(rng, name, *shape):
     """Of 7 bits, since without VNNI the CPU provider's own sums can saturate."""

@@ -1,8 +1,11 @@
 """Graphs that strain the schedule, the size arithmetic and the limits of kernels."""
 
 import numpy as np
+import pytest
 
 from helpers import assert_matches_reference, normal, parse
+
+pytestmark = pytest.mark.usefixtures("each_backend")
 
 INT64_MAX = 2**63 - 1
 
