@@ -48,7 +48,10 @@ def test_such_a_body_still_runs_if_it_does_not_compile(monkeypatch, rng):
 
     monkeypatch.setattr(CpuBackend, "build", refuse)
 
-    assert_matches_reference(choice(ONES), x=normal(rng, 3, 8), c=np.array(True), options={"fallback": True})
+    plan = assert_matches_reference(choice(ONES), x=normal(rng, 3, 8), c=np.array(True), options={"fallback": True})
+
+    assert plan.share == 0
+    assert [each.op_type for each in plan.declined if "refused" in each.reason] == ["MatMul"]
 
 
 def test_bodies_past_the_limit_stay_on_the_cpu_provider(monkeypatch):

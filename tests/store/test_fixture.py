@@ -27,10 +27,7 @@ def test_the_first_release_s_model_opens_whole(rng, remove_compiler, has_compile
 
     session = load(read_fixture(), load_compiled=load_compiled, fallback=not has_compiler)
 
-    assert ([partition.variants for partition in session.plan.partitions], session.plan.declined) == (
-        [has_compiler],
-        [],
-    )
+    assert (len(session.plan.partitions), session.plan.share) == ((1, 1) if has_compiler else (0, 0))
     for rows, whole in [([2, 0, -1], True), ([1, 1], False)]:
         feed = {"x": normal(rng, 3, 9), "rows": np.array(rows), "whole": np.array(whole)}
         assert_same(session.run(None, feed), cpu_session(SOURCE).run(None, feed))

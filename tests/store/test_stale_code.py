@@ -132,7 +132,8 @@ def test_many_partitions_without_a_compiler_cost_one_warning(rng, become_another
     session = load(data, fallback=True)
 
     assert_same(session.run(None, feed), cpu_session(model).run(None, feed))
-    assert [partition.variants for partition in session.plan.partitions] == [0, 0]
+    assert (session.plan.share, session.plan.partitions) == (0, [])
+    assert [each.op_type for each in session.plan.declined if "not trusted" in each.reason] == ["MatMul", "MatMul"]
     [warning] = [line for line in capfd.readouterr().err.splitlines() if "iree-base-compiler" in line]
     assert "Install iree-base-compiler" in warning
     assert "load_compiled=1" in warning

@@ -9,6 +9,7 @@ from ortkiln.graph.source import SourceNode
 from ortkiln.provider.bodies import bodies_of
 from ortkiln.provider.reader import Offer
 from ortkiln.report import Decline, NotOffered, PartitionReport, Plan
+from ortkiln.variants.partition import Partition
 
 _CPU = "CPUExecutionProvider"
 _UNOFFERED = "the CPU provider is listed before this one"
@@ -25,6 +26,7 @@ class Placement:
         self._plan = plan  # which this keeps up to date
         self.partitions: dict[str, PartitionReport] = {}  # by the name of the fused node
         self._compiled: dict[str, PartitionReport] = {}  # likewise, of all offers
+        self._obstacles: dict[str, str] = {}  # likewise, for those that have no variants
         self._declined: list[Decline] = []
         self._declines: dict[tuple[str, str], Decline] = {}
 
@@ -41,16 +43,17 @@ class Placement:
                 self._declined.append(self._declines.get((node.label, node.op_type), unoffered))
         self._publish()
 
-    def record_compiled(self, name: str, report: PartitionReport) -> None:
-        self.partitions[name] = self._compiled[name] = report
+    def record_compiled(self, name: str, partition: Partition) -> None:
+        self.partitions[name] = self._compiled[name] = partition.report
+        self._obstacles[name] = partition.obstacle
         self._publish()
 
     def warning(self) -> str | None:
         """What to tell the user if nodes stay on the CPU provider, unless the order of providers asks for that."""
         if all(isinstance(decline, NotOffered) for decline in self._declined):
             return None
-        left = len(self._declined)
-        total = left + sum(len(report.nodes) for report in self.partitions.values())
+        left = len(self._plan.declined)
+        total = left + sum(len(report.nodes) for report in self._plan.partitions)
         [(reason, count)] = Counter(decline.reason for decline in self._declined).most_common(1)
         return (
             f"ortkiln leaves {left} of {total} nodes on the CPU provider. The commonest reason ({count} of them): "
@@ -58,8 +61,14 @@ class Placement:
         )
 
     def _publish(self) -> None:
-        self._plan.partitions[:] = self.partitions.values()
-        self._plan.declined[:] = self._declined
+        """A partition without variants is ours only to ONNX Runtime: a nested session of the CPU provider runs it."""
+        self._plan.partitions[:] = [report for report in self.partitions.values() if report.variants]
+        self._plan.declined[:] = self._declined + [
+            Decline(node, op_type, self._obstacles[name])
+            for name, report in self.partitions.items()
+            if not report.variants
+            for node, op_type in zip(report.nodes, report.op_types, strict=True)
+        ]
 
 
 def _with_bodies(nodes: Iterable[SourceNode]) -> Iterator[SourceNode]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ortkiln.dim_specs import review_dim_specs
 from ortkiln.errors import ArtifactError, Error, ModelError
@@ -90,7 +91,7 @@ class Provider:
                 raise
             kernel = Kernel(claim.replace_code(f"its code does not load ({error})"), claim.settings, claim.ports, fused)
         self.kernels[name] = kernel
-        self._placement.record_compiled(name, kernel.partition.report)
+        self._placement.record_compiled(name, kernel.partition)
         return kernel
 
     def export(self, graph: Pointer, fused_nodes: Sequence[Pointer]) -> list[Pointer]:
@@ -131,9 +132,11 @@ class Provider:
         for name in [name for name, report in self._placement.partitions.items() if not report.variants]:
             kernel = self.kernels[name]
             plan = find_plan(kernel.partition.graph, kernel.settings, frozenset(), False)
-            if not plan.declined:
+            if plan.declined:
+                kernel.partition = replace(kernel.partition, obstacle=plan.declined[0].reason)
+            else:
                 kernel.adopt(*plan.partitions)
-                self._placement.record_compiled(name, kernel.partition.report)
+            self._placement.record_compiled(name, kernel.partition)
 
     def _review_dim_specs(self, offer: Offer) -> None:
         """Bodies come before the main graph. The names that ONNX Runtime invents in them would mislead."""

@@ -181,4 +181,4 @@ class CompiledModel:
             if not settings.allow_fallback:
                 raise ArtifactError(f"{cause}. Fallback to the CPU provider is disabled{remedy}") from error
             self._warn_once("runs a compiled model's graph on the CPU provider", f"because {cause}{remedy}")
-            return Partition(source, ())
+            return Partition(source, (), obstacle=f"the compiled model's code does not run, because {cause}")

@@ -20,6 +20,7 @@ class Partition:
     graph: SourceGraph
     variants: tuple[Variant, ...]  # the first that fits a run serves it; the last, if any, is the generic one
     compile_seconds: float = 0
+    obstacle: str = "it has no code"  # why the CPU provider runs it, if it has no variants
 
     @property
     def report(self) -> PartitionReport:
