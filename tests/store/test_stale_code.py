@@ -1,6 +1,7 @@
 """Stored code that cannot serve is replaced from the source graph."""
 
 import numpy as np
+import onnxruntime as ort
 import pytest
 
 from compiled_models import compile_to_bytes, load, rewrite_archive
@@ -60,6 +61,18 @@ def test_stale_code_is_replaced_or_left_to_the_cpu_provider(compiled, remove_com
     assert_works(load(stale, fallback=True))
     [warning] = [line for line in capfd.readouterr().err.splitlines() if "ortkiln" in line]
     assert f"on the CPU provider, because {reason}" in warning
+
+
+@pytest.mark.parametrize("flush", ["0", "1"])
+def test_the_nested_session_treats_subnormals_as_the_outer_one(compiled, remove_compiler, monkeypatch, flush):
+    """ONNX Runtime flushes only on a session's own workers, whose share of a run varies, so answers cannot tell."""
+    entry, create, nested = "session.set_denormal_as_zero", ort.InferenceSession, []
+    remove_compiler()
+    session = load(compiled, {entry: flush}, fallback=True, load_compiled=0)
+    monkeypatch.setattr(ort, "InferenceSession", lambda *args, **more: nested.append(args[1]) or create(*args, **more))
+
+    assert_works(session)
+    assert [options.get_session_config_entry(entry) for options in nested] == [flush]
 
 
 def test_code_for_another_architecture_is_replaced():

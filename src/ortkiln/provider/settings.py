@@ -28,8 +28,7 @@ def read_settings(device: Offered, entries: Mapping[str, str], request: Request,
     threads = options.threads or min(_intra_op_threads(entries) or usable_cores(), MAX_THREADS)
     warn = cache(partial(log_warning, logger))  # Each message is given once.
     exports = entries.get("ep.context_enable") == "1"
-    # A compiled model's code also serves sessions that do not ask for this.
-    flushes = entries.get("session.set_denormal_as_zero") == "1" and not exports
+    flushes = entries.get("session.set_denormal_as_zero") == "1"
     driver = device.driver
     if device.gpu:
         options = replace(options, device_id=device.gpu.index) if options.device_id is None else options
@@ -41,10 +40,12 @@ def read_settings(device: Offered, entries: Mapping[str, str], request: Request,
     return Settings(
         options=options,
         driver=driver,
-        backend=open_backend(driver, options, threads, warn, flush_subnormals=flushes),
+        # A compiled model's code also serves sessions that do not ask for flushing.
+        backend=open_backend(driver, options, threads, warn, flush_subnormals=flushes and not exports),
         threads=threads,
         allow_fallback=entries.get("session.disable_cpu_ep_fallback") != "1",
         warn=warn,
+        flushes_subnormals=flushes,
         timeline=request.timeline,
         exports=exports,
         progress=request.progress,

@@ -34,9 +34,11 @@ class CpuRunner:
     succeeded, each is first tried in a session that takes the weights as inputs.
     """
 
-    def __init__(self, graph: SourceGraph, threads: int = 0, *, doubts_inputs: bool = False) -> None:
+    def __init__(
+        self, graph: SourceGraph, threads: int = 0, flushes: bool = False, *, doubts_inputs: bool = False
+    ) -> None:
         self._graph, self._weights = detach_weights(graph)
-        self._threads, self._doubts_inputs = threads, doubts_inputs and bool(self._weights)
+        self._threads, self._flushes, self._doubts_inputs = threads, flushes, doubts_inputs and bool(self._weights)
         self._session: _Session | None = None
         self._lock = ProcessLock()
 
@@ -57,14 +59,18 @@ class CpuRunner:
         with self._lock:
             session, packs = self._session, not self._doubts_inputs
             if session is None or (session.packs, session.process) != (packs, os.getpid()):
-                session = self._session = _Session(self._graph, self._weights, self._threads, packs=packs)
+                session = self._session = _Session(
+                    self._graph, self._weights, self._threads, self._flushes, packs=packs
+                )
             return session
 
 
 class _Session(ProcessBound):
     """It reads the weights where they lie, so they may be of any size."""
 
-    def __init__(self, graph: SourceGraph, weights: Mapping[str, TensorData], threads: int, *, packs: bool) -> None:
+    def __init__(
+        self, graph: SourceGraph, weights: Mapping[str, TensorData], threads: int, flushes: bool, *, packs: bool
+    ) -> None:
         super().__init__()
         self.packs = packs
         self._outputs = [exported_name(name) for name in graph.outputs]
@@ -74,6 +80,7 @@ class _Session(ProcessBound):
         options.log_severity_level = _LOG_FATAL_ONLY  # The outer session reports the errors.
         # Spinning workers would take the cores from whatever runs next.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.set_denormal_as_zero", str(int(flushes)))
         try:
             if packs and weights:
                 # The first call serves the optimizer, with copies. The second has the session drop those.

@@ -195,8 +195,8 @@ class Runner:
             from ortkiln.runtime.fallback import CpuRunner
 
             with self._lock:
-                threads = self._settings.threads
-                self._cpu = self._cpu or CpuRunner(self.graph, threads, doubts_inputs=bool(self._planned))
+                threads, flushes = self._settings.threads, self._settings.flushes_subnormals
+                self._cpu = self._cpu or CpuRunner(self.graph, threads, flushes, doubts_inputs=bool(self._planned))
         return self._cpu
 
 

@@ -18,6 +18,7 @@ class Settings:
     threads: int
     allow_fallback: bool  # whether ONNX Runtime's CPU provider may run anything
     warn: Callable[[str], None]
+    flushes_subnormals: bool = False  # whether the session asks ONNX Runtime to
     timeline: Timeline | None = None  # where programs record their runs, if they are profiled
     exports: bool = False  # whether the session writes a compiled model, which may be for another machine
     progress: Callable[[str], None] = lambda message: None
