@@ -10,7 +10,7 @@ from benchmarks.results import OPENVINO, OPENVINO_BF16, ORT, OURS, OURS_BF16, Ro
 from benchmarks.workloads import Workload
 from ortkiln.agreement.comparison import TOLERANCES, Tolerance, compare, largest_error
 from ortkiln.engines.engines import Engines
-from ortkiln.engines.runner import Runner
+from ortkiln.engines.runner import SessionRunner
 from ortkiln.engines.timing import time_rounds
 from ortkiln.models.model import Model
 from ortkiln.targets import Dot, find_target
@@ -23,7 +23,7 @@ def measure_speed(workload: Workload, engines: Engines, rounds: int, *, openvino
     model = Model(workload.source.path())
     reference, ours = engines.reference(model), engines.ours(model)
     exact = engines.reference(workload.unquantized(model)) if workload.unquantized else reference
-    runners: dict[str, Runner | OpenVino] = {ORT: reference, OURS: ours}
+    runners: dict[str, SessionRunner | OpenVino] = {ORT: reference, OURS: ours}
     isa = find_target(engines.options.get("target_cpu", "host")).isa
     bf16 = bool(workload.bf16 and isa and Dot.BFLOAT16 in isa.dots)
     if bf16:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import onnx.defs
 
+from ortkiln.graph import storage
 from ortkiln.graph.core import Declined
 from ortkiln.graph.source import ElementType
-from ortkiln.operators import storage
 from ortkiln.operators.registry import all_rules
 from ortkiln.operators.rule import Rule
 

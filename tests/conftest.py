@@ -10,7 +10,7 @@ import hypothesis
 import numpy as np
 import pytest
 
-from helpers import our_session
+from helpers import normal, our_session, parse
 
 # Each example costs a compilation, so the default profile tries few. `--hypothesis-profile thorough` tries many.
 _COMMON = {
@@ -73,3 +73,26 @@ def run_script(request):
         return lines[-1]
 
     return run
+
+
+@pytest.fixture
+def dense():
+    """Doubles its input."""
+    return parse("g (float[batch, 4] x) => (float[batch, 4] y) { y = MatMul(x, w) }", w=2 * np.eye(4, dtype="f4"))
+
+
+@pytest.fixture
+def mixed():
+    """`dense`, beside a node that only the CPU provider runs."""
+    return parse(
+        """g (float[batch, 4] x, string[1] s) => (float[batch, 4] y, string[1] t) {
+            y = MatMul(x, w)
+            t = StringConcat(s, s)
+        }""",
+        w=2 * np.eye(4, dtype="f4"),
+    )
+
+
+@pytest.fixture
+def x(rng):
+    return normal(rng, 3, 4)

@@ -6,7 +6,7 @@ import pytest
 
 from ortkiln.cli import main
 from ortkiln.engines.engines import Engines
-from ortkiln.engines.runner import Runner
+from ortkiln.engines.runner import SessionRunner
 from ortkiln.engines.timing import Timing
 from ortkiln.tools import bench as benchmarking
 
@@ -77,8 +77,10 @@ def test_check_reads_each_kind_of_input_file(ortkiln, monkeypatch, source):
     np.save("x.npy", x)
     np.savez("inputs.npz", x=x)
     onnx.save_tensor(onnx.numpy_helper.from_array(x), "x.pb")
-    seen, run = [], Runner.run
-    monkeypatch.setattr(Runner, "run", lambda runner, feeds: seen.append(feeds["x"].tolist()) or run(runner, feeds))
+    seen, run = [], SessionRunner.run
+    monkeypatch.setattr(
+        SessionRunner, "run", lambda runner, feeds: seen.append(feeds["x"].tolist()) or run(runner, feeds)
+    )
 
     status, out, _ = ortkiln("check", "dense.onnx", "--input", source)
 

@@ -40,7 +40,7 @@ def test_a_failed_run_raises_and_leaves_the_session_usable(provider_module, monk
     session = create(SUPPORTED)
 
     with monkeypatch.context() as patch, pytest.raises(Exception, match="node 'a' dislikes this"):
-        patch.setattr(provider_module.Kernel, "compute", raising(InputError("node 'a' dislikes this")))
+        patch.setattr(provider_module.PartitionKernel, "compute", raising(InputError("node 'a' dislikes this")))
         session.run(None, {"x": X})
 
     assert session.get_providers()[0] == "IREE"
@@ -61,7 +61,7 @@ def test_an_interrupt_while_running_reaches_the_caller(provider_module, monkeypa
         monkeypatch.undo()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(provider_module.Kernel, "compute", interrupt_once)
+    monkeypatch.setattr(provider_module.PartitionKernel, "compute", interrupt_once)
 
     with pytest.raises(KeyboardInterrupt):
         session.run(None, {"x": X})

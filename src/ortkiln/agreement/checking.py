@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ortkiln.agreement.comparison import Comparison, compare, model_tolerance
 from ortkiln.engines.engines import Engines
-from ortkiln.engines.runner import Runner
+from ortkiln.engines.runner import SessionRunner
 from ortkiln.errors import Error, InputError
 from ortkiln.models.model import Model
 from ortkiln.models.paths import expand_user
@@ -50,7 +50,7 @@ class CheckReport:
         self.divergence.save(expand_user(folder))
 
 
-class Examiner:
+class Checker:
     """Holds the CPU provider's outputs for one set of inputs, and judges other sessions by them."""
 
     def __init__(self, model: Model, inputs: Mapping[str, Any], dims: Mapping[str, int], engines: Engines) -> None:
@@ -62,7 +62,7 @@ class Examiner:
         self.engines = replace(engines, sample_inputs=self.feeds)
         self._expected = run_reference(self._reference, self.feeds)
 
-    def judge(self, ours: Runner, *, locate: bool = True) -> CheckReport:
+    def check(self, ours: SessionRunner, *, locate: bool = True) -> CheckReport:
         """To `locate` a fault costs a compilation for each halving of the model."""
         from ortkiln.agreement.diagnosis import diagnose
 
@@ -88,7 +88,7 @@ def describe_mismatch(report: CheckReport) -> str:
     return f"its output {wrong.name!r} differs from the CPU provider's: {wrong.problem}"
 
 
-def run_reference(reference: Runner, feeds: Values) -> Values:
+def run_reference(reference: SessionRunner, feeds: Values) -> Values:
     try:
         return reference.run(feeds)
     except InputError as error:

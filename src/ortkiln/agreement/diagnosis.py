@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ortkiln.agreement.comparison import Comparison, Tolerance, compare
 from ortkiln.agreement.divergence import Divergence, find_divergence
-from ortkiln.agreement.excerpts import Excerpt, Workspace
 from ortkiln.agreement.quantization import find_quantizers, nudged_outputs, split_into_stages
+from ortkiln.agreement.submodels import Submodel, Workspace
 from ortkiln.agreement.trials import Trials
 from ortkiln.engines.engines import Engines
 from ortkiln.models.model import Model
@@ -52,7 +52,7 @@ def diagnose(
 
 
 def _diagnose_quantized(
-    whole: Excerpt, expected: Values, results: Sequence[Comparison], trials: Trials, locate: bool
+    whole: Submodel, expected: Values, results: Sequence[Comparison], trials: Trials, locate: bool
 ) -> Diagnosis:
     trials.engines.progress("Comparing the stages between quantizers")
     stages, stage_trials = split_into_stages(whole, trials)

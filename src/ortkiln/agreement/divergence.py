@@ -13,7 +13,7 @@ from pathlib import Path
 import onnx
 
 from ortkiln.agreement.comparison import Comparison
-from ortkiln.agreement.excerpts import Excerpt, ancestors, computed_values, excerpt, reads, untyped
+from ortkiln.agreement.submodels import Submodel, ancestors, computed_values, extract, reads, untyped
 from ortkiln.agreement.trials import Trials
 from ortkiln.models.input_files import write_archive
 
@@ -26,7 +26,7 @@ class Divergence:
     op_type: str
     problem: str
     context: tuple[str, ...]  # other nodes that the reproducer needs; none if the node is wrong on its own
-    _reproducer: Excerpt = field(repr=False, compare=False)
+    _reproducer: Submodel = field(repr=False, compare=False)
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -34,7 +34,7 @@ class Divergence:
         write_archive(folder / "inputs.npz", self._reproducer.feeds)
 
 
-def find_divergence(whole: Excerpt, trials: Trials) -> Divergence | None:
+def find_divergence(whole: Submodel, trials: Trials) -> Divergence | None:
     """None if the fault does not show again."""
     graph = whole.proto.graph
     outputs = [value.name for value in graph.output]
@@ -46,9 +46,9 @@ def find_divergence(whole: Excerpt, trials: Trials) -> Divergence | None:
         live = set(outputs).union(*map(reads, steps[count:]))
         return [name for node in steps[:count] for name in node.output if name in live]
 
-    def prefix(count: int) -> Excerpt:
+    def prefix(count: int) -> Submodel:
         names = exposed(count)
-        return excerpt(whole.proto, ancestors(graph.node, names), graph.input, untyped(names), whole.feeds)
+        return extract(whole.proto, ancestors(graph.node, names), graph.input, untyped(names), whole.feeds)
 
     good, bad = 0, len(steps)
     mismatch = None
@@ -70,7 +70,7 @@ def find_divergence(whole: Excerpt, trials: Trials) -> Divergence | None:
     return Divergence(_label(culprit), culprit.op_type, problem, context, trials.workspace.detach(reproducer))
 
 
-def _isolate(whole: Excerpt, culprit: onnx.NodeProto, trials: Trials) -> tuple[Excerpt, Comparison] | None:
+def _isolate(whole: Submodel, culprit: onnx.NodeProto, trials: Trials) -> tuple[Submodel, Comparison] | None:
     """The culprit with the nearest 0, 1, 3, 7... of its ancestors, as soon as that shows a fault."""
     graph = whole.proto.graph
     computed = computed_values(whole)
@@ -82,7 +82,7 @@ def _isolate(whole: Excerpt, culprit: onnx.NodeProto, trials: Trials) -> tuple[E
         made = {name for node in window for name in node.output}
         inputs, values = trials.as_inputs(whole, set().union(*map(reads, window)) & computed - made - set(whole.feeds))
         nodes = ancestors(graph.node, outputs, known=values)
-        part = excerpt(whole.proto, nodes, [*graph.input, *inputs], untyped(outputs), whole.feeds | values)
+        part = extract(whole.proto, nodes, [*graph.input, *inputs], untyped(outputs), whole.feeds | values)
         if mismatch := trials.mismatch(part):
             return part, mismatch
     return None

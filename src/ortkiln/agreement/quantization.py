@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from ortkiln.agreement.comparison import TOLERANCES, Tolerance
-from ortkiln.agreement.excerpts import Excerpt, computed_values, excerpt, reads, untyped
+from ortkiln.agreement.submodels import Submodel, computed_values, extract, reads, untyped
 from ortkiln.agreement.trials import Trials
 from ortkiln.models.values import Values
 
@@ -23,12 +23,12 @@ _PURE = {"QuantizeLinear", "DynamicQuantizeLinear"}
 _INT8_ACCURACY = 4
 
 
-def find_quantizers(whole: Excerpt) -> list[onnx.NodeProto]:
+def find_quantizers(whole: Submodel) -> list[onnx.NodeProto]:
     computed = computed_values(whole)
     return [node for node in whole.proto.graph.node if _rounds(node) and node.input[0] in computed]
 
 
-def split_into_stages(whole: Excerpt, trials: Trials) -> tuple[Excerpt, Trials]:
+def split_into_stages(whole: Submodel, trials: Trials) -> tuple[Submodel, Trials]:
     """The model cut at its quantizers, and trials that allow for one rounding after each.
 
     A value at a cut becomes an output, and its readers get the CPU provider's value from a new input.
@@ -48,11 +48,11 @@ def split_into_stages(whole: Excerpt, trials: Trials) -> tuple[Excerpt, Trials]:
         if reads(node) & rounded:
             rounded.update(node.output)
     allowance = replace(_ONE_ROUNDING, floats=max(_ONE_ROUNDING.floats, trials.tolerance.floats))
-    stages = excerpt(whole.proto, nodes, [*graph.input, *inputs], outputs, feeds)
+    stages = extract(whole.proto, nodes, [*graph.input, *inputs], outputs, feeds)
     return stages, replace(trials, exceptions=dict.fromkeys(rounded, allowance))
 
 
-def nudged_outputs(whole: Excerpt, trials: Trials) -> Values:
+def nudged_outputs(whole: Submodel, trials: Trials) -> Values:
     """The CPU provider's outputs when each quantizer's input is off by as much as float32's tolerance accepts."""
     graph = whole.proto.graph
     inputs = {node.input[0] for node in find_quantizers(whole)}
@@ -71,7 +71,7 @@ def nudged_outputs(whole: Excerpt, trials: Trials) -> Values:
         for name, factor in factors.items()
     ]
     feeds = whole.feeds | {_fed(name): np.asarray(factor) for name, factor in factors.items()}
-    return trials.reference(excerpt(whole.proto, nodes, [*graph.input, *declared], graph.output, feeds))
+    return trials.reference(extract(whole.proto, nodes, [*graph.input, *declared], graph.output, feeds))
 
 
 def _rounds(node: onnx.NodeProto) -> bool:

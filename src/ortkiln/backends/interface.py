@@ -10,8 +10,8 @@ from ortkiln.backends.timeline import Timeline
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.dims import Shape
+from ortkiln.graph.limits import Limits
 from ortkiln.graph.source import Array
-from ortkiln.operators.tracer import Limits
 
 # Gives the array for an output, by its position and its ONNX shape.
 Allocate: TypeAlias = Callable[[int, tuple[int, ...]], Array]

@@ -11,7 +11,7 @@ from typing import Any
 
 from ortkiln.agreement.checking import describe_mismatch
 from ortkiln.backends.selection import DRIVERS
-from ortkiln.build.steps import Refusal
+from ortkiln.build.steps import PermanentFailure
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.engines.failures import follows_from_model
 from ortkiln.errors import Error
@@ -23,12 +23,12 @@ Samples = Mapping[str, Any] | Path | None
 
 
 def compile_model(output: Path, *, model: Path | bytes, backend: str, samples: Samples, **options: Any) -> None:
-    with _lasting_failures(backend):
+    with _permanent_failures(backend):
         compile(model, output, backend, sample_inputs=_read_samples(model, samples), **options)
 
 
 def check_model(output: Path, *, model: Path | bytes, backend: str, samples: Samples, **options: Any) -> None:
-    with _lasting_failures(backend):
+    with _permanent_failures(backend):
         report = check(model, _read_samples(model, samples), backend, **options)
     if not report.ok:
         node = f". The first node to diverge is {report.divergence.node}" if report.divergence else ""
@@ -40,19 +40,19 @@ def check_model(output: Path, *, model: Path | bytes, backend: str, samples: Sam
 def convert_case(output: Path, *, case: Path, **options: Any) -> None:
     from ortkiln.build.conversion import convert
 
-    with _lasting_failures(DEFAULT_BACKEND):
+    with _permanent_failures(DEFAULT_BACKEND):
         convert(output, case, select_engines(DEFAULT_BACKEND, options))
 
 
 @contextmanager
-def _lasting_failures(backend: str) -> Iterator[None]:
+def _permanent_failures(backend: str) -> Iterator[None]:
     """Stamps cover all that our own back ends depend on, but not a vendor's libraries."""
     try:
         yield
     except Error as error:
         if backend not in DRIVERS or not follows_from_model(error):
             raise
-        raise Refusal(str(error)) from error
+        raise PermanentFailure(str(error)) from error
 
 
 def _read_samples(model: Path | bytes, samples: Samples) -> Mapping[str, Any] | None:

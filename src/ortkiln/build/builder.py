@@ -135,7 +135,7 @@ class Builder:
     def _finish(self, job: _Job, outcome: Outcome) -> StepResult:
         name, stamp = job.task.step.name, Stamp(job.key, outcome.side_inputs, outcome.written)
         if outcome.error is not None:
-            if outcome.is_lasting:
+            if outcome.is_permanent:
                 write_stamp(self._root, name, replace(stamp, written=job.earlier.written, refusal=outcome.error))
             return StepResult(name, job.output, "failed", outcome.error, outcome.seconds, traceback=outcome.traceback)
         self._claim(job, outcome.written)

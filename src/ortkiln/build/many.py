@@ -65,28 +65,30 @@ def plan_many(
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _ListedModel:
     model: Any
     parts: tuple[str, ...]  # of its whole path, without the suffix
     shown: int = 1  # how many of the last ones its name has at least
 
 
-def _find(models: Iterable[Any], root: Path) -> list[_Entry]:
+def _find(models: Iterable[Any], root: Path) -> list[_ListedModel]:
     """A model that is named twice is built once."""
-    entries: dict[object, _Entry] = {}
+    entries: dict[object, _ListedModel] = {}
     for position, model in enumerate(models):
         if is_address(model):
             address = urlsplit(model.strip())
-            entries.setdefault(address, _Entry(model, _parts([address.netloc, *unquote(address.path).split("/")])))
+            entries.setdefault(
+                address, _ListedModel(model, _parts([address.netloc, *unquote(address.path).split("/")]))
+            )
         elif not isinstance(model, str | os.PathLike):
-            entries[position] = _Entry(model, (f"model_{position}",))
+            entries[position] = _ListedModel(model, (f"model_{position}",))
         elif (path := absolute(model)).is_dir():
             if not (files := list(_models_in(path, root))):
                 raise ModelError(f"there is no .onnx file in {path}")
             for file in files:
-                entries.setdefault(file, _Entry(file, _parts(file.parts), len(file.relative_to(path).parts)))
+                entries.setdefault(file, _ListedModel(file, _parts(file.parts), len(file.relative_to(path).parts)))
         else:
-            entries.setdefault(path, _Entry(path, _parts(path.parts)))
+            entries.setdefault(path, _ListedModel(path, _parts(path.parts)))
     return list(entries.values())
 
 
@@ -106,7 +108,7 @@ def _parts(parts: Sequence[str]) -> tuple[str, ...]:
     return (*folders, re.sub(r"(?i)(?<=.)\.onnx$", "", file))
 
 
-def _distinct_names(entries: Sequence[_Entry]) -> list[str]:
+def _distinct_names(entries: Sequence[_ListedModel]) -> list[str]:
     """Models whose names collide get as many of their folders as tells them apart, and failing that a number."""
     shown = [entry.shown for entry in entries]
     while True:

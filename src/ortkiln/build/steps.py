@@ -15,7 +15,7 @@ from ortkiln.models.paths import expand_user
 STATE = ".ortkiln"  # the folder, among a build's outputs, for its stamps and its unfinished work
 
 
-class Refusal(Error):
+class PermanentFailure(Error):
     """A failure that follows from a step's inputs alone, so the step is not tried again until they change."""
 
 

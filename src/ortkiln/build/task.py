@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from ortkiln.build.contents import content_digest
-from ortkiln.build.steps import Refusal, Step
+from ortkiln.build.steps import PermanentFailure, Step
 from ortkiln.errors import Error
 from ortkiln.models.model import Model
 
@@ -18,7 +18,7 @@ class Outcome:
     written: dict[str, str | None] = field(default_factory=dict)  # digests by path in the stage; the output is last
     side_inputs: list[tuple[int, str, str | None]] = field(default_factory=list)  # an input, a file by it, its digest
     error: str | None = None
-    is_lasting: bool = False
+    is_permanent: bool = False
     traceback: str | None = None
     seconds: float = 0.0
 
@@ -38,7 +38,7 @@ class Task:
             self.step.action(output, *self.step.args, **self.step.keywords)
             outcome.written = self._written(output)
         except Error as error:
-            outcome.error, outcome.is_lasting = str(error), isinstance(error, Refusal)
+            outcome.error, outcome.is_permanent = str(error), isinstance(error, PermanentFailure)
         except (Exception, SystemExit) as error:
             outcome.error, outcome.traceback = f"{type(error).__name__}: {error}", traceback.format_exc()
         outcome.seconds = time.perf_counter() - started

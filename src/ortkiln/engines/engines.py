@@ -19,7 +19,7 @@ from ortkiln.engines.failures import ExplainedFailure, UnsupportedModel, failure
 from ortkiln.engines.names import CPU, NAMES, BackendLike, Selection, compiled_for, is_library, parse_backend
 from ortkiln.engines.placement import RECORD_PLACEMENT, describe_declined, read_placement
 from ortkiln.engines.providers import identify, other_provider, own_provider
-from ortkiln.engines.runner import FATAL, WARNING, FallbackEvent, Runner, one_line
+from ortkiln.engines.runner import FATAL, WARNING, FallbackEvent, SessionRunner, one_line
 from ortkiln.engines.vendor_caches import cache_folder
 from ortkiln.engines.vendors import PLUGIN_KEYS, VENDORS, VendorOptions
 from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, Error, ModelError, OptionError
@@ -89,31 +89,31 @@ class Engines:
             return find_rounding(parse_options(self.options))
         return find_rounding(self.vendor(backend)) if backend in VENDORS else None
 
-    def reference(self, model: Model) -> Runner:
+    def reference(self, model: Model) -> SessionRunner:
         return self._open_cpu(model, self._settings(FATAL))
 
     def ours(
-        self, model: Model, *, quiet: bool = False, timeline: Timeline | None = None, binding: bool = False
-    ) -> Runner:
+        self, model: Model, *, quiet: bool = False, timeline: Timeline | None = None, enforce: bool = False
+    ) -> SessionRunner:
         """A session on the first back end that loads the model. The CPU provider takes the nodes that it declines.
 
-        If the selection is `binding`, a required back end must take every node, and any other at least one.
+        To `enforce` the selection, a required back end must take every node, and any other at least one.
         Warnings stay on unless `quiet`, since a plan does not tell of a fallback at run time.
         """
         engines, origin = self, model.origin
         if made_for := compiled_for(model):
             engines = self._for_compiled(model, made_for)
         # What a compiled model leaves to the CPU provider was settled when it was made.
-        strict = binding and self.selection.required and (not origin or origin.whole)
+        strict = enforce and self.selection.required and (not origin or origin.whole)
 
-        def attempt(backend: str, later: Sequence[str]) -> Runner:
+        def attempt(backend: str, later: Sequence[str]) -> SessionRunner:
             try:
                 runner = engines._open(model, backend, later, strict, FATAL if quiet else WARNING, timeline)
             except UnsupportedModel:
                 raise
             except CompileError as error:
                 raise ArtifactError(f"cannot load {model}: {error}") if origin else error from error.__cause__
-            if (later or binding) and not origin and runner.plan.declined and not runner.plan.partitions:
+            if (later or enforce) and not origin and runner.plan.declined and not runner.plan.partitions:
                 raise BackendUnavailable(f"it takes no node: {describe_declined(runner.plan)}")
             return runner
 
@@ -172,7 +172,7 @@ class Engines:
 
     def _open(
         self, model: Model, backend: str, later: Sequence[str], strict: bool, log_level: int, timeline: Timeline | None
-    ) -> Runner:
+    ) -> SessionRunner:
         if backend in DRIVERS:
             self.require_runnable(backend)
         settings, name = self.settings_for(backend, () if strict else later, log_level, model)
@@ -196,7 +196,7 @@ class Engines:
                 ) from error
             raise failure_to_load(error, report) from error
         # Our plan is empty if the provider is another's, or if ONNX Runtime could not offer it the graph.
-        return Runner(session, report.plan if report.plan != Plan() else read_placement(session, name), name)
+        return SessionRunner(session, report.plan if report.plan != Plan() else read_placement(session, name), name)
 
     def _add_provider(
         self, settings: ort.SessionOptions, backend: str, later: Sequence[str], model: Model | None
@@ -224,9 +224,11 @@ class Engines:
         return backend
 
     @staticmethod
-    def _open_cpu(model: Model, settings: ort.SessionOptions) -> Runner:
+    def _open_cpu(model: Model, settings: ort.SessionOptions) -> SessionRunner:
         try:
-            return Runner(ort.InferenceSession(model.source, settings, ["CPUExecutionProvider"], enable_fallback=0))
+            return SessionRunner(
+                ort.InferenceSession(model.source, settings, ["CPUExecutionProvider"], enable_fallback=0)
+            )
         except Exception as error:
             raise ModelError(f"cannot load {model}: {one_line(error)}") from error
 

@@ -26,7 +26,7 @@ _libraries: dict[str, Path] = {}  # those that this module registered, by the na
 
 
 @dataclass(frozen=True)
-class Provider:
+class InstalledProvider:
     name: str
     devices: tuple[ort.OrtEpDevice, ...] = ()  # none if it is built in
 
@@ -47,15 +47,15 @@ class Provider:
             ) from error
 
 
-def own_provider(backend: str) -> Provider:
+def own_provider(backend: str) -> InstalledProvider:
     register("mlx" if backend == "mlx" else "iree")
     devices = [d for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == DRIVERS[backend]]
     if not devices:
         raise BackendUnavailable(f"this machine has no {DRIVERS[backend]} device; `ortkiln devices` lists those it has")
-    return Provider(devices[0].ep_name, tuple(devices))
+    return InstalledProvider(devices[0].ep_name, tuple(devices))
 
 
-def other_provider(backend: str) -> Provider:
+def other_provider(backend: str) -> InstalledProvider:
     """For a vendor's back end, the name of any provider, or the path of a plugin library."""
     if is_library(backend):
         path = expand_user(backend)
@@ -106,17 +106,19 @@ def _plugin_devices() -> list[ort.OrtEpDevice]:
     return [d for d in ort.get_ep_devices() if "library_path" in d.ep_metadata or d.ep_name not in available]
 
 
-def _of_first_provider(devices: list[ort.OrtEpDevice]) -> Provider:
-    return Provider(devices[0].ep_name, tuple(device for device in devices if device.ep_name == devices[0].ep_name))
+def _of_first_provider(devices: list[ort.OrtEpDevice]) -> InstalledProvider:
+    return InstalledProvider(
+        devices[0].ep_name, tuple(device for device in devices if device.ep_name == devices[0].ep_name)
+    )
 
 
-def _find_loaded(wanted: str) -> Provider | None:
+def _find_loaded(wanted: str) -> InstalledProvider | None:
     if devices := [device for device in _plugin_devices() if short_name(device.ep_name) == wanted]:
         return _of_first_provider(devices)
-    return next((Provider(name) for name in ort.get_available_providers() if short_name(name) == wanted), None)
+    return next((InstalledProvider(name) for name in ort.get_available_providers() if short_name(name) == wanted), None)
 
 
-def _load_library(path: Path, name: str, *, reuse: bool = True) -> Provider:
+def _load_library(path: Path, name: str, *, reuse: bool = True) -> InstalledProvider:
     """Without `reuse` it needs a provider of this `name`, and not just any from the library."""
     if not path.is_file():
         raise BackendUnavailable(f"cannot load the provider library {path}: no such file")

@@ -29,7 +29,7 @@ class FallbackEvent:
 
 
 @dataclass(frozen=True)
-class Runner(ProcessBound):
+class SessionRunner(ProcessBound):
     """A session whose failures are `InputError`s, and which handles every element type."""
 
     session: ort.InferenceSession

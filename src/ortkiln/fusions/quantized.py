@@ -8,8 +8,8 @@ from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import F32, I8, U8, VIEWS, Tensor
 from ortkiln.graph.dims import Shape, product, static
 from ortkiln.graph.evaluate import constant_value
+from ortkiln.graph.integer_products import integer_contract
 from ortkiln.graph.rewriting import Uses
-from ortkiln.operators.quantized.integer import integer_contract
 
 _LONGEST = 2**31 // (255 * 255)  # sums of more products could overflow
 _MOST_VIEWS = 32  # between a dequantization and its product

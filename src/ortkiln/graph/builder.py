@@ -187,6 +187,11 @@ class Graph(Recorder):
             return self.node("broadcast", [self.transpose(x.args[0], perm)], shape, x.dtype)
         return self.node("transpose", [x], shape, x.dtype, perm=tuple(perm))
 
+    def move_axis(self, x: Tensor, source: int, destination: int) -> Tensor:
+        perm = list(range(x.rank))
+        perm.insert(destination % x.rank, perm.pop(source))
+        return self.transpose(x, perm)
+
     def slice(self, x: Tensor, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Tensor:
         """`size` elements from `start` on. A step may be negative. Nothing is clamped."""
         if (start, size, step) == (0, x.shape[axis], 1):

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import math
 
+from ortkiln.graph import storage
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, Tensor, require
-from ortkiln.operators import common, storage
+from ortkiln.operators import common
 from ortkiln.operators.elementwise import clamp
 from ortkiln.operators.rule import MICROSOFT, Family, Node
 

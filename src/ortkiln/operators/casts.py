@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from ortkiln.graph import storage
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import BOOL, I32, U8, Tensor, require
 from ortkiln.graph.source import ElementType
-from ortkiln.operators import storage
 from ortkiln.operators.rule import Family, Node
 
 lowers = Family()

@@ -40,12 +40,6 @@ def unsqueeze(g: Graph, x: Tensor, *axes: int) -> Tensor:
     return g.reshape(x, [1 if axis in new else next(sizes) for axis in range(rank)])
 
 
-def move_axis(g: Graph, x: Tensor, source: int, destination: int) -> Tensor:
-    perm = list(range(x.rank))
-    perm.insert(destination % x.rank, perm.pop(source))
-    return g.transpose(x, perm)
-
-
 def along(g: Graph, vector: Tensor, axis: int, rank: int) -> Tensor:
     """A vector, or a single value, shaped to broadcast along one axis."""
     return g.reshape(vector, [vector.size if other == axis else 1 for other in range(rank)])

@@ -9,7 +9,7 @@ from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import BOOL, Tensor, require
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.source import DeclaredShape, SourceGraph
-from ortkiln.operators.common import move_axis, normalize_axis
+from ortkiln.operators.common import normalize_axis
 from ortkiln.operators.rule import Family, Node
 
 lowers = Family()
@@ -93,7 +93,7 @@ def scan(
 
     last, stacks = flow.loop(g, length, states, step)
     for stack, axis, backwards in _with_layouts(stacks, scan_output_axes, scan_output_directions):
-        last.append(move_axis(g, reversed_steps(g, stack) if backwards else stack, 0, axis))
+        last.append(g.move_axis(reversed_steps(g, stack) if backwards else stack, 0, axis))
     return last
 
 

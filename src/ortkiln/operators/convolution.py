@@ -125,17 +125,17 @@ def weigh(
         return y if bias is None else y + bias
     w = g.reshape(w, (group, filters // group, *w.shape[1:]))
     matrices = g.transpose(w, [0, *range(3, w.rank), 2, 1])
-    y = contract(common.move_axis(g, taps, -2, 0), matrices, batch=1, depth=rank + 1)
+    y = contract(g.move_axis(taps, -2, 0), matrices, batch=1, depth=rank + 1)
     if bias is not None:
         y = y + g.reshape(bias, (group, *[1] * (rank + 1), filters // group))
-    return g.reshape(common.move_axis(g, y, 0, -2), (*y.shape[1:-1], filters))
+    return g.reshape(g.move_axis(y, 0, -2), (*y.shape[1:-1], filters))
 
 
 def _depthwise(g: Graph, x: Tensor, w: Tensor, bias: Tensor | None, group: int, sweeps: Sequence[Sweep]) -> Tensor:
     rank, filters = len(sweeps), w.shape[0]
     repeated = g.broadcast(common.unsqueeze(g, x, -1), (*x.shape, filters // group))
     taps = windows.slide(g, g.reshape(repeated, (*x.shape[:-1], filters)), sweeps)
-    weights = common.move_axis(g, g.reshape(w, (filters, *w.shape[2:])), 0, -1)
+    weights = g.move_axis(g.reshape(w, (filters, *w.shape[2:])), 0, -1)
     y = g.reduce("add", taps * weights, range(rank + 1, 2 * rank + 1), keepdims=False)
     return y if bias is None else y + g.with_shape(bias, [filters])
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, storage
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import F32, F64, I64, Tensor, require
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.folding import known_sizes
 from ortkiln.graph.source import TensorData
-from ortkiln.operators import common, storage
+from ortkiln.operators import common
 from ortkiln.operators.arguments import expect, expect_nonnegative, single, vector_of
 from ortkiln.operators.rule import Family, Node
 

@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ortkiln.artifacts.archive import digest
-from ortkiln.graph import dims
+from ortkiln.graph import dims, storage
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import I32, I64, Declined, Tensor, require
 from ortkiln.graph.dims import Dim, Shape
 from ortkiln.graph.extern import ExternCall, call_extern
 from ortkiln.graph.source import DeclaredShape, SourceNode, TensorData
-from ortkiln.operators import storage
 from ortkiln.operators.rule import Family, Node
 
 lowers = Family()

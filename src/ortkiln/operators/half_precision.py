@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from ortkiln.graph import storage
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, Tensor
 from ortkiln.graph.source import ElementType, SourceGraph, SourceNode
-from ortkiln.operators import storage
 
 # The operators that have 16-bit kernels on x86. These give nothing but values that they were given, or round already.
 _EXACT = frozenset(

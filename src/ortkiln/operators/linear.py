@@ -42,8 +42,8 @@ def fused_matmul(
         require(a.rank == b.rank > 2, f"it moves batch axes at ranks {a.rank} and {b.rank}; one rank over 2 is needed")
 
     def arranged(x: Tensor, transposed: int, rows_first: int) -> Tensor:
-        x = common.move_axis(g, x, 0, -2) if rows_first else x
-        return common.move_axis(g, x, -1, -2) if transposed and x.rank > 1 else x
+        x = g.move_axis(x, 0, -2) if rows_first else x
+        return g.move_axis(x, -1, -2) if transposed and x.rank > 1 else x
 
     return common.matmul(g, arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)) * alpha
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ortkiln.graph import dims, fused
+from ortkiln.graph import dims, fused, storage
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import I32, I64, Tensor, require
 from ortkiln.graph.means import shifted_mean
-from ortkiln.operators import common, storage
+from ortkiln.operators import common
 from ortkiln.operators.rule import MICROSOFT, Family, Node
 
 lowers = Family()

@@ -21,7 +21,7 @@ lowers = Family()
 _LOWEST = float(np.finfo(F32).min)
 
 
-class Pool:
+class Pooling:
     """The windows of a pooling operator, over `x` with its channels last."""
 
     def __init__(
@@ -117,7 +117,7 @@ def max_pool(
     storage_order: int = 0,
     strides: Sequence[int] | None = None,
 ) -> list[Tensor]:
-    pool = Pool(g, x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    pool = Pooling(g, x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     dilated = any(sweep.dilation > 1 for sweep in pool.sweeps)
     if x.dtype == F32 and len(node.source.outputs) == 1 and not dilated:
         return [windows.channels_first(g, _plain_max(g, pool))]
@@ -138,14 +138,14 @@ def max_pool(
     return [windows.channels_first(g, result) for result in (y, _first_index(g, pool, chosen, storage_order))]
 
 
-def _plain_max(g: Graph, pool: Pool) -> Tensor:
+def _plain_max(g: Graph, pool: Pooling) -> Tensor:
     """The CPU provider's scalar kernel passes over NaN. Its vector kernels lose or keep it by position; we keep it."""
     scalar = pool.rank == 1 or pool.sweeps[-1].stride > 2
     x = g.where(pool.x > _LOWEST, pool.x, _LOWEST) if scalar else pool.x
     return pool.fold("max", pool.taps(x, _LOWEST))
 
 
-def _first_taps(g: Graph, pool: Pool) -> Tensor:
+def _first_taps(g: Graph, pool: Pooling) -> Tensor:
     """The first element of each window that is no padding."""
     x = pool.x
     for axis, sweep in enumerate(pool.sweeps, 1):
@@ -154,7 +154,7 @@ def _first_taps(g: Graph, pool: Pool) -> Tensor:
     return x
 
 
-def _first_index(g: Graph, pool: Pool, chosen: Tensor, storage_order: int) -> Tensor:
+def _first_index(g: Graph, pool: Pooling, chosen: Tensor, storage_order: int) -> Tensor:
     """The place in the flat input, with its channels first, of each window's first chosen tap."""
     steps, plane = dims.strides(pool.sizes), dims.product(pool.sizes)
     offsets = []
@@ -190,7 +190,7 @@ def average_pool(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    pool = Pool(g, x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    pool = Pooling(g, x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     total = pool.fold("add", pool.taps(pool.x))
     if count_include_pad and node.version < 19 and not ceil_mode:
         return windows.channels_first(g, total / dims.product(kernel_shape))
@@ -210,7 +210,7 @@ def lp_pool(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    pool = Pool(g, x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    pool = Pooling(g, x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
     return windows.channels_first(g, _root(g, pool.fold("add", pool.taps(_power(g, pool.x, p))), p))
 
 
@@ -253,7 +253,7 @@ def lrn(g: Graph, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.
     x = windows.channels_last(g, x)
     margin = (0, 0, 0, size // 2)
     neighbours = g.window(g.pad(x * x, margin, margin), [3], [size], [1], [1])
-    total = g.reduce("add", common.move_axis(g, neighbours, 4, 3), [3], keepdims=False)
+    total = g.reduce("add", g.move_axis(neighbours, 4, 3), [3], keepdims=False)
     return windows.channels_first(g, x * g.apply("pow", total * (alpha / size) + bias, -beta))
 
 

@@ -15,7 +15,7 @@ from ortkiln.graph.core import BOOL, F32, I32, I64, Declined, Tensor, require
 from ortkiln.graph.dims import Dim
 from ortkiln.operators import common, interpolation, resize_axes
 from ortkiln.operators.interpolation import Tap, add_up
-from ortkiln.operators.resize_axes import Axis
+from ortkiln.operators.resize_axes import ResizeAxis
 from ortkiln.operators.rule import Family
 
 lowers = Family()
@@ -104,7 +104,7 @@ def resize(
     return _resample(g, x, every, method)
 
 
-def _resample(g: Graph, x: Tensor, axes: Sequence[Axis], method: _Method) -> Tensor:
+def _resample(g: Graph, x: Tensor, axes: Sequence[ResizeAxis], method: _Method) -> Tensor:
     _check_scaled_axes(g, axes, method.mode)
     if x.dtype.kind != "f" and method.mode != "nearest":
         exact = method.mode == "linear" and not method.antialias and x.rank in (2, 4)
@@ -132,10 +132,10 @@ def _resample(g: Graph, x: Tensor, axes: Sequence[Axis], method: _Method) -> Ten
     if x.rank < 3 or scaled.keys() & {0, 1} or dims.estimate(x.shape[1]) < _MANY_CHANNELS:
         return _each_axis(g, x, scaled, method)
     shifted = {position - 1: axis for position, axis in scaled.items()}
-    return common.move_axis(g, _each_axis(g, common.move_axis(g, x, 1, -1), shifted, method), -1, 1)
+    return g.move_axis(_each_axis(g, g.move_axis(x, 1, -1), shifted, method), -1, 1)
 
 
-def _check_scaled_axes(g: Graph, axes: Sequence[Axis], mode: str) -> None:
+def _check_scaled_axes(g: Graph, axes: Sequence[ResizeAxis], mode: str) -> None:
     """The CPU provider interpolates only images and volumes."""
     require(mode in ("nearest", "linear", "cubic"), f"mode {mode!r} is not supported")
     ranks = {"linear": (2, 3, 4, 5), "cubic": (2, 4)}.get(mode, (len(axes),))
@@ -145,7 +145,7 @@ def _check_scaled_axes(g: Graph, axes: Sequence[Axis], mode: str) -> None:
         g.check(dims.all_of(axes[0].unscaled, channels), f"mode {mode!r} cannot scale the batch or the channels")
 
 
-def _each_axis(g: Graph, x: Tensor, axes: Mapping[int, Axis], method: _Method) -> Tensor:
+def _each_axis(g: Graph, x: Tensor, axes: Mapping[int, ResizeAxis], method: _Method) -> Tensor:
     for position, axis in sorted(axes.items(), reverse=True):
         source = resize_axes.source_coordinates(g, axis, method.coordinates)
         if method.mode == "nearest":
@@ -158,13 +158,13 @@ def _each_axis(g: Graph, x: Tensor, axes: Mapping[int, Axis], method: _Method) -
     return _extrapolate(g, x, axes, method)
 
 
-def _weighted(g: Graph, x: Tensor, position: int, axis: Axis, tap: Tap) -> Tensor:
+def _weighted(g: Graph, x: Tensor, position: int, axis: ResizeAxis, tap: Tap) -> Tensor:
     # On an axis that turns out unscaled, a neighbour's NaN must not come in with weight 0.
     place = g.where(g.equal(axis.scale, 1), g.iota(axis.length), tap.place)
     return common.take(g, x, place, position) * g.cast(common.along(g, tap.weight, position, x.rank), x.dtype)
 
 
-def _extrapolate(g: Graph, y: Tensor, axes: Mapping[int, Axis], method: _Method) -> Tensor:
+def _extrapolate(g: Graph, y: Tensor, axes: Mapping[int, ResizeAxis], method: _Method) -> Tensor:
     if method.coordinates != "tf_crop_and_resize":
         return y
     fill = g.cast(g.constant(method.outside, F32), y.dtype)
@@ -174,7 +174,7 @@ def _extrapolate(g: Graph, y: Tensor, axes: Mapping[int, Axis], method: _Method)
     return y
 
 
-def _nearest(g: Graph, source: Tensor, axis: Axis, rounding: str | None) -> Tensor:
+def _nearest(g: Graph, source: Tensor, axis: ResizeAxis, rounding: str | None) -> Tensor:
     match rounding:
         case None:
             whole = g.where(axis.scale < 1, g.apply("ceil", source), source)
@@ -190,11 +190,11 @@ def _nearest(g: Graph, source: Tensor, axis: Axis, rounding: str | None) -> Tens
     return g.cast(whole, I64)
 
 
-def _clamped(g: Graph, source: Tensor, axis: Axis) -> Tensor:
+def _clamped(g: Graph, source: Tensor, axis: ResizeAxis) -> Tensor:
     return g.maximum(g.minimum(source, axis.size - 1), 0)
 
 
-def _linear_taps(g: Graph, source: Tensor, axis: Axis, one: int = 1) -> list[Tap]:
+def _linear_taps(g: Graph, source: Tensor, axis: ResizeAxis, one: int = 1) -> list[Tap]:
     """With another `one` than 1, the weights are integers that add up to it."""
     source = _clamped(g, source, axis)
     before = g.cast(source, I64)
@@ -208,7 +208,7 @@ def _linear_taps(g: Graph, source: Tensor, axis: Axis, one: int = 1) -> list[Tap
     ]
 
 
-def _cubic_taps(g: Graph, source: Tensor, axis: Axis, method: _Method) -> list[Tap]:
+def _cubic_taps(g: Graph, source: Tensor, axis: ResizeAxis, method: _Method) -> list[Tap]:
     whole = g.apply("floor", source)
     places = [g.cast(whole, I64) + offset for offset in range(-1, 3)]
     weights = interpolation.cubic_weights(source - whole, method.cubic_a)
@@ -219,7 +219,9 @@ def _cubic_taps(g: Graph, source: Tensor, axis: Axis, method: _Method) -> list[T
     return [Tap(place, weight) for place, weight in zip(places, weights, strict=True)]
 
 
-def _integer_bilinear(g: Graph, x: Tensor, axes: Sequence[Axis], scaled: Mapping[int, Axis], method: _Method) -> Tensor:
+def _integer_bilinear(
+    g: Graph, x: Tensor, axes: Sequence[ResizeAxis], scaled: Mapping[int, ResizeAxis], method: _Method
+) -> Tensor:
     """The result is truncated, so the four products are formed and added just as the CPU provider does it."""
     channels_last = x.rank == 4 and 1 in scaled
     known = not channels_last or g.assume(1 - axes[1].unscaled)
@@ -240,7 +242,7 @@ def _integer_bilinear(g: Graph, x: Tensor, axes: Sequence[Axis], scaled: Mapping
     return g.cast(add_up(terms) / (_FIXED_ONE**2 if fixed else 1), x.dtype)
 
 
-def _filter(g: Graph, x: Tensor, position: int, source: Tensor, axis: Axis, method: _Method) -> Tensor:
+def _filter(g: Graph, x: Tensor, position: int, source: Tensor, axis: ResizeAxis, method: _Method) -> Tensor:
     """Antialiasing: the kernel widens by as much as the axis shrinks."""
     radius = 1 if method.mode == "linear" else 2
     stretch = g.maximum(1 / axis.scale, 1) if method.antialias else g.constant(1, F32)
@@ -274,7 +276,7 @@ def _filter(g: Graph, x: Tensor, position: int, source: Tensor, axis: Axis, meth
     return g.reduce("add", values * g.reshape(weights, shape), [position + 1], keepdims=False)
 
 
-def _most_taps(axis: Axis, support: Tensor, radius: int) -> Dim:
+def _most_taps(axis: ResizeAxis, support: Tensor, radius: int) -> Dim:
     known = scalar_value(support)
     if known is not None and known <= dims.MAX_SIZE:
         return 2 * math.ceil(known) + 1

@@ -16,7 +16,7 @@ _SIMPLE_NUMERATOR = 256  # leaves sizes up to 65,536 exact
 
 
 @dataclass(frozen=True)
-class Axis:
+class ResizeAxis:
     size: Dim
     length: Dim  # in the output
     scale: Tensor  # a float32 scalar
@@ -24,8 +24,8 @@ class Axis:
     crop: tuple[Tensor, Tensor] | None = None
 
 
-def unchanged(g: Graph, size: Dim) -> Axis:
-    return Axis(size, size, g.constant(1, F32), 1)
+def unchanged(g: Graph, size: Dim) -> ResizeAxis:
+    return ResizeAxis(size, size, g.constant(1, F32), 1)
 
 
 def elements(g: Graph, vector: Tensor, count: int, what: str) -> list[Tensor]:
@@ -34,7 +34,7 @@ def elements(g: Graph, vector: Tensor, count: int, what: str) -> list[Tensor]:
     return [g.reshape(g.slice(vector, 0, position, 1), ()) for position in range(count)]
 
 
-def by_scales(g: Graph, shape: Sequence[Dim], scales: Tensor, *, only_up: bool = False) -> list[Axis]:
+def by_scales(g: Graph, shape: Sequence[Dim], scales: Tensor, *, only_up: bool = False) -> list[ResizeAxis]:
     each = elements(g, scales, len(shape), "scales")
     valid = ((scales >= 1) if only_up else (scales > 0)) & (scales < float("inf"))
     g.check(dims.all_of(*g.sizes(valid)), f"scales must be finite and {'at least 1' if only_up else 'positive'}")
@@ -44,7 +44,7 @@ def by_scales(g: Graph, shape: Sequence[Dim], scales: Tensor, *, only_up: bool =
     else:
         computed = [0] * len(shape)
     rows = zip(shape, lengths, computed, each, g.sizes(g.equal(scales, 1)), strict=True)
-    return [Axis(size, read if exact is None else exact, scale, unit) for size, exact, read, scale, unit in rows]
+    return [ResizeAxis(size, read if exact is None else exact, scale, unit) for size, exact, read, scale, unit in rows]
 
 
 def _exact_length(g: Graph, size: Dim, scale: float | None) -> Dim | None:
@@ -67,7 +67,7 @@ def _read_lengths(g: Graph, lengths: Tensor) -> list[Dim]:
     return g.sizes(g.maximum(whole, 0), 0, dims.MAX_SIZE)
 
 
-def by_sizes(g: Graph, shape: Sequence[Dim], sizes: Tensor, policy: str) -> list[Axis]:
+def by_sizes(g: Graph, shape: Sequence[Dim], sizes: Tensor, policy: str) -> list[ResizeAxis]:
     lengths = g.sizes(sizes)
     require(len(lengths) == len(shape), f"sizes has {len(lengths)} values; it must have {len(shape)}")
     axes = []
@@ -80,7 +80,7 @@ def by_sizes(g: Graph, shape: Sequence[Dim], sizes: Tensor, policy: str) -> list
         g.check(alike, "no positive scale takes size {} to {}", size, length)
         scale = g.tensor(length, F32) / g.tensor(size, F32)
         scale = g.where(g.tensor(size, I64) > 0, scale, 1)
-        axes.append(Axis(size, length, scale, dims.equal(size, length)))
+        axes.append(ResizeAxis(size, length, scale, dims.equal(size, length)))
     if policy == "stretch":
         return axes
     require(policy in ("not_larger", "not_smaller"), f"keep_aspect_ratio_policy {policy!r} is not supported")
@@ -89,16 +89,16 @@ def by_sizes(g: Graph, shape: Sequence[Dim], sizes: Tensor, policy: str) -> list
     whole = g.apply("floor", scaled)
     lengths = _read_lengths(g, g.where(scaled - whole >= 0.5, whole + 1, whole))
     [unscaled] = g.sizes(g.equal(scale, 1))
-    return [Axis(size, length, scale, unscaled) for size, length in zip(shape, lengths, strict=True)]
+    return [ResizeAxis(size, length, scale, unscaled) for size, length in zip(shape, lengths, strict=True)]
 
 
-def source_coordinates(g: Graph, axis: Axis, mode: str) -> Tensor:
+def source_coordinates(g: Graph, axis: ResizeAxis, mode: str) -> Tensor:
     """Where each output lies in the input. A scale of 1 maps an axis to itself, whatever the mode."""
     outputs = g.cast(g.iota(axis.length), F32)
     return g.where(g.equal(axis.scale, 1), outputs, _transform(g, outputs, axis, mode))
 
 
-def _transform(g: Graph, outputs: Tensor, axis: Axis, mode: str) -> Tensor:
+def _transform(g: Graph, outputs: Tensor, axis: ResizeAxis, mode: str) -> Tensor:
     size, length, scale = g.tensor(axis.size, F32), g.tensor(axis.length, F32), axis.scale
     match mode:
         case "asymmetric":

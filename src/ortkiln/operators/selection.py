@@ -79,9 +79,9 @@ def top_k(g: Graph, x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, s
 
 def _top(g: Graph, x: Tensor, count: Dim, axis: int, *, largest: bool) -> list[Tensor]:
     axis = common.normalize_axis(axis, x.rank)
-    order = g.argsort(common.move_axis(g, x, axis, -1), count, descending=largest)
+    order = g.argsort(g.move_axis(x, axis, -1), count, descending=largest)
     places = spanning_indices(g, replaced(x.shape, axis, count))
-    places[axis] = common.move_axis(g, order, -1, axis)
+    places[axis] = g.move_axis(order, -1, axis)
     return [g.gather(x, places), places[axis]]
 
 
@@ -120,7 +120,7 @@ def unique(g: Graph, x: Tensor, *, axis: int | None = None, sorted: int = 1) -> 
         x, axis = g.reshape(x, [x.size]), 0
     axis = common.normalize_axis(axis, x.rank)
     length = x.shape[axis]
-    order, is_new = _sorted_runs(g, _sort_keys(g, common.move_axis(g, x, axis, 0)))
+    order, is_new = _sorted_runs(g, _sort_keys(g, g.move_axis(x, axis, 0)))
     firsts = common.take(g, order, _true_positions(g, is_new), 0)
     groups = g.scan("add", g.cast(is_new, I64), 0) - 1
     inverse = g.scatter(g.full([length], 0, I64), [order], groups)

@@ -46,7 +46,7 @@ def dft_17(
     half = length // 2 + 1
     if to_real:
         require(g.assume(dims.equal(samples, half)), "its spectrum must have dft_length / 2 + 1 bins")
-    x = common.move_axis(g, g.slice(x, axis, 0, dims.minimum(samples, length)), axis, -1)
+    x = g.move_axis(g.slice(x, axis, 0, dims.minimum(samples, length)), axis, -1)
     if to_real:
         # Each bin also stands for its mirror image, unless it is its own.
         bins = g.iota(x.shape[-1])
@@ -54,7 +54,7 @@ def dft_17(
     y = fourier.transform(g, x, length, half if onesided and not inverse else length, 1 if inverse else -1)
     if to_real:
         y = g.slice(y, y.rank - 2, 0, 1)
-    return common.move_axis(g, y / length if inverse else y, -1, axis)
+    return g.move_axis(y / length if inverse else y, -1, axis)
 
 
 @lowers("DFT", versions=(20,))
@@ -96,7 +96,7 @@ def stft(
     frames = g.window(x, [1], [length], [_scalar_size(g, frame_step, "frame_step")], [1])
     if window is not None:
         frames = frames * g.with_shape(window, [length])
-    return common.move_axis(g, fourier.transform(g, frames, length, length // 2 + 1 if onesided else length, -1), 3, 2)
+    return g.move_axis(fourier.transform(g, frames, length, length // 2 + 1 if onesided else length, -1), 3, 2)
 
 
 def _cosine_window(g: Graph, size: Tensor, coefficients: Sequence[float], datatype: int, periodic: int) -> Tensor:

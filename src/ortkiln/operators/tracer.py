@@ -6,31 +6,20 @@ from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from ortkiln.dim_specs import DimSpec, SizeRange
-from ortkiln.graph import dims
+from ortkiln.graph import dims, storage
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import Block, Declined, DType, Tensor, require
+from ortkiln.graph.core import Block, Declined, Tensor, require
 from ortkiln.graph.dims import Atom, Dim, Shape
+from ortkiln.graph.limits import Limits
 from ortkiln.graph.source import DeclaredShape, SourceGraph, SourceNode
-from ortkiln.operators import storage
 from ortkiln.operators.half_precision import Rounding
 from ortkiln.operators.phases import find_phases
 from ortkiln.operators.registry import find_rule
 from ortkiln.operators.rule import Node
 
 MAX_NESTING = 16
-
-
-class Limits(Protocol):
-    """What a back end cannot do. A node that needs any of it is declined."""
-
-    def holds(self, dtype: DType) -> bool:
-        """Whether its device has this type."""
-
-    def refusal(self, node: Tensor) -> str | None:
-        """Why it cannot run this core or fused operator, if it cannot. Constant expressions are never asked."""
 
 
 @dataclass

@@ -9,7 +9,6 @@ from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Operand, Tensor, require
 from ortkiln.graph.dims import Dim
-from ortkiln.operators import common
 
 SAME = ("SAME_UPPER", "SAME_LOWER")
 
@@ -32,11 +31,11 @@ def spatial_rank(x: Tensor) -> int:
 
 
 def channels_last(g: Graph, x: Tensor) -> Tensor:
-    return common.move_axis(g, x, 1, -1)
+    return g.move_axis(x, 1, -1)
 
 
 def channels_first(g: Graph, x: Tensor) -> Tensor:
-    return common.move_axis(g, x, -1, 1)
+    return g.move_axis(x, -1, 1)
 
 
 def per_axis(name: str, values: Sequence[int] | None, count: int, least: int) -> list[int]:

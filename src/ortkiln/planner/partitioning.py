@@ -36,7 +36,7 @@ def group_nodes(graph: SourceGraph, claimed: Set[int], free: Set[int]) -> list[l
     return [groups[stage] for stage in sorted(groups)]
 
 
-class Cutter:
+class Extractor:
     """Cuts groups of nodes out of a graph."""
 
     def __init__(self, graph: SourceGraph, shapes: Mapping[str, Shape], names: Mapping[Dim, str] | None = None) -> None:
@@ -46,7 +46,7 @@ class Cutter:
             for name in node.reads():
                 self._readers[name].add(node.id)
 
-    def cut(self, nodes: Sequence[SourceNode]) -> SourceGraph:
+    def extract(self, nodes: Sequence[SourceNode]) -> SourceGraph:
         """The nodes as a graph whose inputs have the inferred shapes, which say more than the declared ones."""
         graph, inside = self._graph, {node.id for node in nodes}
         made = dict.fromkeys(name for node in nodes for name in node.outputs if name)

@@ -11,7 +11,7 @@ from ortkiln.graph.structure import describe_structure
 from ortkiln.operators.phases import find_phases
 from ortkiln.operators.tracer import Trace, trace
 from ortkiln.planner import worth
-from ortkiln.planner.partitioning import Cutter, group_nodes
+from ortkiln.planner.partitioning import Extractor, group_nodes
 from ortkiln.report import Decline, FailedCompilation, RuleBug, TooSmall
 from ortkiln.variants.kernel_objects import attach_objects
 from ortkiln.variants.partition import Partition, compile_partition
@@ -81,7 +81,7 @@ def _find_groups(
     graph: SourceGraph, declines: dict[int, Decline], settings: Settings, *, nested: bool
 ) -> list[tuple[SourceGraph, Trace]]:
     """The partitions, each traced by itself. `declines` gains the nodes that are in none."""
-    whole = Cutter(graph, {}).cut(graph.nodes)
+    whole = Extractor(graph, {}).extract(graph.nodes)
     while True:
         refused = {id_: decline.reason for id_, decline in declines.items()}
         overall = trace(whole, refused=refused, limits=settings.backend)
@@ -92,8 +92,8 @@ def _find_groups(
             return [(whole, overall)] if whole.nodes else []
         claimed = {node.id for node in graph.nodes} - declines.keys()
         free = {id_ for id_ in claimed if all(node.op in ("dims", "check") for node in overall.nodes[id_])}
-        cutter, known = Cutter(graph, overall.shapes, overall.names), len(declines)
-        groups, passed_over = _choose(group_nodes(graph, claimed, free), overall, cutter, settings)
+        extractor, known = Extractor(graph, overall.shapes, overall.names), len(declines)
+        groups, passed_over = _choose(group_nodes(graph, claimed, free), overall, extractor, settings)
         for source, traced in groups:
             # What was known in the whole graph, such as an axis, may be mere data for a partition.
             declines.update(_declined_by(traced, source.nodes))
@@ -105,7 +105,7 @@ def _find_groups(
 
 
 def _choose(
-    groups: Sequence[Sequence[SourceNode]], overall: Trace, cutter: Cutter, settings: Settings
+    groups: Sequence[Sequence[SourceNode]], overall: Trace, extractor: Extractor, settings: Settings
 ) -> tuple[list[tuple[SourceGraph, Trace]], dict[int, Decline]]:
     """The groups with the most work that the limits allow, in their order, and why each other node is passed over."""
     work = [worth.estimate_work(nodes, overall) for nodes in groups]
@@ -118,7 +118,7 @@ def _choose(
             passed_over |= _decline(nodes, worth.TOO_SMALL, TooSmall)
             continue
         if rank < worth.MOST_PARTITIONS or not may_leave:
-            traced = trace(source := cutter.cut(nodes), limits=settings.backend)
+            traced = trace(source := extractor.extract(nodes), limits=settings.backend)
             # Through the cache, partitions of one structure share a compilation.
             shares = settings.options.cache and len(groups) > worth.MOST_PROGRAMS
             program = describe_structure(traced.graph) if shares else at

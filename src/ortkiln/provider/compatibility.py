@@ -9,15 +9,15 @@ from ortkiln.backends.selection import open_backend
 from ortkiln.errors import Error
 from ortkiln.options import Options
 from ortkiln.provider.api import Pointer, api, check, encode, ffi, get, shim
-from ortkiln.provider.ranking import Offered
-from ortkiln.store.deployment import describe_code, find_mismatch
+from ortkiln.provider.ranking import OfferedDevice
+from ortkiln.store.compiled_model import describe_code, find_mismatch
 
 
 def write_compatibility(backend: Backend) -> Pointer:
     return ffi.new("char[]", json.dumps(describe_code(backend)).encode())
 
 
-def judge_compatibility(text: str, device: Offered) -> int:
+def judge_compatibility(text: str, device: OfferedDevice) -> int:
     """An OrtCompiledModelCompatibility. It is never "unsupported": the model carries its source."""
     options = Options(device_id=device.gpu.index if device.gpu else None)
     try:

@@ -19,10 +19,10 @@ from ortkiln.graph.source import SourceGraph, SourceNode
 from ortkiln.planner.plan import fits_context_node
 from ortkiln.provider.api import Pointer, api, ffi, get, shim
 from ortkiln.provider.attributes import read_context
-from ortkiln.provider.kernel import Kernel, Ports
+from ortkiln.provider.kernel import PartitionKernel, Ports
 from ortkiln.provider.reader import Offer, read_model_path
 from ortkiln.provider.settings import OPTION_PREFIX
-from ortkiln.store.deployment import CompiledModel, write_archive
+from ortkiln.store.compiled_model import CompiledModel, write_archive
 from ortkiln.variants.partition import Partition
 from ortkiln.variants.settings import Settings
 
@@ -69,7 +69,7 @@ class Contexts:
         self._chosen = {option_name(key.lower().removeprefix(OPTION_PREFIX)) for key in entries}
         self._opened: dict[str, CompiledModel] = {}  # by the attribute `notes`, which identifies an archive
 
-    def write(self, graph: Pointer, kernels: Mapping[str, Kernel], captured: Sequence[str]) -> list[Pointer]:
+    def write(self, graph: Pointer, kernels: Mapping[str, PartitionKernel], captured: Sequence[str]) -> list[Pointer]:
         """A new OrtNode for each kernel, by its fused node's name. The first also lists the `captured_constants`."""
         settings, model = next(iter(kernels.values())).settings, self._named_path or read_model_path(graph)
         with _blaming("cannot write the compiled model"):

@@ -9,7 +9,7 @@ from ortkiln.backends.iree.discovery import GpuInfo, all_gpus
 from ortkiln.errors import BackendUnavailable
 from ortkiln.provider.api import Pointer, address_of, api, check, encode, ep_api, ffi, get, make_pairs, shim
 from ortkiln.provider.memory import Home
-from ortkiln.provider.ranking import Offered, rank_devices
+from ortkiln.provider.ranking import OfferedDevice, rank_devices
 from ortkiln.provider.registration import is_mlx
 
 # Programs written for onnxruntime-ep-iree make "gpu" tensors on CPU devices too. A device that has an allocator gets
@@ -17,7 +17,7 @@ from ortkiln.provider.registration import is_mlx
 # `get_available_providers` lists its name, so a session may hold its provider, which does nothing.
 _MEMORY_NAME = "ortkiln.memory"
 
-_offered: dict[int, Offered] = {}  # by the address of an OrtHardwareDevice
+_offered: dict[int, OfferedDevice] = {}  # by the address of an OrtHardwareDevice
 _homes: dict[int, Home] = {}  # by the address of an OrtMemoryInfo
 
 
@@ -32,7 +32,7 @@ def create_devices(factory: Pointer, name: str, capacity: int) -> list[Pointer]:
         numbers = range(len(rank_devices([], capacity)))
         return [_create_device(factory, _hardware(number, None), {}, _memory_info(number, None)) for number in numbers]
     devices = []
-    for number, device in enumerate([Offered("mlx")] if is_mlx(name) else rank_devices(_find_gpus(), capacity)):
+    for number, device in enumerate([OfferedDevice("mlx")] if is_mlx(name) else rank_devices(_find_gpus(), capacity)):
         memory_info = device.gpu and _memory_info(number, (device.driver, device.gpu.index))
         # ONNX Runtime matches any provider's `device_id` with this key. A default for the option would serve too, but
         # it logs a warning whenever the user overrides one.
@@ -41,7 +41,7 @@ def create_devices(factory: Pointer, name: str, capacity: int) -> list[Pointer]:
     return devices
 
 
-def read_device(hardware: Pointer) -> Offered:
+def read_device(hardware: Pointer) -> OfferedDevice:
     if device := _offered.get(address_of(hardware)):
         return device
     raise BackendUnavailable(f"the devices of {_MEMORY_NAME} only hold tensors; choose one that has an 'iree.driver'")
@@ -71,7 +71,7 @@ def _factory(name: str) -> Pointer:
 
 
 @cache
-def _hardware(number: int, device: Offered | None) -> Pointer:
+def _hardware(number: int, device: OfferedDevice | None) -> Pointer:
     # ONNX Runtime's policies take any device of the type GPU, even a rasteriser. Ours are used only when asked for.
     kind = shim.OrtHardwareDeviceType_CPU
     identity = (shim.KILN_VENDOR_ID, number, b"IREE") if device else (0, number, b"ortkiln")
@@ -82,7 +82,7 @@ def _hardware(number: int, device: Offered | None) -> Pointer:
     return hardware
 
 
-def _metadata(number: int, device: Offered) -> dict[str, str]:
+def _metadata(number: int, device: OfferedDevice) -> dict[str, str]:
     metadata = {"iree.driver": device.driver, "iree.device_path": "", "iree.device_id": str(number)}
     if gpu := device.gpu:
         metadata |= {"iree.device_path": gpu.path, "Description": gpu.name}  # the latter as ONNX Runtime's own have it

@@ -16,7 +16,7 @@ from ortkiln.provider.api import Pointer, address_of, api, decode, encode, ffi, 
 from ortkiln.provider.interrupts import raise_in
 
 if TYPE_CHECKING:
-    from ortkiln.provider.kernel import Kernel
+    from ortkiln.provider.kernel import PartitionKernel
     from ortkiln.provider.provider import Provider
 
 _WORTH_COLLECTING = 2**26  # bytes
@@ -24,7 +24,7 @@ _WORTH_COLLECTING = 2**26  # bytes
 # All by the address of a struct in the shim. A provider owns its kernels.
 _providers: dict[int, Provider] = {}
 _homes: dict[int, memory.Home] = {}  # of each provider's tensors
-_kernels: WeakValueDictionary[int, Kernel] = WeakValueDictionary()
+_kernels: WeakValueDictionary[int, PartitionKernel] = WeakValueDictionary()
 
 
 def list_factories(registration_name: Pointer, factories: Pointer, count: Pointer) -> None:

@@ -35,7 +35,7 @@ def fusion_options(settings: Settings) -> Pointer:
     return options
 
 
-class Kernel:
+class PartitionKernel:
     """Binds a partition's `ports` to those of its fused node, by name, as their order differs."""
 
     def __init__(self, partition: Partition, settings: Settings, ports: Ports, fused: Ports) -> None:

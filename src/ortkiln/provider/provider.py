@@ -13,7 +13,7 @@ from ortkiln.provider.api import Pointer, api, check, ep_api, ffi, get_text, ort
 from ortkiln.provider.bodies import restore_bodies
 from ortkiln.provider.compatibility import is_compiled_by, write_compatibility
 from ortkiln.provider.contexts import Claim, Contexts, captured_constants, is_context
-from ortkiln.provider.kernel import Kernel, Ports, fusion_options
+from ortkiln.provider.kernel import PartitionKernel, Ports, fusion_options
 from ortkiln.provider.placement import Placement
 from ortkiln.provider.reader import Offer, read_model_path, read_node_ids, read_offer, read_outline, read_signature
 from ortkiln.provider.request import Request
@@ -39,7 +39,7 @@ _UNTYPED_REASON = "a body reads its result, whose type ONNX Runtime writes into 
 class Provider:
     def __init__(self, name: str, settings: Settings, contexts: Contexts, request: Request) -> None:
         self.report, self._only_graphs = request.report, request.only_graphs
-        self.kernels: dict[str, Kernel] = {}  # by the name of the fused node
+        self.kernels: dict[str, PartitionKernel] = {}  # by the name of the fused node
         self.compatibility: Pointer = None  # a C string, once the session has written EPContext nodes
         self.weight_bytes = 0  # of all offers
         self._name, self._settings, self._contexts = name, settings, contexts
@@ -78,18 +78,20 @@ class Provider:
         if not offer.holder:
             self._compile_bodies()
 
-    def compile(self, graph: Pointer, fused_node: Pointer) -> Kernel:
+    def compile(self, graph: Pointer, fused_node: Pointer) -> PartitionKernel:
         """Loads the partition that ONNX Runtime has just fused."""
         claim = self._claims[frozenset(read_node_ids(graph))]
         if isinstance(claim, Error):
             raise claim
         name, fused = get_text(api.Node_GetName, fused_node), Ports(*read_signature(fused_node))
         try:
-            kernel = Kernel(claim.partition, claim.settings, claim.ports, fused)
+            kernel = PartitionKernel(claim.partition, claim.settings, claim.ports, fused)
         except Exception as error:  # IREE raises built-in exceptions of many kinds.
             if claim.replace_code is None or isinstance(error, Error | MemoryError):
                 raise
-            kernel = Kernel(claim.replace_code(f"its code does not load ({error})"), claim.settings, claim.ports, fused)
+            kernel = PartitionKernel(
+                claim.replace_code(f"its code does not load ({error})"), claim.settings, claim.ports, fused
+            )
         self.kernels[name] = kernel
         self._placement.record_compiled(name, kernel.partition)
         return kernel

@@ -12,7 +12,7 @@ from ortkiln.errors import OptionError
 from ortkiln.options import MAX_THREADS, parse_options
 from ortkiln.provider.api import Pointer, api, get, log_warning, read_pairs
 from ortkiln.provider.cores import usable_cores
-from ortkiln.provider.ranking import Offered
+from ortkiln.provider.ranking import OfferedDevice
 from ortkiln.provider.registration import is_mlx
 from ortkiln.provider.request import Request
 from ortkiln.variants.settings import Settings
@@ -21,7 +21,7 @@ from ortkiln.variants.settings import Settings
 OPTION_PREFIX = "ep.iree."
 
 
-def read_settings(device: Offered, entries: Mapping[str, str], request: Request, logger: Pointer) -> Settings:
+def read_settings(device: OfferedDevice, entries: Mapping[str, str], request: Request, logger: Pointer) -> Settings:
     options = parse_options(
         {key[len(OPTION_PREFIX) :]: entries[key] for key in entries if key.lower().startswith(OPTION_PREFIX)}
     )

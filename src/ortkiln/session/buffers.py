@@ -12,7 +12,7 @@ import numpy as np
 
 from ortkiln.engines.capture import device_work
 from ortkiln.engines.names import CPU
-from ortkiln.engines.runner import Runner, one_line
+from ortkiln.engines.runner import SessionRunner, one_line
 from ortkiln.errors import InputError
 from ortkiln.graph.source import Array, ElementType
 from ortkiln.models.values import Values
@@ -55,7 +55,9 @@ class Buffers(NamedTuple):
     types: dict[str, ElementType]
 
 
-def allocate(runner: Runner, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], first: Values) -> Buffers:
+def allocate(
+    runner: SessionRunner, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], first: Values
+) -> Buffers:
     """Inputs get the shapes and contents of `first`, or else their declared shapes and zeros."""
     for spec in (*inputs, *outputs):
         if spec.dtype is None or spec.dtype.hasobject or element_type(spec).per_byte > 1:
@@ -75,7 +77,7 @@ def allocate(runner: Runner, inputs: Sequence[TensorSpec], outputs: Sequence[Ten
     return Buffers(arrays, results, {spec.name: element_type(spec) for spec in (*inputs, *outputs)})
 
 
-def bind(runner: Runner, buffers: Buffers) -> Callable[[], object]:
+def bind(runner: SessionRunner, buffers: Buffers) -> Callable[[], object]:
     """A call that runs the session on these buffers."""
     binding = runner.session.io_binding()
     _bind_on_host(binding.bind_input, buffers.inputs, buffers.types)
@@ -98,7 +100,7 @@ def bind(runner: Runner, buffers: Buffers) -> Callable[[], object]:
     return upload_and_run
 
 
-def _try_shapes(runner: Runner, inputs: Values) -> dict[str, tuple[int, ...]]:
+def _try_shapes(runner: SessionRunner, inputs: Values) -> dict[str, tuple[int, ...]]:
     """The outputs' shapes in two runs. Either may fail: zero is no divisor, and one is not always an index."""
     found = []
     for feeds in inputs, {name: np.ones_like(array) for name, array in inputs.items()}:

@@ -10,7 +10,7 @@ import onnxruntime as ort
 from ortkiln.engines.capture import capturing, device_work
 from ortkiln.engines.engines import Engines
 from ortkiln.engines.names import compiled_for
-from ortkiln.engines.runner import Runner
+from ortkiln.engines.runner import SessionRunner
 from ortkiln.errors import OptionError
 from ortkiln.graph.source import Array
 from ortkiln.models.model import Model
@@ -38,7 +38,7 @@ def check_cuda_graph(model: Model, engines: Engines) -> None:
 class CudaGraph:
     """A captured graph replays with the addresses that it first saw, so all runs of a session share device buffers."""
 
-    def __init__(self, runner: Runner, like: Buffers, device: str, device_id: int) -> None:
+    def __init__(self, runner: SessionRunner, like: Buffers, device: str, device_id: int) -> None:
         self._runner, self._lock = runner, threading.Lock()
         self._thread = threading.local()  # ONNX Runtime captures again for each thread.
         self._mirrors: dict[str, ort.OrtValue] = {}

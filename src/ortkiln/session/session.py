@@ -79,7 +79,7 @@ class Session:
             weakref.finalize(self, _remove_folder, folder, os.getpid())
             engines = replace(engines, profile_prefix=Path(folder, self._profile_prefix.name))
 
-        self._runner = runner = resolve_fastest(engines, loaded).ours(loaded, binding=True)
+        self._runner = runner = resolve_fastest(engines, loaded).ours(loaded, enforce=True)
         self._signature = Signature(runner.session, loaded)
         self._outputs = describe(runner.session.get_outputs(), loaded)
         self._graph: CudaGraph | None = None

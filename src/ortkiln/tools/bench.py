@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ortkiln.agreement.checking import run_reference
 from ortkiln.agreement.comparison import compare, model_tolerance
-from ortkiln.engines.runner import Runner
+from ortkiln.engines.runner import SessionRunner
 from ortkiln.engines.timing import ROUNDS, Timing, time_side_by_side
 from ortkiln.models.model import Model
 from ortkiln.models.values import Values
@@ -19,7 +19,9 @@ class Measurement:
     agrees: bool  # within tolerance, with no allowance for quantization
 
 
-def measure(model: Model, reference: Runner, ours: Runner, feeds: Values, rounding: str | None) -> Measurement:
+def measure(
+    model: Model, reference: SessionRunner, ours: SessionRunner, feeds: Values, rounding: str | None
+) -> Measurement:
     expected, actual = run_reference(reference, feeds), ours.run(feeds)
     tolerance = model_tolerance(model.proto, rounding)
     results = [compare(name, actual[name], value, tolerance) for name, value in expected.items()]

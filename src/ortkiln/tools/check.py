@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ortkiln.agreement.checking import CheckReport, Examiner
+from ortkiln.agreement.checking import Checker, CheckReport
 from ortkiln.engines.engines import DEFAULT_BACKEND, Engines, select_engines
 from ortkiln.engines.names import BackendLike
 from ortkiln.models.model import Model, ModelLike, load_model
@@ -26,5 +26,5 @@ def check(
 
 def check_model(model: Model, inputs: Mapping[str, Any], dims: Mapping[str, int], engines: Engines) -> CheckReport:
     model.require_dims(engines.common.dims)
-    examiner = Examiner(model, inputs, dims, engines)
-    return examiner.judge(resolve_fastest(examiner.engines, model).ours(model))
+    checker = Checker(model, inputs, dims, engines)
+    return checker.check(resolve_fastest(checker.engines, model).ours(model))

@@ -14,7 +14,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from ortkiln.agreement.checking import CheckReport, Examiner, RandomOutputs, describe_mismatch
+from ortkiln.agreement.checking import Checker, CheckReport, RandomOutputs, describe_mismatch
 from ortkiln.artifacts.files import PARTIAL_PREFIX
 from ortkiln.backends.selection import DRIVERS
 from ortkiln.engines.engines import DEFAULT_BACKEND, Engines, select_engines
@@ -22,7 +22,7 @@ from ortkiln.engines.failures import UnsupportedModel, declining, failure_to_loa
 from ortkiln.engines.names import BackendLike
 from ortkiln.engines.runner import FATAL, FallbackEvent
 from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, InputError, ModelError, TooLarge
-from ortkiln.models.mending import restore_overridable_inputs, with_external_weights
+from ortkiln.models.fixups import restore_overridable_inputs, with_external_weights
 from ortkiln.models.model import Model, ModelLike, load_model
 from ortkiln.models.origin import record_backend
 from ortkiln.models.publishing import data_name, parse_output, publish, require_free, staged_name
@@ -172,13 +172,13 @@ def _verify(model: Model, compiled: Model, engines: Engines, backend: str) -> tu
     try:
         if backend in DRIVERS:
             engines.require_runnable(backend)
-        examiner = Examiner(model, engines.sample_inputs, {}, engines)
+        checker = Checker(model, engines.sample_inputs, {}, engines)
     except BackendUnavailable as error:
         return None, str(error)
     except (InputError, ModelError) as error:
         return None, _try_alone(model, compiled, engines, error)
     try:
-        report = examiner.judge(examiner.engines.ours(compiled, quiet=True), locate=False)
+        report = checker.check(checker.engines.ours(compiled, quiet=True), locate=False)
     except RandomOutputs as error:
         return None, str(error)
     if not report.ok:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ortkiln.engines.engines import DEFAULT_BACKEND, Engines, select_engines
 from ortkiln.engines.names import BackendLike
-from ortkiln.engines.runner import Runner
+from ortkiln.engines.runner import SessionRunner
 from ortkiln.models.model import Model, ModelLike, load_model
 from ortkiln.report import Plan
 from ortkiln.tools.fastest import resolve_fastest
@@ -16,6 +16,6 @@ def explain(model: ModelLike, backend: BackendLike = DEFAULT_BACKEND, **options:
     return explain_model(load_model(model), engines).plan
 
 
-def explain_model(model: Model, engines: Engines) -> Runner:
+def explain_model(model: Model, engines: Engines) -> SessionRunner:
     model.require_dims(engines.common.dims)
     return resolve_fastest(engines, model).ours(model, quiet=True)

@@ -10,7 +10,7 @@ from functools import partial
 
 import onnxruntime as ort
 
-from ortkiln.agreement.checking import Examiner, describe_mismatch
+from ortkiln.agreement.checking import Checker, describe_mismatch
 from ortkiln.artifacts.archive import Archive, digest
 from ortkiln.artifacts.cache import Cache, make_key
 from ortkiln.backends.iree.discovery import all_gpus
@@ -44,25 +44,25 @@ def _choose(engines: Engines, model: Model) -> Selection:
     if (entry := cache.read(key)) is None:
         engines = replace(engines, profile_prefix=None)
         try:
-            examiner = Examiner(model, engines.sample_inputs, {}, engines)
+            checker = Checker(model, engines.sample_inputs, {}, engines)
         except ModelError:  # Without the CPU provider, nothing tells which answers are right.
             return Selection()
-        cache.write(key, entry := Archive(_race(examiner, engines, candidates), []))
+        cache.write(key, entry := Archive(_race(checker, engines, candidates), []))
     winner, losers = entry.content
     return Selection(tuple(dict.fromkeys([winner, CPU])), passed_over=tuple(FallbackEvent(*each) for each in losers))
 
 
-def _race(examiner: Examiner, engines: Engines, candidates: Sequence[str]) -> tuple[str, list[tuple[str, str]]]:
+def _race(checker: Checker, engines: Engines, candidates: Sequence[str]) -> tuple[str, list[tuple[str, str]]]:
     runs, losers = {}, []
     for backend in candidates:
         try:
-            runner = replace(engines, selection=Selection((backend,))).ours(examiner.model, quiet=True, binding=True)
-            report = None if backend == CPU else examiner.judge(runner, locate=False)
+            runner = replace(engines, selection=Selection((backend,))).ours(checker.model, quiet=True, enforce=True)
+            report = None if backend == CPU else checker.check(runner, locate=False)
         except (BackendUnavailable, CompileError, InputError, OptionError) as error:
             losers.append((backend, str(error)))
             continue
         if report is None or report.ok:
-            runs[backend] = runner.bind(examiner.feeds)
+            runs[backend] = runner.bind(checker.feeds)
         else:
             losers.append((backend, describe_mismatch(report)))
     if len(runs) == 1:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ortkiln.backends.timeline import Invocation, KernelRun, Timeline
 from ortkiln.engines.engines import Engines
-from ortkiln.engines.runner import Runner
+from ortkiln.engines.runner import SessionRunner
 from ortkiln.models.model import Model
 from ortkiln.models.values import Values
 
@@ -65,7 +65,7 @@ class _Run(NamedTuple):
     invocations: Sequence[Invocation]
 
 
-def measure_profile(runner: Runner, timeline: Timeline, feeds: Values) -> Profile:
+def measure_profile(runner: SessionRunner, timeline: Timeline, feeds: Values) -> Profile:
     """`runner` is a session that records in `timeline`."""
     runner.run(feeds)  # compiles a more general program if these inputs need one, and allocates
     run = runner.bind(feeds)

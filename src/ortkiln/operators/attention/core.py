@@ -111,7 +111,7 @@ def attend(
         x = as_mask(g, x, shape)
         return grouped(x if x.shape[KEYS] == 1 else extended(x, KEYS))
 
-    products = g.contract(grouped(q), common.move_axis(g, shared(k), -1, -2), batch=len(outer))
+    products = g.contract(grouped(q), g.move_axis(shared(k), -1, -2), batch=len(outer))
     scaled = products * (inverse_root(g, q) if scale is None else scale)
     capped = g.apply("tanh", scaled / softcap) * softcap if softcap > 0 else scaled
     masked = capped if bias is None else capped + mask(bias)

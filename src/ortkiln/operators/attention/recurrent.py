@@ -65,7 +65,7 @@ def linear_attention(
             return g.slice(x, LENGTH, index, 1)
 
         def column(x: Tensor) -> Tensor:
-            return common.move_axis(g, row(x), -1, -2)
+            return g.move_axis(row(x), -1, -2)
 
         state = carried[0] if kept is None else carried[0] * column(kept)
         update = row(v) if rate is None else (row(v) - g.contract(row(k), state, batch=2)) * row(rate)
@@ -75,7 +75,7 @@ def linear_attention(
 
     initial = g.full(state_shape, 0, q.dtype) if past is None else g.with_shape(past, state_shape)
     [present], [steps] = flow.loop(g, length, [initial], step)
-    y = g.reshape(common.move_axis(g, steps, 0, 1), (batch, length, q.shape[HEADS] * v.shape[3]))
+    y = g.reshape(g.move_axis(steps, 0, 1), (batch, length, q.shape[HEADS] * v.shape[3]))
     return [y * (scale or core.inverse_root(g, q)), present]
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from ortkiln.graph import dims, fused
+from ortkiln.graph import dims, fused, storage
 from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import F32, I8, I64, U8, Tensor, require
 from ortkiln.graph.source import ElementType
-from ortkiln.operators import storage
 from ortkiln.operators.common import normalize_axis, take
 from ortkiln.operators.quantized import scaling
 from ortkiln.operators.rule import MICROSOFT, Family, Node

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, storage
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, Tensor, require
 from ortkiln.graph.source import ElementType
-from ortkiln.operators import storage
 from ortkiln.operators.common import normalize_axis
 from ortkiln.operators.quantized import scaling
 from ortkiln.operators.rule import MICROSOFT, Family, Node

@@ -11,10 +11,10 @@ from ortkiln.graph import dims, flow
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import BOOL, F32, I32, Tensor, require
 from ortkiln.graph.dims import Dim
+from ortkiln.graph.integer_products import integer_contract
 from ortkiln.operators import pooling, windows
 from ortkiln.operators.convolution import convolve
 from ortkiln.operators.quantized import scaling
-from ortkiln.operators.quantized.integer import integer_contract
 from ortkiln.operators.rule import MICROSOFT, Family
 
 lowers = Family()
@@ -122,7 +122,7 @@ def qlinear_average_pool(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     real = scaling.dequantize(g, _from_layout(g, x, channels_last), *scaling.per_tensor(g, x_scale, x_zero, x.dtype))
-    pool = pooling.Pool(g, real, kernel_shape, strides, None, pads, auto_pad, ceil_mode)
+    pool = pooling.Pooling(g, real, kernel_shape, strides, None, pads, auto_pad, ceil_mode)
     count = math.prod(kernel_shape)
     total = _sum_in_order(g, pool.taps(pool.x), kernel_shape)
     mean = total / (count if count_include_pad else pool.count_taps(padding=False))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import F32, Tensor, require
+from ortkiln.graph.integer_products import integer_contract
 from ortkiln.operators.common import unsqueeze
 from ortkiln.operators.quantized import scaling
-from ortkiln.operators.quantized.integer import integer_contract
 from ortkiln.operators.rule import MICROSOFT, Family
 
 lowers = Family()

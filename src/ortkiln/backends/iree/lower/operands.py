@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, storage
 from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import F32, I8, I32, U8, VIEWS, Tensor
 from ortkiln.graph.indexing import beneath_views, ravel, source_index
 from ortkiln.graph.source import ElementType
-from ortkiln.operators import storage
 from ortkiln.targets import Dot, InstructionSet
 
 _LEAST_QUERIES, _LEAST_COLUMNS = 32, 256

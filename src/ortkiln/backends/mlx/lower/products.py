@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, storage
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import F32, Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.fused import finish
 from ortkiln.graph.source import ElementType
-from ortkiln.operators import storage
-from ortkiln.operators.common import move_axis
 
 _HALVES = {"fp16": ElementType.FLOAT16, "bf16": ElementType.BFLOAT16}
 _GROUP_SIZES = (128, 64, 32)  # of MLX's quantized weights
@@ -27,11 +25,11 @@ def lower_contract(g: Graph, node: Tensor, precision: str) -> Tensor:
     if window is None or node.attrs["depth"] != len(window.attrs["axes"]) + 1:
         return g.node("matmul", [a, b], node.shape, node.dtype, batch=batch)
     if batch == 0:
-        return _convolve(g, window, move_axis(g, b, -1, 0), 1, node.shape)
+        return _convolve(g, window, g.move_axis(b, -1, 0), 1, node.shape)
     groups, *outer, width = node.shape
-    filters = g.reshape(move_axis(g, b, -1, 1), (groups * width, *b.shape[1:-1]))
+    filters = g.reshape(g.move_axis(b, -1, 1), (groups * width, *b.shape[1:-1]))
     y = _convolve(g, window, filters, groups, (*outer, groups * width))
-    return move_axis(g, g.reshape(y, (*outer, groups, width)), -2, 0)
+    return g.move_axis(g.reshape(y, (*outer, groups, width)), -2, 0)
 
 
 def lower_depthwise(g: Graph, node: Tensor) -> Tensor | None:
@@ -47,7 +45,7 @@ def lower_depthwise(g: Graph, node: Tensor) -> Tensor | None:
     is_depthwise = weights.shape == (*kernel, channels) and node.shape == (*outer, *[1] * len(kernel), channels)
     if not is_depthwise or not isinstance(channels, int):
         return None
-    filters = g.reshape(move_axis(g, weights, -1, 0), (channels, *kernel, 1))
+    filters = g.reshape(g.move_axis(weights, -1, 0), (channels, *kernel, 1))
     return g.reshape(_convolve(g, window, filters, channels, (*outer, channels)), node.shape)
 
 

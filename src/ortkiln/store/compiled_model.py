@@ -19,7 +19,7 @@ from ortkiln.forks import cached_property
 from ortkiln.graph.encoding import Decoder, Encoder, Json
 from ortkiln.graph.source import ElementType, SourceGraph, TensorData
 from ortkiln.options import TRUST_VARIABLE, Trust, parse_options
-from ortkiln.planner.vetting import vet_graph
+from ortkiln.planner.validation import validate_graph
 from ortkiln.store.records import CODE_VERSION, decode_variants, encode_variants
 from ortkiln.variants.kernel_objects import attach_objects, calls_extern
 from ortkiln.variants.partition import Partition, compile_partition
@@ -106,7 +106,7 @@ class CompiledModel:
     def graph(self, name: str) -> SourceGraph:
         graph = Decoder(self._archive.buffers).graph(self._archive.content["graphs"][name])
         if not self._is_trusted:
-            vet_graph(graph)
+            validate_graph(graph)
         return graph
 
     def partition(self, name: str, source: SourceGraph) -> Partition:

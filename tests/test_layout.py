@@ -1,6 +1,11 @@
+import re
+from collections import Counter
 from graphlib import TopologicalSorter
+from pathlib import Path
 
 import grimp
+
+import ortkiln
 
 
 def test_no_modules_import_each_other_in_a_circle():
@@ -10,3 +15,12 @@ def test_no_modules_import_each_other_in_a_circle():
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
 
     assert set(TopologicalSorter(imports).static_order()) == graph.modules  # Its CycleError names the circle.
+
+
+def test_a_class_name_has_one_meaning():
+    """Back ends may each have their own class of a name."""
+    package = Path(ortkiln.__file__).parent
+    files = [file for file in package.rglob("*.py") if not file.is_relative_to(package / "backends")]
+    names = Counter(name for file in files for name in re.findall(r"^class (\w+)", file.read_text("utf-8"), re.M))
+
+    assert [name for name, count in names.items() if count > 1] == []

@@ -12,6 +12,12 @@ W = np.arange(32 * 40, dtype=np.float32).reshape(32, 40) % 5
 DENSE = parse("g (float[batch, seq, 32] x) => (float[batch, seq, 40] y) { y = MatMul(x, w) }", w=W)
 
 
+@pytest.fixture(autouse=True)
+def _needs_the_compiler(request):
+    if request.config.getoption("--interpret"):
+        pytest.skip("nothing is compiled")
+
+
 @pytest.fixture
 def programs(monkeypatch):
     """For each program that is loaded, its weights and the sizes that each of its runs was given."""

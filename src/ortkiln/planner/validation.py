@@ -11,7 +11,7 @@ from ortkiln.graph.source import ElementType, SourceGraph, SourceNode, TensorDat
 from ortkiln.operators.registry import find_rule
 
 
-def vet_graph(graph: SourceGraph, outer: SourceGraph | None = None) -> None:
+def validate_graph(graph: SourceGraph, outer: SourceGraph | None = None) -> None:
     """Raises unless each value has one type, and no text stands where a number is taken."""
     for name, value in graph.values.items():
         if not all(size is None or isinstance(size, str) or _is_size(size) for size in value.shape or ()):
@@ -27,7 +27,7 @@ def vet_graph(graph: SourceGraph, outer: SourceGraph | None = None) -> None:
     for node in graph.nodes:
         for name, attribute in node.attributes.items():
             if isinstance(attribute, SourceGraph):
-                vet_graph(attribute, graph)
+                validate_graph(attribute, graph)
             elif not _is_attribute(node, name, attribute):
                 raise ArtifactError(f"it was altered: attribute {name!r} of node {node.label!r} is of the wrong kind")
 

@@ -16,7 +16,7 @@ from ortkiln.models.values import Values
 
 
 @dataclass(frozen=True)
-class Excerpt:
+class Submodel:
     """A model with inputs for it. Its nodes are in topological order."""
 
     proto: onnx.ModelProto
@@ -24,35 +24,35 @@ class Excerpt:
 
 
 class Workspace:
-    """A folder that holds a model's weights once, so that each excerpt is small and none meets protobuf's limit."""
+    """A folder that holds a model's weights once, so that each submodel is small and none meets protobuf's limit."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._numbers = itertools.count()
 
-    def admit(self, model: Model, feeds: Values) -> Excerpt:
+    def admit(self, model: Model, feeds: Values) -> Submodel:
         proto = model.with_weights()
         onnx.save(proto, self.folder / "whole.onnx", save_as_external_data=True, location="weights")
         inputs = [value for value in proto.graph.input if value.name in feeds]
-        return excerpt(proto, _topological(proto.graph.node), inputs, proto.graph.output, feeds)
+        return extract(proto, _topological(proto.graph.node), inputs, proto.graph.output, feeds)
 
-    def model(self, part: Excerpt) -> Model:
+    def model(self, part: Submodel) -> Model:
         path = self.folder / f"{next(self._numbers)}.onnx"
         path.write_bytes(part.proto.SerializeToString())
         return Model(path)
 
-    def detach(self, part: Excerpt) -> Excerpt:
+    def detach(self, part: Submodel) -> Submodel:
         """A copy that outlives the folder."""
-        return Excerpt(self.model(part).with_weights(), part.feeds)
+        return Submodel(self.model(part).with_weights(), part.feeds)
 
 
-def excerpt(
+def extract(
     source: onnx.ModelProto,
     nodes: Sequence[onnx.NodeProto],
     inputs: Iterable[onnx.ValueInfoProto],
     outputs: Iterable[onnx.ValueInfoProto],
     feeds: Values,
-) -> Excerpt:
+) -> Submodel:
     """A model of `nodes`, with those of `inputs` and of the source's weights that they read."""
     outputs = list(outputs)
     needed = {name for node in nodes for name in reads(node)} | {value.name for value in outputs}
@@ -73,7 +73,7 @@ def excerpt(
         opset_imports=source.opset_import,
         functions=source.functions,
     )
-    return Excerpt(proto, {value.name: feeds[value.name] for value in inputs})
+    return Submodel(proto, {value.name: feeds[value.name] for value in inputs})
 
 
 def reads(node: onnx.NodeProto) -> set[str]:
@@ -98,8 +98,8 @@ def ancestors(nodes: Sequence[onnx.NodeProto], names: Iterable[str], known: Iter
     return found[::-1]
 
 
-def computed_values(whole: Excerpt) -> set[str]:
-    """The values that depend on the inputs. The others are constants, which must stay so in an excerpt."""
+def computed_values(whole: Submodel) -> set[str]:
+    """The values that depend on the inputs. The others are constants, which must stay so in a submodel."""
     computed = set(whole.feeds)
     for node in whole.proto.graph.node:
         if reads(node) & computed:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, small_floats
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F16, F32, I8, U8, Declined, DType, Tensor
 from ortkiln.graph.dims import Dim, Shape
 from ortkiln.graph.source import ElementType, TensorData
-from ortkiln.operators import small_floats
 
 _UNSUPPORTED = (ElementType.STRING, ElementType.COMPLEX64, ElementType.COMPLEX128)
 

@@ -1,10 +1,14 @@
+from collections.abc import Callable
+
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 import ortkiln
+from ortkiln.engines.engines import Engines
 from ortkiln.models.input_files import read_archive
+from ortkiln.models.model import load_model
 
 
 def parse(text, **weights):
@@ -33,6 +37,21 @@ def swap(old, new):
                 node.op_type = new
 
     return edit
+
+
+@pytest.fixture
+def sabotage(monkeypatch):
+    """Stands in a back end with a known fault: the CPU provider, on a copy of each model that `edit` has changed."""
+
+    def install(edit: Callable[[onnx.GraphProto], None]) -> None:
+        def ours(engines, model, **_):
+            proto = model.with_weights()
+            edit(proto.graph)
+            return engines.reference(load_model(proto))
+
+        monkeypatch.setattr(Engines, "ours", ours)
+
+    return install
 
 
 def test_a_model_agrees_on_the_real_back_end():
