@@ -10,6 +10,7 @@ import onnx
 from graph_draft import BOOL, F32, F64, I32, I64, MICROSOFT, MOST_ELEMENTS, STATIC_SIZES, Draft, element_type, need
 
 RECIPES = []
+MOST_NODES = 25
 NOT_SCALAR = range(1, 6)
 
 
@@ -17,14 +18,14 @@ def recipe(weight=1):
     return lambda function: RECIPES.extend([function] * weight) or function
 
 
-def generate(seed):
-    """A model of 5 to 25 nodes, and its feeds by name."""
+def generate(seed, most_nodes=MOST_NODES):
+    """A model of 5 to `most_nodes` nodes, and its feeds by name."""
     d = Draft(seed)
     d.offered += [d.input(d.choose([I32, I64, BOOL, d.float])) for _ in range(d.integer(0, 2))]
     d.offered.append(d.input(d.float, d.integer(2, 4)))
-    wanted = d.integer(5, 25)
+    wanted = d.integer(5, most_nodes)
     while len(d.nodes) < wanted:
-        d.attempt(d.choose(RECIPES), most_nodes=25)
+        d.attempt(d.choose(RECIPES), most_nodes)
     return d.finish()
 
 

@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 from helpers import cpu_session, our_session
 from rounding_errors import BOUNDS, Step, finite_size, linear, sum_ulps, terms_of
 
-MOST_RUNS = 200
+MOST_RUNS = 1000  # a few settle nearly all; the rest find what only one rounding of many gives
 # Only for the count: an element that is further off, relative to itself, is said to be excused.
 ORDINARY_ULPS = 256
 ILL_CONDITIONED, BY_POSITION = "ill-conditioned", "NaN by position"

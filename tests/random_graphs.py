@@ -18,7 +18,7 @@ from unittest import mock
 import numpy as np
 import onnx.printer
 
-from graph_recipes import generate
+from graph_recipes import MOST_NODES, generate
 from helpers import our_session
 from judgement import BY_POSITION, ILL_CONDITIONED, Judge, Mismatch
 from ortkiln.runtime.fallback import CpuRunner
@@ -27,9 +27,9 @@ from workers import isolated_map, use_interpreter
 OUTCOMES = ("whole", "partial", "wrong", "error", "crash")
 
 
-def try_graph(seed, driver):
+def try_graph(seed, driver, most_nodes=MOST_NODES):
     """The outcome, why it is not `whole`, and the judge's counts."""
-    (model, feeds), optimize, stage = generate(seed), seed % 2 == 1, "at creation"
+    (model, feeds), optimize, stage = generate(seed, most_nodes), seed % 2 == 1, "at creation"
     try:
         judge = Judge(model, optimize=optimize)
         # With fallback on, a wholly supported model still runs whole.
@@ -48,8 +48,8 @@ def try_graph(seed, driver):
     return "partial" if causes else "whole", "; ".join(details), judge.counts
 
 
-def describe(seed):
-    model, feeds = generate(seed)
+def describe(seed, most_nodes):
+    model, feeds = generate(seed, most_nodes)
     for tensor in [tensor for tensor in model.graph.initializer if np.prod(tensor.dims) > 8]:  # Shown by shape only.
         model.graph.value_info.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
         model.graph.initializer.remove(tensor)
@@ -64,14 +64,19 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="processes to run at once")
     parser.add_argument("--interpret", action="store_true", help="run core graphs in NumPy instead of compiling them")
     parser.add_argument("--driver", default="local-task", help="such as vulkan or mlx")
+    parser.add_argument("--most-nodes", type=int, default=MOST_NODES, help="5 or more; small graphs compile sooner")
     arguments = parser.parse_args()
+    if arguments.most_nodes < 5:
+        parser.error("--most-nodes must be 5 or more")
     seeds = range(arguments.seed, arguments.seed + arguments.count)
     if arguments.interpret:
         use_interpreter()
     if arguments.count == 1:
-        print(*dict(isolated_map(describe, seeds, jobs=1, crashed=str)).values(), flush=True)
+        show = partial(describe, most_nodes=arguments.most_nodes)
+        print(*dict(isolated_map(show, seeds, jobs=1, crashed=str)).values(), flush=True)
 
-    totals, failed, trial = Counter(), [], partial(try_graph, driver=arguments.driver)
+    totals, failed = Counter(), []
+    trial = partial(try_graph, driver=arguments.driver, most_nodes=arguments.most_nodes)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.setdefault("ORTKILN_CACHE_DIR", scratch)
         trials = isolated_map(trial, seeds, jobs=arguments.jobs, crashed=lambda why: ("crash", why, {}))
