@@ -23,7 +23,7 @@ from benchmarks.startup import measure_growth, measure_startup
 from benchmarks.tables import fill_page, joined
 from benchmarks.workloads import TIMED, UNTUNED, WORKLOADS, workload_name
 from ortkiln import Error
-from ortkiln.cli.arguments import parse_provider_options
+from ortkiln.cli.assignments import parse_provider_options
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "performance.md"

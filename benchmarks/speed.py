@@ -8,11 +8,12 @@ from dataclasses import replace
 from benchmarks.openvino_peer import OpenVino, Unavailable
 from benchmarks.results import OPENVINO, OPENVINO_BF16, ORT, OURS, OURS_BF16, Row
 from benchmarks.workloads import Workload
-from ortkiln.agreement.comparison import TOLERANCES, Tolerance, compare, largest_error
+from ortkiln.agreement.comparison import TOLERANCES, Tolerance, compare
 from ortkiln.engines.engines import Engines
 from ortkiln.engines.runner import SessionRunner
 from ortkiln.engines.timing import time_rounds
 from ortkiln.models.model import Model
+from ortkiln.models.values import Values
 from ortkiln.targets import Dot, find_target
 
 _MOST_EXTRA_DISTANCE = 1.5  # of a quantized model from the unquantized computation, over the CPU provider's own
@@ -59,3 +60,7 @@ def measure_speed(workload: Workload, engines: Engines, rounds: int, *, openvino
         times = time_rounds([runners[engine].bind(feeds) for engine in errors], rounds)
         seconds = dict(zip(errors, times, strict=True))
         yield case, {"seconds": seconds, "errors": errors, "missing": missing, "wrong": wrong, "share": ours.plan.share}
+
+
+def largest_error(ours: Values, reference: Values) -> float:
+    return max((compare(name, ours[name], value, Tolerance()).error for name, value in reference.items()), default=0.0)

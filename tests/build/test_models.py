@@ -123,7 +123,7 @@ def test_models_get_distinct_names(tmp_path, paths, expected):
 
 def test_windows_drives_tell_models_apart():
     paths = ["C:\\m\\a.onnx", "D:\\m\\a.onnx", "\\\\host\\share\\m\\a.onnx"]
-    entries = [many._ListedModel(path, many._parts(PureWindowsPath(path).parts)) for path in paths]
+    entries = [many._Listed(path, many._parts(PureWindowsPath(path).parts)) for path in paths]
 
     assert many._distinct_names(entries) == ["C/m/a", "D/m/a", "__host_share/m/a"]
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from ortkiln.graph.source import Array, ElementType
 from ortkiln.models.model import nested_graphs
-from ortkiln.models.values import Values
 
 if TYPE_CHECKING:
     import onnx
@@ -69,10 +68,6 @@ def compare(name: str, ours: Any, reference: Any, tolerance: Tolerance) -> Compa
     results = list(_compare_parts(ours, reference, tolerance))
     error = max((error for error, _ in results), default=0.0)
     return Comparison(name, error, next((problem for _, problem in results if problem), None))
-
-
-def largest_error(ours: Values, reference: Values) -> float:
-    return max((compare(name, ours[name], value, Tolerance()).error for name, value in reference.items()), default=0.0)
 
 
 def _compare_parts(ours: Any, reference: Any, tolerance: Tolerance) -> Iterator[tuple[float, str | None]]:

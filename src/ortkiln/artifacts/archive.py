@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import xxhash
@@ -35,6 +36,11 @@ def digest(chunks: Iterable[Buffer]) -> bytes:
     for chunk in chunks:
         state.update(chunk)
     return state.digest()
+
+
+def digest_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return digest(iter(lambda: file.read(2**20), b""))
 
 
 def identify(data: Buffer) -> str:

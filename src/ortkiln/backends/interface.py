@@ -8,9 +8,8 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from ortkiln.backends.timeline import Timeline
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import Tensor
+from ortkiln.graph.core import Limits, Tensor
 from ortkiln.graph.dims import Shape
-from ortkiln.graph.limits import Limits
 from ortkiln.graph.source import Array
 
 # Gives the array for an output, by its position and its ONNX shape.

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import os
-from functools import partial
 from pathlib import Path
 
-from ortkiln.artifacts.archive import digest
+from ortkiln.artifacts.archive import digest, digest_file
 from ortkiln.build.steps import STATE
-
-_CHUNK = 2**20
 
 
 def text_digest(value: object) -> str:
@@ -19,8 +16,7 @@ def text_digest(value: object) -> str:
 def content_digest(path: Path, ignored: Path | None = None, above: frozenset[str] = frozenset()) -> str | None:
     """None if there is no such file or folder. `above` holds the folders that a link must not lead back to."""
     if path.is_file():
-        with path.open("rb") as file:
-            return digest(iter(partial(file.read, _CHUNK), b"")).hex()
+        return digest_file(path).hex()
     if not path.is_dir() or (real := os.path.realpath(path)) in above:
         return None
     entries = sorted(entry for entry in path.iterdir() if entry.name != STATE and entry != ignored)

@@ -65,30 +65,28 @@ def plan_many(
 
 
 @dataclass(frozen=True)
-class _ListedModel:
+class _Listed:
     model: Any
     parts: tuple[str, ...]  # of its whole path, without the suffix
     shown: int = 1  # how many of the last ones its name has at least
 
 
-def _find(models: Iterable[Any], root: Path) -> list[_ListedModel]:
+def _find(models: Iterable[Any], root: Path) -> list[_Listed]:
     """A model that is named twice is built once."""
-    entries: dict[object, _ListedModel] = {}
+    entries: dict[object, _Listed] = {}
     for position, model in enumerate(models):
         if is_address(model):
             address = urlsplit(model.strip())
-            entries.setdefault(
-                address, _ListedModel(model, _parts([address.netloc, *unquote(address.path).split("/")]))
-            )
+            entries.setdefault(address, _Listed(model, _parts([address.netloc, *unquote(address.path).split("/")])))
         elif not isinstance(model, str | os.PathLike):
-            entries[position] = _ListedModel(model, (f"model_{position}",))
+            entries[position] = _Listed(model, (f"model_{position}",))
         elif (path := absolute(model)).is_dir():
             if not (files := list(_models_in(path, root))):
                 raise ModelError(f"there is no .onnx file in {path}")
             for file in files:
-                entries.setdefault(file, _ListedModel(file, _parts(file.parts), len(file.relative_to(path).parts)))
+                entries.setdefault(file, _Listed(file, _parts(file.parts), len(file.relative_to(path).parts)))
         else:
-            entries.setdefault(path, _ListedModel(path, _parts(path.parts)))
+            entries.setdefault(path, _Listed(path, _parts(path.parts)))
     return list(entries.values())
 
 
@@ -108,7 +106,7 @@ def _parts(parts: Sequence[str]) -> tuple[str, ...]:
     return (*folders, re.sub(r"(?i)(?<=.)\.onnx$", "", file))
 
 
-def _distinct_names(entries: Sequence[_ListedModel]) -> list[str]:
+def _distinct_names(entries: Sequence[_Listed]) -> list[str]:
     """Models whose names collide get as many of their folders as tells them apart, and failing that a number."""
     shown = [entry.shown for entry in entries]
     while True:

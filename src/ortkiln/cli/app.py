@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from ortkiln.cli.arguments import join_assignments
+from ortkiln.cli.assignments import join_assignments
 from ortkiln.cli.bench import bench
 from ortkiln.cli.build import build
 from ortkiln.cli.cache import cache

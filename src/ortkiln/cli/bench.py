@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from ortkiln.agreement.checking import describe_shapes, run_reference
-from ortkiln.cli.arguments import Backend, Dims, Json, Options, Threads, parse_dims, parse_provider_options
+from ortkiln.cli.arguments import Backend, Dims, Json, Options, Threads
+from ortkiln.cli.assignments import parse_dims, parse_provider_options
 from ortkiln.cli.output import counted, percent, print_fallbacks, print_json, print_table, say, show_progress
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.engines.timing import ROUNDS

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from rich.console import Console
 
-from ortkiln.cli.arguments import Json, Options, TargetArch, TargetCpu, parse_provider_options
+from ortkiln.cli.arguments import Json, Options, TargetArch, TargetCpu
+from ortkiln.cli.assignments import parse_provider_options
 from ortkiln.cli.output import plain, print_json, say
 from ortkiln.engines.engines import DEFAULT_BACKEND
 

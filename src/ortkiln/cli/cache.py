@@ -5,7 +5,8 @@ from __future__ import annotations
 import typer
 
 from ortkiln.artifacts.cache import Cache
-from ortkiln.cli.arguments import Json, Options, parse_provider_options
+from ortkiln.cli.arguments import Json, Options
+from ortkiln.cli.assignments import parse_provider_options
 from ortkiln.cli.output import print_json, say
 from ortkiln.options import parse_options
 

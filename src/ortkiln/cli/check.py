@@ -9,18 +9,8 @@ from typing import Annotated
 import typer
 
 from ortkiln.agreement.checking import CheckReport
-from ortkiln.cli.arguments import (
-    Backend,
-    Dims,
-    Inputs,
-    Json,
-    ModelArgument,
-    Options,
-    Threads,
-    parse_dims,
-    parse_provider_options,
-    read_inputs,
-)
+from ortkiln.cli.arguments import Backend, Dims, Inputs, Json, ModelArgument, Options, Threads
+from ortkiln.cli.assignments import parse_dims, parse_provider_options, read_inputs
 from ortkiln.cli.output import counted, describe_placement, print_json, print_table, say, show_progress
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.models.model import load_model

@@ -7,17 +7,8 @@ from typing import Annotated
 
 import typer
 
-from ortkiln.cli.arguments import (
-    Backend,
-    Inputs,
-    Json,
-    ModelArgument,
-    Options,
-    TargetArch,
-    TargetCpu,
-    parse_provider_options,
-    read_inputs,
-)
+from ortkiln.cli.arguments import Backend, Inputs, Json, ModelArgument, Options, TargetArch, TargetCpu
+from ortkiln.cli.assignments import parse_provider_options, read_inputs
 from ortkiln.cli.output import describe_placement, print_fallbacks, print_json, say, show_progress
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.models.model import load_model

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import asdict
 
-from ortkiln.cli.arguments import Backend, Json, ModelArgument, Options, parse_provider_options
+from ortkiln.cli.arguments import Backend, Json, ModelArgument, Options
+from ortkiln.cli.assignments import parse_provider_options
 from ortkiln.cli.output import counted, describe_placement, print_fallbacks, print_json, print_table, say, show_progress
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.models.model import load_model

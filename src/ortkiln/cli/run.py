@@ -10,15 +10,8 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from ortkiln.cli.arguments import (
-    BACKEND_HELP,
-    Json,
-    ModelArgument,
-    Options,
-    Threads,
-    parse_provider_options,
-    read_inputs,
-)
+from ortkiln.cli.arguments import BACKEND_HELP, Json, ModelArgument, Options, Threads
+from ortkiln.cli.assignments import parse_provider_options, read_inputs
 from ortkiln.cli.output import print_fallbacks, print_json, print_table, say, show_progress
 from ortkiln.errors import OptionError
 from ortkiln.models.paths import expand_user

@@ -160,7 +160,8 @@ class Engines:
     def require_runnable(self, backend: str) -> None:
         """Raises unless this machine has a device for one of our back ends, which runs code for its target."""
         own_provider(backend)
-        if obstacle := open_backend(DRIVERS[backend], parse_options(self.options), self.threads, _ignore).obstacle:
+        options = parse_options(self.options)  # The session that follows gives the warnings.
+        if obstacle := open_backend(DRIVERS[backend], options, self.threads, lambda warning: None).obstacle:
             raise BackendUnavailable(obstacle)
 
     def _for_compiled(self, model: Model, made_for: str) -> Engines:
@@ -226,11 +227,10 @@ class Engines:
     @staticmethod
     def _open_cpu(model: Model, settings: ort.SessionOptions) -> SessionRunner:
         try:
-            return SessionRunner(
-                ort.InferenceSession(model.source, settings, ["CPUExecutionProvider"], enable_fallback=0)
-            )
+            session = ort.InferenceSession(model.source, settings, ["CPUExecutionProvider"], enable_fallback=0)
         except Exception as error:
             raise ModelError(f"cannot load {model}: {one_line(error)}") from error
+        return SessionRunner(session)
 
     def _settings(self, log_level: int) -> ort.SessionOptions:
         settings = ort.SessionOptions()
@@ -259,7 +259,3 @@ def select_engines(
     if selection.required and selection.names[0] not in NAMES:
         other_provider(selection.names[0])
     return Engines(selection, texts, threads, common, vendors, progress=progress)
-
-
-def _ignore(warning: str) -> None:
-    """The session that follows gives the same warning."""

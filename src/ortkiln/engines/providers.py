@@ -107,9 +107,7 @@ def _plugin_devices() -> list[ort.OrtEpDevice]:
 
 
 def _of_first_provider(devices: list[ort.OrtEpDevice]) -> InstalledProvider:
-    return InstalledProvider(
-        devices[0].ep_name, tuple(device for device in devices if device.ep_name == devices[0].ep_name)
-    )
+    return InstalledProvider(devices[0].ep_name, tuple(d for d in devices if d.ep_name == devices[0].ep_name))
 
 
 def _find_loaded(wanted: str) -> InstalledProvider | None:

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
-from ortkiln.artifacts.archive import digest
+from ortkiln.artifacts.archive import digest, digest_file
 from ortkiln.errors import ModelError, OptionError
 from ortkiln.models.model import Model
-
-_CHUNK = 2**20
 
 
 def cache_folder(root: Path, model: Model, settings: Mapping[str, Mapping[str, object]]) -> Path:
     """Makes the subfolder for the model's contents, its external data, and the `settings` that shape its code."""
     if isinstance(model.source, bytes):  # Its external data is looked for in the working folder.
-        parts = [digest([model.source]), *(_digest_file(Path(name)) for name in model.named_files)]
+        parts = [digest([model.source]), *(_digest_data(Path(name)) for name in model.named_files)]
     else:
-        parts = [*map(_digest_file, model.files())]
+        parts = [*map(_digest_data, model.files())]
     folder = root / digest([*parts, json.dumps(settings, sort_keys=True).encode()]).hex()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -28,11 +25,10 @@ def cache_folder(root: Path, model: Model, settings: Mapping[str, Mapping[str, o
     return folder
 
 
-def _digest_file(path: Path) -> bytes:
+def _digest_data(path: Path) -> bytes:
     try:
         if not path.is_file():  # A model can name anything, such as a pipe.
             raise ModelError(f"cannot load the model's data: {path} is not a file")
-        with path.open("rb") as file:
-            return digest(iter(partial(file.read, _CHUNK), b""))
+        return digest_file(path)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error

@@ -34,7 +34,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -250,3 +250,13 @@ def identity_of(kind: str, dtype: DType) -> Any:
     if dtype == BOOL:
         return np.bool_(kind == "min")
     return dtype.type(np.iinfo(dtype).max if kind == "min" else np.iinfo(dtype).min)
+
+
+class Limits(Protocol):
+    """What a back end cannot do. A node that needs any of it is declined."""
+
+    def holds(self, dtype: DType) -> bool:
+        """Whether its device has this type."""
+
+    def refusal(self, node: Tensor) -> str | None:
+        """Why it cannot run this core or fused operator, if it cannot. Constant expressions are never asked."""

@@ -10,9 +10,8 @@ from dataclasses import dataclass, field
 from ortkiln.dim_specs import DimSpec, SizeRange
 from ortkiln.graph import dims, storage
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import Block, Declined, Tensor, require
+from ortkiln.graph.core import Block, Declined, Limits, Tensor, require
 from ortkiln.graph.dims import Atom, Dim, Shape
-from ortkiln.graph.limits import Limits
 from ortkiln.graph.source import DeclaredShape, SourceGraph, SourceNode
 from ortkiln.operators.half_precision import Rounding
 from ortkiln.operators.phases import find_phases

@@ -36,7 +36,7 @@ _STALE_COPY = (
 )
 
 
-class ByteRange(NamedTuple):
+class Region(NamedTuple):
     """Bytes within an array. One in host memory is an array of bytes."""
 
     whole: Array | DeviceArray
@@ -89,14 +89,14 @@ def is_on_gpu(address: int) -> bool:
     return address >> _OFFSET_BITS in _NUMBERS
 
 
-def locate(address: int, size: int) -> ByteRange:
+def locate(address: int, size: int) -> Region:
     if address and not is_on_gpu(address):
-        return ByteRange(np.frombuffer(ffi.buffer(ffi.cast("char*", address), size), np.uint8), 0, size)
+        return Region(np.frombuffer(ffi.buffer(ffi.cast("char*", address), size), np.uint8), 0, size)
     number, offset = divmod(address, 2**_OFFSET_BITS)
     block = _blocks.get(number)
     if block is None or offset + size > block.size:
         raise InputError("a tensor on the device lies outside its memory, or that memory has been released")
-    return ByteRange(block.array(), offset, size)
+    return Region(block.array(), offset, size)
 
 
 def copy(source: int, target: int, size: int, by_session: bool) -> None:
@@ -111,7 +111,7 @@ def _is_returning_outputs() -> bool:
     return any(frame.f_code.co_name == "copy_outputs_to_cpu" for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
-def transfer(source: ByteRange, target: ByteRange) -> None:
+def transfer(source: Region, target: Region) -> None:
     (here, start, size), (there, place, _) = source, target
     if isinstance(here, np.ndarray):
         if isinstance(there, np.ndarray):
@@ -123,6 +123,6 @@ def transfer(source: ByteRange, target: ByteRange) -> None:
     elif here.gpu is there.gpu:
         here.gpu.copy(here, there, start, place, size)
     else:
-        between = ByteRange(np.empty(size, np.uint8), 0, size)
+        between = Region(np.empty(size, np.uint8), 0, size)
         transfer(source, between)
         transfer(between, target)

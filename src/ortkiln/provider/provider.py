@@ -89,9 +89,8 @@ class Provider:
         except Exception as error:  # IREE raises built-in exceptions of many kinds.
             if claim.replace_code is None or isinstance(error, Error | MemoryError):
                 raise
-            kernel = PartitionKernel(
-                claim.replace_code(f"its code does not load ({error})"), claim.settings, claim.ports, fused
-            )
+            partition = claim.replace_code(f"its code does not load ({error})")
+            kernel = PartitionKernel(partition, claim.settings, claim.ports, fused)
         self.kernels[name] = kernel
         self._placement.record_compiled(name, kernel.partition)
         return kernel

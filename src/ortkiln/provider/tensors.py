@@ -57,9 +57,7 @@ class GpuAccess:
         shape = tuple(ffi.unpack(tensor.shape, tensor.rank)) if tensor.rank else ()
         array, is_copy = self._reach(tensor, shape)
         if is_copy:
-            memory.transfer(
-                memory.locate(address_of(tensor.data), tensor.size), memory.ByteRange(array, 0, tensor.size)
-            )
+            memory.transfer(memory.locate(address_of(tensor.data), tensor.size), memory.Region(array, 0, tensor.size))
         return TensorData(_TYPES[tensor.type][0], shape, array)
 
     def write(self, tensor: Pointer, shape: tuple[int, ...], data: Pointer) -> Any:
@@ -70,7 +68,7 @@ class GpuAccess:
 
     def finish(self) -> None:
         for address, array in self._copied_outputs.items():
-            memory.transfer(memory.ByteRange(array, 0, array.nbytes), memory.locate(address, array.nbytes))
+            memory.transfer(memory.Region(array, 0, array.nbytes), memory.locate(address, array.nbytes))
 
     def _reach(self, tensor: Pointer, shape: tuple[int, ...]) -> tuple[Any, bool]:
         """The tensor itself, or room for a copy of it."""

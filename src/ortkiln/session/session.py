@@ -14,7 +14,7 @@ from typing import Any
 
 from ortkiln.declarations import Affects, OptionSet, as_text, option
 from ortkiln.engines.engines import select_engines
-from ortkiln.engines.names import BackendLike
+from ortkiln.engines.names import FASTEST, BackendLike
 from ortkiln.engines.runner import FallbackEvent
 from ortkiln.errors import Error, InputError, OptionError
 from ortkiln.models.model import ModelLike, load_model
@@ -25,7 +25,6 @@ from ortkiln.report import Plan
 from ortkiln.session.buffers import Buffers, Prepared, allocate, bind
 from ortkiln.session.cuda_graph import CudaGraph, check_cuda_graph
 from ortkiln.session.specs import Signature, TensorSpec, describe, fixed_shape
-from ortkiln.tools.fastest import resolve_fastest
 
 _PROFILE_NAME = "ortkiln_profile"
 # Beside nodes on the CPU provider, ONNX Runtime's idle workers would take the cores from ours.
@@ -78,8 +77,12 @@ class Session:
             folder = tempfile.mkdtemp(prefix="ortkiln-")
             weakref.finalize(self, _remove_folder, folder, os.getpid())
             engines = replace(engines, profile_prefix=Path(folder, self._profile_prefix.name))
+        if FASTEST in engines.selection.names:
+            from ortkiln.tools.fastest import resolve_fastest  # which other sessions should not pay for
 
-        self._runner = runner = resolve_fastest(engines, loaded).ours(loaded, enforce=True)
+            engines = resolve_fastest(engines, loaded)
+
+        self._runner = runner = engines.ours(loaded, enforce=True)
         self._signature = Signature(runner.session, loaded)
         self._outputs = describe(runner.session.get_outputs(), loaded)
         self._graph: CudaGraph | None = None

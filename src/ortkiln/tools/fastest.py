@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import platform
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 import onnxruntime as ort
 
 from ortkiln.agreement.checking import Checker, describe_mismatch
-from ortkiln.artifacts.archive import Archive, digest
+from ortkiln.artifacts.archive import Archive, digest, digest_file
 from ortkiln.artifacts.cache import Cache, make_key
 from ortkiln.backends.iree.discovery import all_gpus
 from ortkiln.declarations import Affects, spell_options
@@ -81,14 +80,7 @@ def _key(engines: Engines, model: Model, candidates: Sequence[str]) -> str:
     options = spell_options(parse_options(engines.options), Affects.ANSWERS, Affects.CODE)
     settings = (engines.threads, engines.common, options, sorted(engines.vendors.items()))
     samples = sorted((name, getattr(value, "shape", value)) for name, value in engines.sample_inputs.items())
-    parts = {"fastest for": digest(_contents(model)).hex(), "machine": machine, "settings": settings, "sizes": samples}
+    # Without external data, whose values do not change the speed.
+    contents = digest([model.source]) if isinstance(model.source, bytes) else digest_file(model.source)
+    parts = {"fastest for": contents.hex(), "machine": machine, "settings": settings, "sizes": samples}
     return make_key({name: str(part) for name, part in parts.items()})
-
-
-def _contents(model: Model) -> Iterator[bytes]:
-    """Without external data, whose values do not change the speed."""
-    if isinstance(model.source, bytes):
-        yield model.source
-    else:
-        with model.source.open("rb") as file:
-            yield from iter(partial(file.read, 2**20), b"")
