@@ -1,6 +1,6 @@
 """Signs archives with the user's private key, so that stored code runs only for the user whose ortkiln wrote it.
 
-docs/deployment.md specifies the signature.
+docs/reference/format.md specifies the signature.
 """
 
 from __future__ import annotations
