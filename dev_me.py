@@ -92,7 +92,7 @@ def install(build_type: str, compiler: str | None) -> None:
     # pip 25.1 is the first that reads dependency groups.
     update("tools", fingerprint(project), [*PIP, "pip>=25.1"], [*PIP, "--group", "dev"])
 
-    native = [path.read_bytes() for path in sorted(ROOT.glob("native/*.*"))]
+    native = [path.read_bytes() for path in sorted(ROOT.glob("native/**/*.*"))]
     # The editable install finds new modules by itself, but not that a module has become a package.
     packages = sorted(ROOT.glob("src/**/__init__.py"))
     ENVIRONMENT[BUILD_TYPE] = build_type

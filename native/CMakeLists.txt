@@ -4,8 +4,10 @@ project(ortkiln LANGUAGES C)
 file(STRINGS ../pyproject.toml version REGEX "^version = ")
 string(REGEX MATCH "\".*\"" quoted_version "${version}")
 
-add_library(_shim MODULE environment.c extern_schema.c interpreter.c memory.c shim.c
-            $<IF:$<BOOL:${WIN32}>,system_windows.c,system_posix.c>)
+set(system $<IF:$<BOOL:${WIN32}>,windows,posix>)
+set(executor elf.c interpreter.c memory.c platform_${system}.c program.c reader.c scheduler.c workspace.c)
+list(TRANSFORM executor PREPEND executor/)
+add_library(_shim MODULE environment.c extern_schema.c interpreter.c memory.c node.c shim.c system_${system}.c ${executor})
 set_target_properties(_shim PROPERTIES PREFIX "" C_STANDARD 11 WINDOWS_EXPORT_ALL_SYMBOLS ON SKIP_BUILD_RPATH ON)
 target_compile_definitions(_shim PRIVATE KILN_VERSION=${quoted_version})
 
@@ -38,8 +40,8 @@ if(SKBUILD)
   set(bindings ${CMAKE_CURRENT_BINARY_DIR}/_bindings.py)
   add_custom_command(
     OUTPUT ${bindings}
-    COMMAND Python::Interpreter write_bindings.py ${bindings} ort_abi.h shim.h
-    DEPENDS write_bindings.py ort_abi.h shim.h
+    COMMAND Python::Interpreter write_bindings.py ${bindings} ort_abi.h shim.h executor/format.h
+    DEPENDS write_bindings.py ort_abi.h shim.h executor/format.h
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   )
   add_custom_target(bindings ALL DEPENDS ${bindings})

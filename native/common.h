@@ -11,6 +11,7 @@
 #define KILN_EXPORT __attribute__((visibility("default")))
 #endif
 
+#include "executor/executor.h"
 #include "interpreter.h"
 #include "ort_abi.h"
 #include "shim.h"
@@ -44,8 +45,25 @@
     if (status_) kiln_api->ReleaseStatus(status_);                                  \
   } while (0)
 
+typedef struct {
+  OrtEp base;
+  const char* name;
+  void* session_options;
+  bool layout_asked;
+  bool is_idle;
+  atomic_bool finished;
+  atomic_size_t running;      // runs in the executor
+  atomic_size_t most_joined;  // threads that have worked on one of them at once
+} Provider;
+
 // Returns an OrtStatus.
 void* kiln_fail(const char* message);
+
+// ONNX Runtime does not say when partitioning ends. The first node's state or, without nodes, the first run does.
+void* kiln_finish(Provider* provider);
+
+// A slot of OrtEp, from node.c.
+void kiln_release_nodes(void* provider, void** nodes, size_t count);
 
 // Slots of OrtEpFactory and OrtEp, from memory.c.
 void* kiln_create_shared_allocator(void* factory, void* memory_info, void* options, void** allocator);

@@ -99,7 +99,9 @@ typedef struct {
   void* (*Logger_LogMessage)(void*, int, const char*, const char*, int, const char*);
   void* unused_248[24];
   void* (*ReadOpAttr)(void*, int, void*, size_t, size_t*);
-  void* unused_273[16];
+  void* unused_273[1];
+  void* (*KernelContext_ParallelFor)(void*, void*, size_t, size_t, void*);
+  void* unused_275[14];
   void* (*GetValueInfoName)(void*, const char**);
   void* (*GetValueInfoTypeInfo)(void*, void**);
   void* (*GetModelEditorApi)(void);

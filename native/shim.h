@@ -18,14 +18,22 @@ typedef struct {
   int type;
 } KilnTensor;
 
+// An input or an output of a partition.
+typedef struct {
+  int64_t index;  // among its fused node's; -1 for an output that nothing reads
+  int type;       // of an input's elements, as the C API numbers it
+} KilnPort;
+
+typedef struct {
+  size_t threads;  // the most that may work on a run
+  bool on_gpu;
+  bool is_profiled;
+} KilnNodeTraits;
+
 // One run of a fused node.
 typedef struct {
   void* context;
-  bool on_gpu;
   KilnTensor* inputs;
-  size_t input_count;
-  int64_t* shapes;     // each input's rank, followed by its sizes
-  size_t shapes_size;  // in bytes
   KilnTensor result;  // of the latest kiln_allocate_output
 } KilnCall;
 
@@ -35,19 +43,21 @@ typedef struct {
   void* session_options;  // the provider's own copy, which lasts as long as it does
 } KilnSupport;
 
-// The provider's Python side. `provider`, `kernel` and `allocator` are addresses, which Python uses as keys. A hook
+// The provider's Python side. `provider`, `node` and `allocator` are addresses, which Python uses as keys. A hook
 // that NOTIFY_HOOK calls must be safe to call again after an interrupt.
 typedef struct {
   void* (*list_factories)(const char* registration_name, void** factories, size_t* count);
   void* (*list_devices)(void* factory, const char* name, void** devices, size_t* count);
   void* (*create_provider)(uintptr_t provider, const char* name, void* device, void* session_options, void* logger);
   void* (*claim)(uintptr_t provider, void* graph, KilnSupport* support, bool layout_asked);
-  void* (*compile)(uintptr_t provider, void* graph, void* fused_node, void** kernel);
+  void* (*compile)(uintptr_t provider, void* graph, void* fused_node, void** node);
   void* (*export_contexts)(uintptr_t provider, void* graph, void** fused_nodes, size_t count, void** contexts);
   void* (*describe_code)(uintptr_t provider, const char** text);
   void* (*judge_code)(void* device, const char* text, int* verdict);
   void* (*finish)(uintptr_t provider);
-  void* (*compute)(uintptr_t kernel, KilnCall* call);
+  void* (*compute)(uintptr_t node, KilnCall* call);
+  void* (*handle_signals)(bool* is_deaf);
+  void* (*report_profile)(uintptr_t program, int64_t start, int64_t end, const int64_t* records, size_t words);
   void* (*release_provider)(uintptr_t provider);
   void* (*find_allocator)(uintptr_t provider, void* memory_info, void** allocator);  // provider 0 stands for none
   void* (*allocate)(uintptr_t allocator, size_t size, uintptr_t* address);
@@ -59,8 +69,16 @@ KILN_EXPORT extern const OrtApi* kiln_api;
 KILN_EXPORT extern const char* kiln_ort_version;
 KILN_EXPORT extern KilnHooks kiln_hooks;
 
-// Returns a kernel whose calls gather the given inputs of its node, or NULL without memory. ONNX Runtime releases it.
-KILN_EXPORT void* kiln_create_kernel(uintptr_t provider, const size_t* inputs, size_t input_count, bool on_gpu);
+// Returns NULL without memory. `ports` has the inputs, then the outputs. ONNX Runtime releases the node.
+KILN_EXPORT void* kiln_create_node(uintptr_t provider, const KilnPort* ports, size_t inputs, size_t outputs,
+                                   const KilnNodeTraits* traits);
+// The node tries the program, after the earlier ones, before it calls Python. False without memory.
+KILN_EXPORT bool kiln_add_variant(void* node, void* program);
+
+// A program for the executor. `weights` has the address and the size of each. Returns what is wrong, or NULL.
+KILN_EXPORT const char* kiln_open_program(const char* code, size_t size, const uintptr_t* weights, size_t count,
+                                          void** program);
+KILN_EXPORT void kiln_close_program(void* program);
 
 // These return NULL without memory. Nothing frees their results, which sessions use even after unregistering.
 KILN_EXPORT void* kiln_create_factory(const char* name, bool is_idle);  // An idle one's providers claim nothing.
@@ -69,5 +87,5 @@ KILN_EXPORT void* kiln_create_allocator(void* memory_info);
 // These return an OrtStatus.
 KILN_EXPORT void* kiln_describe(void* value, KilnTensor* tensor);
 KILN_EXPORT void* kiln_allocate_output(KilnCall* call, size_t index, const int64_t* shape, size_t rank);
-// Allocates the outputs, each given as its index, rank and sizes. Lists the address and size of every input and output.
-KILN_EXPORT void* kiln_locate(KilnCall* call, const int64_t* outputs, size_t output_count, uint64_t* spans);
+// Runs a program, unless it is the latest that has run for this call, and tells how that ended.
+KILN_EXPORT void* kiln_execute(KilnCall* call, void* program, int* outcome, int64_t* failure);

@@ -11,7 +11,7 @@ import numpy as np
 from mpmath import mp
 
 mp.dps = 80
-TARGET = Path(__file__).parents[1] / "src/ortkiln/backends/iree/transcendental/coefficients.py"
+TARGET = Path(__file__).parents[1] / "src/ortkiln/backends/codegen/transcendental/coefficients.py"
 HEADER = '''"""Polynomials by type, lowest power first. `scripts/fit_polynomials.py` writes this file."""
 
 from ortkiln.graph.core import F32, F64

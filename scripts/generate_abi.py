@@ -62,10 +62,12 @@ def definitions(node: c_ast.Node) -> Iterator[c_ast.Node]:
 
 
 def erased(node: c_ast.Node) -> str:
-    """A type with the same representation that needs no declaration: enums are int, objects are void."""
+    """A type with the same representation that needs no declaration: enums are int, the rest is void."""
     depth = 0
     while isinstance(node, c_ast.PtrDecl | c_ast.ArrayDecl):
         depth, node = depth + 1, node.type
+    if isinstance(node, c_ast.FuncDecl):
+        return "void*"
     name = " ".join(node.type.names) if isinstance(node.type, c_ast.IdentifierType) else node.type.name
     if name == "OrtStatusPtr":
         return "void*"

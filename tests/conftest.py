@@ -38,7 +38,7 @@ def _isolated(tmp_path_factory, request):
         if request.config.getoption("--interpret"):
             from interpreter import Interpreter
 
-            patch.setattr("ortkiln.backends.iree.cpu.CpuBackend.build", Interpreter)
+            patch.setattr("ortkiln.backends.cpu.backend.CpuBackend.build", Interpreter)
         yield
 
 

@@ -50,12 +50,12 @@ def describe_convention(compiled):
     code = content["code"]
     [[variant]] = code["variants"].values()
     module = iree.VmModule.copy_buffer(iree.VmInstance(), bytes(buffers[variant["module"]]))
-    contract, [weight, *_] = variant["contract"], variant["weights"]["steps"]
+    guard, [weight, *_] = variant["guard"], variant["weights"]["steps"]
     facts = {
         "version": code["version"],
         "fields of a variant": sorted(variant),
-        "fields of a contract": sorted(contract),
-        "lengths of a step, an atom and a failure": [len(weight), len(code["atoms"][0]), len(contract["failures"][0])],
+        "fields of a guard": sorted(guard),
+        "lengths of a step, an atom and a failure": [len(weight), len(code["atoms"][0]), len(guard["failures"][0])],
         "layout": re.sub(r"-?\d+", "0", json.dumps(variant["layout"])),  # Its form is fixed, not its numbers.
         "entry point": repr(module.lookup_function("main")),
     }

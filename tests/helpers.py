@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 import ortkiln
 from ortkiln import targets
-from ortkiln.backends.iree.kernels import dots
+from ortkiln.backends.cpu.kernels import dots
 from ortkiln.provider.request import Request
 from ortkiln.report import RuleBug
 

@@ -30,7 +30,7 @@ class Interpreter:
         in_place = iter(outputs)
         for position, result in enumerate(results):
             shape = run.resolve(self.program.output_shapes[position])
-            output = next(in_place) if self.program.in_place[position] else allocate(position, shape)
+            output = next(in_place) if position in self.program.guard.in_place else allocate(position, shape)
             output[...] = result.reshape(output.shape)
 
 

@@ -68,6 +68,6 @@ def isolated_map(function, items, *, jobs, crashed, seconds=300):
 def use_interpreter():
     """Makes this process and its workers run core graphs in NumPy."""
     from interpreter import Interpreter
-    from ortkiln.backends.iree import cpu
+    from ortkiln.backends.cpu import backend as cpu
 
     cpu.CpuBackend.build = Interpreter

@@ -15,9 +15,9 @@ from .errors import Error as Error
 from .errors import InputError as InputError
 from .errors import ModelError as ModelError
 from .errors import OptionError as OptionError
+from .library import get_library_path as get_library_path
 from .provider.registration import get_ep_name as get_ep_name
 from .provider.registration import get_ep_names as get_ep_names
-from .provider.registration import get_library_path as get_library_path
 from .provider.registration import register as register
 from .report import Plan as Plan
 from .session.buffers import Prepared as Prepared

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from helpers import assert_same, cpu_session, emulate, normal, our_session, parse
-from ortkiln.backends.iree import cpu
+from ortkiln.backends.cpu import backend as cpu
 from ortkiln.targets import Target, find_target
 
 DEPTH = 150  # no multiple of any block

@@ -13,9 +13,9 @@ import pytest
 
 from helpers import assert_same, cpu_session, normal, parse, planned_session
 from ortkiln import OptionError
+from ortkiln.backends.cpu.standalone import Standalone
 from ortkiln.backends.iree import compiler, runtime, toolchain
 from ortkiln.backends.iree.extension import iree
-from ortkiln.backends.iree.standalone import Standalone
 from ortkiln.options import COMPILER_LIBRARY, Options, parse_options
 from provider.support import session_options
 

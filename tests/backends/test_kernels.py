@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from helpers import assert_matches_reference, normal, our_session, parse
-from ortkiln.backends.iree import cpu
+from ortkiln.backends.cpu import backend as cpu
 from ortkiln.models.encoder import build_encoder
 from ortkiln.targets import TARGETS, Target, find_target
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from helpers import assert_matches_reference, assert_same, cpu_session, emulate, normal, our_session, parse
-from ortkiln.backends.iree import cpu
-from ortkiln.backends.iree.lower.cpu_library import CpuLibrary
+from ortkiln.backends.cpu import backend as cpu
+from ortkiln.backends.cpu.library import CpuLibrary
 from ortkiln.targets import Target, find_target
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from helpers import assert_matches_reference, normal, our_session, parse
+from ortkiln.backends.cpu.kernels import affinity
 from ortkiln.backends.iree import runtime
-from ortkiln.backends.iree.kernels import affinity
 
 REVERSE = "g (float[N] x) => (float[N] y) { r = Slice(x, last, first, axis, last)  y = Add(r, x) }"
 

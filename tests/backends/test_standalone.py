@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from helpers import assert_same, cpu_session, normal, our_session, parse
+from ortkiln.backends.cpu import module
+from ortkiln.backends.cpu.standalone import make_standalone
 from ortkiln.backends.iree.compiler import run_compiler
-from ortkiln.backends.iree.lower import module
-from ortkiln.backends.iree.standalone import make_standalone
 from ortkiln.options import Options
 
 

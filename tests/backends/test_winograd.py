@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from helpers import assert_matches_reference, assert_same, cpu_session, normal, our_session, parse
-from ortkiln.backends.iree import cpu
-from ortkiln.backends.iree.lower import module
+from ortkiln.backends.cpu import backend as cpu
+from ortkiln.backends.cpu import module
 from ortkiln.targets import TARGETS
 
 TUNED = [target.name for target in TARGETS if target.runs_here and target.name in ("x86-64-v4", "x86-64-v3", "aarch64")]

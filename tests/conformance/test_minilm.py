@@ -4,7 +4,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 from helpers import cpu_session, our_session
-from ortkiln.backends.iree.cpu import CpuBackend
+from ortkiln.backends.cpu.backend import CpuBackend
 
 
 def test_minilm_runs_whole_at_any_size_from_one_compilation(rng, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 import node_suite
 from helpers import parse
-from ortkiln.backends.iree.discovery import list_gpus
+from ortkiln.backends.gpu.discovery import list_gpus
 from workers import isolated_map
 
 

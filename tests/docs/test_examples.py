@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 import manual
 from helpers import cpu_session, normal, parse
-from ortkiln.backends.iree.discovery import list_gpus
+from ortkiln.backends.gpu.discovery import list_gpus
 from ortkiln.provider.registration import has_mlx
 from processes import run
 

@@ -10,7 +10,7 @@ import pytest
 import ortkiln
 from helpers import parse
 from ortkiln import Session
-from ortkiln.backends.iree.discovery import GpuInfo
+from ortkiln.backends.gpu.discovery import GpuInfo
 from ortkiln.engines import defaults
 from ortkiln.engines.engines import Engines
 from ortkiln.engines.names import parse_backend

@@ -1,7 +1,7 @@
 import numpy as np
 
 from helpers import assert_matches_reference, normal, parse
-from ortkiln.backends.iree.cpu import CpuBackend
+from ortkiln.backends.cpu.backend import CpuBackend
 from ortkiln.models.encoder import build_encoder
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import ortkiln
 from helpers import assert_same, cpu_session, normal, our_session, parse
-from ortkiln.backends.iree import discovery, hardware
+from ortkiln.backends.gpu import discovery, hardware
 from provider.support import run_script
 
 needs_vulkan = pytest.mark.skipif(not discovery.list_gpus("vulkan"), reason="there is no Vulkan device")
@@ -275,7 +275,7 @@ def test_released_tensors_leave_nothing_on_the_device(rng):
 def test_only_a_software_device_closes_with_its_last_user(tmp_path):
     script = """
         import psutil
-        from ortkiln.backends.iree.discovery import list_gpus
+        from ortkiln.backends.gpu.discovery import list_gpus
         ortkiln.register()
         device = next(d.device for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == "vulkan")
         for _ in range(2):

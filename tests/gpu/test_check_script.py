@@ -7,7 +7,7 @@ import pytest
 
 import ortkiln
 from helpers import parse
-from ortkiln.backends.iree.discovery import list_gpus
+from ortkiln.backends.gpu.discovery import list_gpus
 from processes import ROOT, run
 
 WITHOUT_COMPILER = """

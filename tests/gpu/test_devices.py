@@ -9,8 +9,8 @@ import pytest
 
 import ortkiln
 from helpers import our_session, planned_session
-from ortkiln.backends.iree import discovery, hardware
-from ortkiln.backends.iree.discovery import GpuInfo, list_gpus, parse_report
+from ortkiln.backends.gpu import discovery, hardware
+from ortkiln.backends.gpu.discovery import GpuInfo, list_gpus, parse_report
 from ortkiln.cli import main
 from ortkiln.provider import registration
 from ortkiln.provider.ranking import rank_devices

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from helpers import assert_matches_reference, assert_same, cpu_session, normal, our_session, parse
-from ortkiln.backends.iree.discovery import list_gpus
-from ortkiln.backends.iree.gpu import backend, targets
-from ortkiln.backends.iree.gpu.kernels import kernel, tiles
-from ortkiln.backends.iree.gpu.kernels.code import ThreadCode
+from ortkiln.backends.gpu import backend, targets
+from ortkiln.backends.gpu.discovery import list_gpus
+from ortkiln.backends.gpu.kernels import kernel, tiles
+from ortkiln.backends.gpu.kernels.code import ThreadCode
 from ortkiln.graph.core import F16, F32
 
 pytestmark = pytest.mark.skipif(not list_gpus("vulkan"), reason="there is no Vulkan device")
@@ -296,7 +296,7 @@ def test_tiles_for_matrix_units_sum_in_float32(monkeypatch, rng, driver, arch, p
     monkeypatch.setattr(backend, "find_target", lambda *name: dataclasses.replace(targets.find_target(*name), **traits))
     monkeypatch.setattr(tiles, "multiply_blocks", emulated_instruction)
     monkeypatch.setattr(kernel, "SHARED_BYTES", 2**15)
-    monkeypatch.setattr("ortkiln.backends.iree.gpu.library.SHARED_BYTES", 2**15)
+    monkeypatch.setattr("ortkiln.backends.gpu.library.SHARED_BYTES", 2**15)
     # The operands are exact in 16 bits. Neither the sums nor the mask are.
     w, x = (rng.integers(-100, 100, shape).astype(np.float32) for shape in [(40, 70), (67, 40)])
     mask = np.where(rng.random(70) < 0.3, np.finfo(np.float32).min, 0).astype(np.float32)

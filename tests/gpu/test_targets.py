@@ -8,8 +8,8 @@ import pytest
 
 import ortkiln
 from helpers import assert_matches_reference, normal, parse
-from ortkiln.backends.iree.discovery import GpuInfo, list_gpus
-from ortkiln.backends.iree.gpu import backend, matrix_units, targets
+from ortkiln.backends.gpu import backend, matrix_units, targets
+from ortkiln.backends.gpu.discovery import GpuInfo, list_gpus
 from ortkiln.options import Options
 
 TARGETS = [

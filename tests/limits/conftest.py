@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-from ortkiln.backends.iree.discovery import list_gpus
+from ortkiln.backends.gpu.discovery import list_gpus
 
 
 @pytest.fixture(params=["local-task", "vulkan", "mlx"])

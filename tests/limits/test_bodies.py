@@ -5,7 +5,7 @@ import pytest
 
 from helpers import assert_matches_reference, assert_same, cpu_session, declines, normal, our_session, parse
 from limits.long_models import EYE, ONES, branches
-from ortkiln.backends.iree.cpu import CpuBackend
+from ortkiln.backends.cpu.backend import CpuBackend
 from ortkiln.errors import CompileError
 from ortkiln.operators.tracer import MAX_NESTING
 from provider.support import needs_ort

@@ -55,8 +55,8 @@ def test_the_partitions_with_the_most_work_are_kept(monkeypatch, rng):
 
 
 def test_a_program_with_too_many_kernels_is_declined_before_any_is_generated(monkeypatch):
-    monkeypatch.setattr("ortkiln.backends.iree.lower.library.MOST_KERNELS", 3)
-    monkeypatch.delattr("ortkiln.backends.iree.lower.library.Library.dispatches")
+    monkeypatch.setattr("ortkiln.backends.codegen.library.MOST_KERNELS", 3)
+    monkeypatch.delattr("ortkiln.backends.codegen.library.Library.dispatches")
 
     assert "4 distinct kernels; the limit is 3" in declines(long_models.unlike_layers(8))["MatMul"]
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import assert_matches_reference, assert_same, cpu_session, declines, normal, our_session, parse
-from ortkiln.backends.iree.cpu import CpuBackend
+from ortkiln.backends.cpu.backend import CpuBackend
 
 pytestmark = pytest.mark.usefixtures("each_backend")
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from helpers import assert_same, cpu_session, normal, our_session, parse
-from ortkiln.backends.iree.discovery import list_gpus
+from ortkiln.backends.gpu.discovery import list_gpus
 from ortkiln.targets import find_target
 
 ROWS = 6

@@ -6,7 +6,7 @@ import pytest
 
 import ortkiln
 from helpers import assert_same, normal, parse
-from ortkiln.backends.iree import discovery
+from ortkiln.backends.gpu import discovery
 from provider.support import create, needs_ort, run_on_cpu
 
 pytestmark = needs_ort(27, "a fused node does not get the outer values that its bodies read")

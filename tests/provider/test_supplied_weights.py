@@ -7,7 +7,7 @@ import pytest
 
 import ortkiln
 from helpers import assert_same, normal, parse, planned_session
-from ortkiln.backends.iree import discovery
+from ortkiln.backends.gpu import discovery
 from ortkiln.provider.registration import has_mlx
 from provider.support import needs_ort, session_options
 

@@ -9,7 +9,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
 import ortkiln
 from helpers import assert_same, cpu_session, normal, our_session, parse
-from ortkiln.backends.iree import discovery
+from ortkiln.backends.gpu import discovery
 from ortkiln.runtime import fallback, runner
 
 LOOKUP = """g (int64[N] ids, float[M, 40] x, int64[N] divisors) => (float[N, 40] y, int64[N] quotients) {

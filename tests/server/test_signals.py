@@ -5,7 +5,8 @@ import sys
 import pytest
 
 import ortkiln
-from ortkiln.backends.iree import discovery, toolchain
+from ortkiln.backends.gpu import discovery
+from ortkiln.backends.iree import toolchain
 
 
 @pytest.mark.parametrize("driver", ["local-task", "vulkan"])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from helpers import normal, parse
-from ortkiln.backends.iree import profiling
+from ortkiln.backends.cpu import profiler as profiling
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.models.model import load_model
 from ortkiln.tools.profile import measure_profile

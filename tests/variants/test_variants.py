@@ -5,8 +5,8 @@ import pytest
 
 from compiled_models import compile_to_bytes, load
 from helpers import assert_same, cpu_session, normal, parse
+from ortkiln.backends.cpu.backend import CpuBackend
 from ortkiln.backends.iree import runtime
-from ortkiln.backends.iree.cpu import CpuBackend
 
 W = np.arange(32 * 40, dtype=np.float32).reshape(32, 40) % 5
 DENSE = parse("g (float[batch, seq, 32] x) => (float[batch, seq, 40] y) { y = MatMul(x, w) }", w=W)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias
 
 from ortkiln.backends.timeline import Timeline
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Limits, Tensor
 from ortkiln.graph.dims import Shape
 from ortkiln.graph.source import Array
+from ortkiln.steps.guard import Guard
 
 # Gives the array for an output, by its position and its ONNX shape.
 Allocate: TypeAlias = Callable[[int, tuple[int, ...]], Array]
@@ -20,16 +21,16 @@ SharedWeights: TypeAlias = dict[Hashable, Any]
 
 @dataclass(frozen=True)
 class Program:
-    """A core graph, ready for a back end. The caller has made the checks that follow from the inputs' shapes."""
+    """A core graph, ready for a back end. The checks that follow from the inputs' shapes are in its guard."""
 
     graph: Graph
     output_shapes: tuple[Shape, ...]  # as ONNX sees them, which for packed types differs from the results' own
-    in_place: tuple[bool, ...]  # whether the caller knows an output's shape, and passes its array
+    guard: Guard
     timeline: Timeline | None = None  # if given, the program times its kernels and records its runs there
 
 
 @dataclass(frozen=True)
-class Code:
+class StoredProgram:
     """A compiled program as data. Compiled models store it, so its meaning is part of their format."""
 
     module: bytes
@@ -49,12 +50,10 @@ class Executable(Protocol):
         """`sizes` are the input symbols' values and `outputs` the in-place ones. Safe from several threads."""
 
 
-@runtime_checkable
-class HostExecutable(Protocol):
-    """An executable that can do without arrays, which take longer to make than a small program takes to run."""
+class NativeExecutable:
+    """A program of the executor. It applies its own guard, and takes its tensors and threads from ONNX Runtime."""
 
-    def run_at(self, spans: bytes, sizes: Sequence[int]) -> None:
-        """`spans` holds the address and the size of each input and each output, as uint64. All outputs are in place."""
+    handle: Any  # for `kiln_execute`
 
 
 class Compiled(Protocol):
@@ -62,10 +61,10 @@ class Compiled(Protocol):
     def cached(self) -> bool: ...
 
     @property
-    def code(self) -> Code | None:
+    def code(self) -> StoredProgram | None:
         """None for a program that cannot be stored, and is built again from its source graph."""
 
-    def load(self, shared: SharedWeights) -> Executable: ...
+    def load(self, shared: SharedWeights) -> Executable | NativeExecutable: ...
 
 
 class Backend(Limits, Protocol):
@@ -89,5 +88,5 @@ class Backend(Limits, Protocol):
     def build(self, program: Program) -> Compiled:
         """Raises `CompileError` if it fails."""
 
-    def restore(self, code: Code) -> Compiled:
+    def restore(self, code: StoredProgram) -> Compiled:
         """Needs no compiler."""

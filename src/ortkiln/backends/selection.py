@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ortkiln.backends.gpu.discovery import GPU_DRIVERS
 from ortkiln.backends.interface import Backend
-from ortkiln.backends.iree.discovery import GPU_DRIVERS
 from ortkiln.backends.iree.toolchain import check_library
 from ortkiln.errors import BackendUnavailable
 from ortkiln.options import Options
@@ -28,11 +28,11 @@ def open_backend(
     """With `flush_subnormals`, a back end may take subnormal floats for zero."""
     check_library(options)
     if driver in CPU_DRIVERS:
-        from ortkiln.backends.iree.cpu import CpuBackend
+        from ortkiln.backends.cpu.backend import CpuBackend
 
-        return CpuBackend(driver, options, threads, warn, flush_subnormals=flush_subnormals)
+        return CpuBackend(options, threads, warn, flush_subnormals=flush_subnormals)
     if driver in GPU_DRIVERS:
-        from ortkiln.backends.iree.gpu.backend import GpuBackend
+        from ortkiln.backends.gpu.backend import GpuBackend
 
         return GpuBackend(driver, options, warn)
     if driver == "mlx":

@@ -23,7 +23,6 @@ class Invocation(NamedTuple):
     start: float  # by `time.perf_counter`
     end: float
     last_tick: int  # shortly before the end
-    complete: bool  # false if it ran more kernels than can be recorded
     kernels: Callable[[], list[KernelRun]]
 
 

@@ -11,11 +11,12 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from ortkiln.backends.cpu.backend import CpuBackend
+from ortkiln.backends.cpu.module import CpuModule
+from ortkiln.backends.cpu.standalone import Standalone, storage_name, type_name
 from ortkiln.backends.interface import Program
 from ortkiln.backends.iree.compiler import run_compiler
-from ortkiln.backends.iree.cpu import CpuBackend
-from ortkiln.backends.iree.lower.module import schedule_program
-from ortkiln.backends.iree.standalone import Standalone, make_standalone, storage_name, type_name
+from ortkiln.backends.iree.intermediates import write_parameters
 from ortkiln.build import cases
 from ortkiln.engines.engines import DEFAULT_BACKEND, Engines
 from ortkiln.engines.runner import FATAL, one_line
@@ -26,6 +27,7 @@ from ortkiln.models.model import Model, load_model
 from ortkiln.operators.tracer import Trace, trace
 from ortkiln.options import Options, parse_options
 from ortkiln.provider.request import Request
+from ortkiln.steps.guard import Guard
 from ortkiln.targets import find_target
 
 _Tensors: TypeAlias = Mapping[str, TensorData]
@@ -117,15 +119,16 @@ def _standalone(graph: SourceGraph, traced: Trace, options: Options, threads: in
     if len(g.main.results) < len(graph.outputs):
         raise ModelError("one of the model's outputs is a constant")
     shapes = tuple(traced.shapes[name] for name in graph.outputs)
-    program = Program(g, shapes, tuple(g.is_early(*shape) for shape in shapes))
+    in_place = {position: shape for position, shape in enumerate(shapes) if g.is_early(*shape)}
+    guard = Guard(g.input_symbols, [traced.shapes[name] for name in graph.inputs], {}, (), g.failures, False, in_place)
     fuse(g, rotary=CpuBackend.fuses_rotary)
-    return make_standalone(program, schedule_program(program, target, options), target, threads, types)
+    return CpuModule(Program(g, shapes, guard), target, options).standalone(threads, types)
 
 
 def _write_program(folder: Path, prefix: str, program: Standalone, options: Options) -> list[str]:
     module, weights = f"{prefix}module.vmfb", f"{prefix}weights.irpa"
     (folder / module).write_bytes(run_compiler(program.text, program.flags, options))
-    program.write_weights(folder / weights)
+    write_parameters(program.weights, folder / weights)
     return program.run_flags(module, weights)
 
 

@@ -53,7 +53,7 @@ def profile(
     if json:
         shapes = {key: getattr(value, "shape", None) for key, value in feeds.items()}
         setup = {"model": model, "backend": ours.backend, "threads": engines.threads, "inputs": shapes}
-        counts = {"share": ours.plan.share, "runs": result.runs, "complete": result.complete}
+        counts = {"share": ours.plan.share, "runs": result.runs}
         times = {"kernel_seconds": total, "outside_seconds": result.outside_seconds}
         kinds = [{"kind": kind} | _totals(kernels, total) for kind, kernels in _by_kind(result)]
         kernels = [asdict(kernel) | _totals([kernel], total) for kernel in result.kernels]
@@ -101,8 +101,6 @@ def _print_profile(result: Profile, top: int) -> None:
         print_table(["Kind", *headers], ([kind, *figures(kernels)] for kind, kernels in _by_kind(result)))
     inside, outside = result.kernel_seconds * 1e3, result.outside_seconds * 1e3
     say(f"Medians of {result.runs} runs: {inside:.3f} ms in kernels, {outside:.3f} ms outside compiled programs.")
-    if not result.complete:
-        say("A partition ran more kernels than can be recorded; the later ones are missing.", "yellow")
 
 
 def _event(span: Span) -> dict[str, object]:

@@ -6,7 +6,7 @@ import platform
 import sys
 from importlib.util import find_spec
 
-from ortkiln.backends.iree.discovery import all_gpus
+from ortkiln.backends.gpu.discovery import all_gpus
 from ortkiln.engines.names import CPU
 from ortkiln.engines.providers import is_installed
 from ortkiln.engines.vendors import VENDORS

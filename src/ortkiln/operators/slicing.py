@@ -77,6 +77,8 @@ def _position(g: Graph, index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
     else:
         place = from_start(g, index, size)
     is_likely_inside = isinstance(index, dims.Poly) or abs(index) <= _NEAR
+    if isinstance(high, int) and isinstance(place, dims.Poly) and dims.bounds(place)[0] >= high:
+        return high  # it is at the end at least, so only one value of it would lie inside
     if is_likely_inside and expect(g, dims.all_of(dims.at_most(low, place), dims.at_most(place, high))):
         return place
     return dims.clamp(place, low, high)

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from ortkiln._bindings import ffi as ffi
 from ortkiln.errors import Error
-from ortkiln.provider.registration import get_library_path
+from ortkiln.native import Pointer, ffi, shim
 
-Pointer: TypeAlias = Any  # a cffi pointer
 Function: TypeAlias = Callable[..., Pointer]  # a C function that returns an OrtStatus
 
-# Sessions call into the shim even after it is unregistered. Unlike cffi, ctypes never unloads a library.
-ctypes.CDLL(get_library_path())
-shim = ffi.dlopen(get_library_path())
 api = shim.kiln_api
 ep_api = ffi.cast("OrtEpApi*", api.GetEpApi())
 _LOG_FILE = "ortkiln\0".encode("utf-16-le" if os.name == "nt" else "ascii")  # a path, which is wide on Windows
@@ -85,10 +79,6 @@ def make_pairs(contents: Mapping[str, str]) -> Iterator[Pointer]:
         yield pairs[0]
     finally:
         api.ReleaseKeyValuePairs(pairs[0])
-
-
-def address_of(pointer: Pointer) -> int:
-    return int(ffi.cast("uintptr_t", pointer))
 
 
 def log_warning(logger: Pointer, message: str) -> None:

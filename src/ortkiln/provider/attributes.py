@@ -6,7 +6,8 @@ import mmap
 from typing import Any
 
 from ortkiln.graph.source import TensorData
-from ortkiln.provider.api import ApiError, Pointer, api, check, ffi, get, get_list, get_text, shim
+from ortkiln.native import Pointer, ffi, shim
+from ortkiln.provider.api import ApiError, api, check, get, get_list, get_text
 from ortkiln.provider.tensors import read_constant
 
 _CONTEXT = "ep_cache_context"  # can hold a whole model, so it is read only on request

@@ -7,8 +7,9 @@ import json
 from ortkiln.backends.interface import Backend
 from ortkiln.backends.selection import open_backend
 from ortkiln.errors import Error
+from ortkiln.native import Pointer, ffi, shim
 from ortkiln.options import Options
-from ortkiln.provider.api import Pointer, api, check, encode, ffi, get, shim
+from ortkiln.provider.api import api, check, encode, get
 from ortkiln.provider.ranking import OfferedDevice
 from ortkiln.store.compiled_model import describe_code, find_mismatch
 

@@ -16,8 +16,9 @@ from ortkiln.artifacts.side_files import map_side_file, write_side_file
 from ortkiln.declarations import option_name
 from ortkiln.errors import ArtifactError, Error, TooLarge
 from ortkiln.graph.source import SourceGraph, SourceNode
+from ortkiln.native import Pointer, ffi, shim
 from ortkiln.planner.plan import fits_context_node
-from ortkiln.provider.api import Pointer, api, ffi, get, shim
+from ortkiln.provider.api import api, get
 from ortkiln.provider.attributes import read_context
 from ortkiln.provider.kernel import PartitionKernel, Ports
 from ortkiln.provider.reader import Offer, read_model_path

@@ -5,9 +5,10 @@ from __future__ import annotations
 from functools import cache
 from importlib import import_module
 
-from ortkiln.backends.iree.discovery import GpuInfo, all_gpus
+from ortkiln.backends.gpu.discovery import GpuInfo, all_gpus
 from ortkiln.errors import BackendUnavailable
-from ortkiln.provider.api import Pointer, address_of, api, check, encode, ep_api, ffi, get, make_pairs, shim
+from ortkiln.native import Pointer, address_of, ffi, shim
+from ortkiln.provider.api import api, check, encode, ep_api, get, make_pairs
 from ortkiln.provider.memory import Home
 from ortkiln.provider.ranking import OfferedDevice, rank_devices
 from ortkiln.provider.registration import is_mlx

@@ -12,7 +12,8 @@ import numpy as np
 
 from ortkiln.artifacts.files import find_inside
 from ortkiln.graph.source import TensorData, ValueInfo
-from ortkiln.provider.api import Pointer, api, decode_path, get
+from ortkiln.native import Pointer
+from ortkiln.provider.api import api, decode_path, get
 
 # Each mapping holds a file descriptor, and weights at one address are packed once.
 _mappings: WeakValueDictionary[tuple[int, ...], mmap.mmap] = WeakValueDictionary()

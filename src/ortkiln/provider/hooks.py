@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from types import TracebackType
@@ -11,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from ortkiln.errors import Error, RefusedRun
+from ortkiln.native import Pointer, address_of, ffi, shim
 from ortkiln.provider import devices, memory
-from ortkiln.provider.api import Pointer, address_of, api, decode, encode, ffi, shim
+from ortkiln.provider.api import api, decode, encode
 from ortkiln.provider.interrupts import raise_in
 
 if TYPE_CHECKING:
@@ -59,9 +61,7 @@ def claim(provider: int, graph: Pointer, support: Pointer, layout_asked: bool) -
 def compile(provider: int, graph: Pointer, fused_node: Pointer, result: Pointer) -> None:
     with _providers[provider].report.recording_error():
         kernel = _providers[provider].compile(graph, fused_node)
-    result[0] = shim.kiln_create_kernel(provider, kernel.input_slots, len(kernel.input_slots), bool(kernel.home))
-    if not result[0]:
-        raise MemoryError
+    result[0] = kernel.create_node(provider)
     _kernels[address_of(result[0])] = kernel
 
 
@@ -88,6 +88,18 @@ def finish(provider: int) -> None:
 
 def compute(kernel: int, call: Pointer) -> None:
     _kernels[kernel].compute(call)
+
+
+def handle_signals(is_deaf: Pointer) -> None:
+    """A long loop calls this only so that Python can run its signal handlers."""
+    is_deaf[0] = threading.current_thread() is not threading.main_thread()
+
+
+def report_profile(program: int, start: int, end: int, records: Pointer, words: int) -> None:
+    from ortkiln.backends.cpu.executor import find_program
+
+    if profiler := find_program(program).profiler:
+        profiler.record(start, end, ffi.buffer(records, 8 * words)[:] if words else b"")
 
 
 def release_provider(provider: int) -> None:
@@ -141,6 +153,8 @@ _HOOKS: list[Callable[..., None]] = [
     judge_code,
     finish,
     compute,
+    handle_signals,
+    report_profile,
     release_provider,
     find_allocator,
     allocate,

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import islice
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from ortkiln.backends.interface import NativeExecutable, RunFailure
 from ortkiln.errors import BackendUnavailable, CompileError, InputError
 from ortkiln.graph.source import Array
-from ortkiln.provider.api import Pointer, check, ffi, shim
+from ortkiln.native import Pointer, ffi, shim
+from ortkiln.provider.api import check
 from ortkiln.provider.memory import find_home
-from ortkiln.provider.tensors import GpuAccess, element_type, view, view_array
-from ortkiln.runtime.runner import Runner, Shortcut
+from ortkiln.provider.tensors import GpuAccess, element_type, type_number, view, view_array
+from ortkiln.runtime.runner import Run, Runner
 from ortkiln.variants.partition import Partition
 from ortkiln.variants.settings import Settings
-
-_REMEMBERED_ROUTES = 256
 
 
 class Ports(NamedTuple):
@@ -45,42 +45,47 @@ class PartitionKernel:
             raise CompileError(f"a partition and its fused node disagree about {sorted(unmatched)}")
 
         self.partition, self.settings, self.ports = partition, settings, ports
-        self.input_slots = [input_slots[name] for name in ports.inputs]
+        self._input_slots = [input_slots[name] for name in ports.inputs]
         self._output_slots = [output_slots.get(name) for name in ports.outputs]
         # A session that writes a compiled model is seldom run, and may be unable to.
         self._runner = None if settings.exports else Runner(partition, settings)
         self.home = find_home(settings.driver, settings.options.device_id)
-        self._routes: dict[bytes, tuple[Shortcut | None, Pointer]] = {}  # by the inputs' shapes
-        self._span_numbers = 2 * (len(ports.inputs) + len(ports.outputs))
+        self._node: Pointer = None
+        self._installed: set[NativeExecutable] = set()
+
+    def create_node(self, provider: int) -> Pointer:
+        """What ONNX Runtime calls. It comes to `compute` only with a run that none of its programs can finish."""
+        graph, settings = self.partition.graph, self.settings
+        types = (type_number(graph.values[name].type) for name in graph.inputs)
+        outputs = [(-1 if slot is None else slot, 0) for slot in self._output_slots]
+        ports = [*zip(self._input_slots, types, strict=True), *outputs]
+        traits = {"threads": settings.threads, "on_gpu": bool(self.home), "is_profiled": settings.timeline is not None}
+        counts = len(self._input_slots), len(outputs)
+        if not (node := shim.kiln_create_node(provider, ports, *counts, ffi.new("KilnNodeTraits*", traits))):
+            raise MemoryError
+        self._node = node
+        self._install()
+        return node
 
     def adopt(self, partition: Partition) -> None:
         """Takes the programs for a partition that was claimed without any."""
         self.partition, self._runner = partition, Runner(partition, self.settings)
+        self._install()
 
     def compute(self, call: Pointer) -> None:
         """Runs the partition on a KilnCall."""
-        shapes = ffi.buffer(call.shapes, call.shapes_size)[:]
-        shortcut, outputs = self._routes.get(shapes) or self._find_route(call, shapes)
-        if shortcut:
-            spans = ffi.new("uint64_t[]", self._span_numbers)
-            check(shim.kiln_locate(call, outputs, len(self._output_slots), spans))
-            shortcut.run(ffi.buffer(spans)[:])
-        else:
-            self._run_on_arrays(call)
-
-    def _find_route(self, call: Pointer, shapes: bytes) -> tuple[Shortcut | None, Pointer]:
-        """The shortcut for these shapes, if there is one, and its outputs as `kiln_locate` takes them."""
         self._check_types(call)
-        shortcut, outputs = None, []
-        if not self.home and None not in self._output_slots:
-            numbers = iter(memoryview(shapes).cast("q").tolist())
-            shortcut = (self._runner or self._load()).find_shortcut(tuple([tuple(islice(numbers, n)) for n in numbers]))
-        for position, shape in shortcut.call.outputs if shortcut else ():
-            outputs += [self._output_slots[position], len(shape), *shape]
-        if len(self._routes) >= _REMEMBERED_ROUTES:
-            self._routes.clear()
-        route = self._routes[shapes] = shortcut, ffi.new("int64_t[]", outputs)
-        return route
+        try:
+            self._run(call)
+        finally:
+            self._install()
+
+    def _install(self) -> None:
+        """Should two threads add one program, it is merely tried twice by runs that it does not fit."""
+        for program in self._runner.native_programs if self._runner else ():
+            if program not in self._installed:
+                self._installed.add(program)
+                shim.kiln_add_variant(self._node, program.handle)
 
     def _check_types(self, call: Pointer) -> None:
         """ONNX Runtime checks the type of a feed, but not that of a weight from `add_initializer`."""
@@ -90,7 +95,7 @@ class PartitionKernel:
             if declared and given != declared:
                 raise InputError(f"{self.ports.inputs[position]!r} is not of the model's type, {declared.name.lower()}")
 
-    def _run_on_arrays(self, call: Pointer) -> None:
+    def _run(self, call: Pointer) -> None:
         inputs, runner = call.inputs, self._runner or self._load()
         access = self.home and GpuAccess(self.home)
         read, write = (access.read, access.write) if access else (view, view_array)
@@ -103,7 +108,7 @@ class PartitionKernel:
             tensor = call.result
             return write(tensor, shape, tensor.data)
 
-        runner.run([read(inputs[i]) for i in range(len(self.input_slots))], allocate)
+        runner.run(Run([read(inputs[i]) for i in range(len(self._input_slots))], allocate, partial(_execute, call)))
         if access:
             access.finish()
 
@@ -119,3 +124,14 @@ class PartitionKernel:
         type = graph.values[graph.outputs[index]].type
         assert type is not None
         return np.empty(type.stored_shape(shape), type.storage)
+
+
+def _execute(call: Pointer, program: NativeExecutable) -> None:
+    outcome, failure = ffi.new("int*"), ffi.new("int64_t*")
+    check(shim.kiln_execute(call, program.handle, outcome, failure))
+    if outcome[0] == shim.KILN_NO_MEMORY:
+        raise InputError("there is not enough memory for a run with these inputs")
+    if outcome[0] != shim.KILN_DONE and failure[0] >= 0:
+        raise RunFailure(failure[0])
+    if outcome[0] != shim.KILN_DONE:
+        raise InputError("the sizes that follow from these inputs are too large")

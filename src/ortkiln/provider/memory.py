@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ortkiln.backends.iree.discovery import GPU_DRIVERS
+from ortkiln.backends.gpu.discovery import GPU_DRIVERS
 from ortkiln.errors import InputError
-from ortkiln.provider.api import Pointer, address_of, ffi, shim
+from ortkiln.native import Pointer, address_of, ffi, shim
 from ortkiln.provider.pool import Lease
 
 if TYPE_CHECKING:
-    from ortkiln.backends.iree.hardware import DeviceArray
+    from ortkiln.backends.iree.device import DeviceArray
     from ortkiln.graph.source import Array
 
 # Where tensors live: on a GPU, by its driver and its index, or else in host memory.
@@ -117,11 +117,11 @@ def transfer(source: Region, target: Region) -> None:
         if isinstance(there, np.ndarray):
             there[place : place + size] = here[start : start + size]
         else:
-            there.gpu.upload(here[start : start + size], there, place)
+            there.device.upload(here[start : start + size], there, place)
     elif isinstance(there, np.ndarray):
-        here.gpu.download(here, there[place : place + size], start)
-    elif here.gpu is there.gpu:
-        here.gpu.copy(here, there, start, place, size)
+        here.device.download(here, there[place : place + size], start)
+    elif here.device is there.device:
+        here.device.copy(here, there, start, place, size)
     else:
         between = Region(np.empty(size, np.uint8), 0, size)
         transfer(source, between)

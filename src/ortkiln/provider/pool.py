@@ -13,7 +13,8 @@ from ortkiln.errors import InputError
 from ortkiln.forks import ProcessLock
 
 if TYPE_CHECKING:
-    from ortkiln.backends.iree.hardware import DeviceArray, Gpu
+    from ortkiln.backends.gpu.hardware import Gpu
+    from ortkiln.backends.iree.device import DeviceArray
 
 _MOST_IDLE_BYTES = 2**28
 
@@ -81,6 +82,6 @@ class Lease:
 
 
 def open_home(home: tuple[str, int]) -> Gpu:
-    from ortkiln.backends.iree.hardware import open_gpu  # Registering the provider must not load IREE's runtime.
+    from ortkiln.backends.gpu.hardware import open_gpu  # Registering the provider must not load IREE's runtime.
 
     return open_gpu(*home)

@@ -9,7 +9,8 @@ from dataclasses import replace
 from ortkiln.dim_specs import review_dim_specs
 from ortkiln.errors import ArtifactError, Error, ModelError
 from ortkiln.graph.source import SourceGraph, SourceNode
-from ortkiln.provider.api import Pointer, api, check, ep_api, ffi, get_text, ort_release
+from ortkiln.native import Pointer, ffi
+from ortkiln.provider.api import api, check, ep_api, get_text, ort_release
 from ortkiln.provider.bodies import restore_bodies
 from ortkiln.provider.compatibility import is_compiled_by, write_compatibility
 from ortkiln.provider.contexts import Claim, Contexts, captured_constants, is_context

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ortkiln.backends.iree.discovery import GPU_DRIVERS, GpuInfo
+from ortkiln.backends.gpu.discovery import GPU_DRIVERS, GpuInfo
 
 NO_DEVICE_ID = -1
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ortkiln.graph.source import DeclaredShape, SourceGraph, SourceNode, TensorData, ValueInfo
-from ortkiln.provider.api import ApiError, Pointer, api, check, decode, decode_path, ffi, get, get_list, get_text, shim
+from ortkiln.native import Pointer, ffi, shim
+from ortkiln.provider.api import ApiError, api, check, decode, decode_path, get, get_list, get_text
 from ortkiln.provider.attributes import read_attributes
 from ortkiln.provider.external_data import map_external
 from ortkiln.provider.tensors import element_type, read_constant

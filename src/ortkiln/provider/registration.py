@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 from ortkiln.errors import BackendUnavailable
 from ortkiln.forks import registering
+from ortkiln.library import get_library_path
 
 _EP_NAME = "IREE"
 MLX_NAME = "MLXExecutionProvider"
@@ -19,14 +20,6 @@ def get_ep_name() -> str:
 def get_ep_names() -> list[str]:
     """The names of all providers in the plugin library."""
     return [_EP_NAME]
-
-
-def get_library_path() -> str:
-    """The path of the plugin library, for `register_execution_provider_library`."""
-    spec = find_spec("ortkiln._shim")
-    if spec is None or spec.origin is None:
-        raise BackendUnavailable("ortkiln's plugin library is not built; install the package, or run ./dev_me.py")
-    return spec.origin
 
 
 def is_mlx(name: str) -> bool:

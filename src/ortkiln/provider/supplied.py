@@ -10,7 +10,8 @@ from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
 
 from ortkiln.graph.source import TensorData
-from ortkiln.provider.api import ApiError, Pointer, api, check, ffi, get, shim
+from ortkiln.native import Pointer, ffi, shim
+from ortkiln.provider.api import ApiError, api, check, get
 from ortkiln.provider.tensors import read_constant
 
 _NO_PATH = "\0".encode("utf-16-le")  # empty, whether paths are wide or not

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ortkiln.graph.source import Array, ElementType, TensorData
+from ortkiln.native import Pointer, address_of, ffi, shim
 from ortkiln.provider import memory
-from ortkiln.provider.api import Pointer, address_of, api, check, ffi, get, shim
+from ortkiln.provider.api import api, check, get
 from ortkiln.provider.pool import Lease, open_home
 
 _COPY_LIMIT = 1024  # bytes
@@ -19,12 +20,17 @@ _BY_NUMBER = {int(type): type for type in ElementType} | {
     25: ElementType.INT2,
     26: ElementType.FLOAT8E8M0,
 }
+_NUMBERS: dict[ElementType | None, int] = {type: number for number, type in _BY_NUMBER.items()}
 # Looked up once, because `view` runs for every tensor of every call.
 _TYPES = {n: (type, type.storage, type.per_byte > 1) for n, type in _BY_NUMBER.items() if type != ElementType.STRING}
 
 
 def element_type(number: int) -> ElementType | None:
     return _BY_NUMBER.get(number)
+
+
+def type_number(type: ElementType | None) -> int:
+    return _NUMBERS.get(type, 0)
 
 
 def view(tensor: Pointer) -> TensorData:
@@ -77,7 +83,7 @@ class GpuAccess:
             return view_array(tensor, shape, tensor.data), False
         whole, offset, _ = memory.locate(address, tensor.size)
         assert not isinstance(whole, np.ndarray)
-        if is_copy := offset > 0 or whole.gpu is not self._gpu:
+        if is_copy := offset > 0 or whole.device is not self._gpu:
             self._leases.append(Lease(self._home, tensor.size))
             whole = self._leases[-1].array()
         return replace(whole, shape=(tensor.size,) if packed else shape, dtype=np.dtype(storage)), is_copy

@@ -20,7 +20,7 @@ from ortkiln.graph.export import detach_weights, exported_name, to_model
 from ortkiln.graph.source import Array, SourceGraph, TensorData
 
 if TYPE_CHECKING:
-    from ortkiln.backends.iree.hardware import DeviceArray
+    from ortkiln.backends.iree.device import DeviceArray
 
 _LOG_FATAL_ONLY = 4
 # With this status, ONNX Runtime's Python API would move the outer session to the CPU provider for good.
@@ -124,4 +124,4 @@ def _fill(output: Array | DeviceArray, data: Array) -> None:
     if isinstance(output, np.ndarray):
         output.reshape(-1).view(np.uint8)[:] = data
     else:
-        output.gpu.upload(data, output)
+        output.device.upload(data, output)

@@ -10,7 +10,7 @@ import numpy as np
 from ortkiln.graph.source import Array, SourceGraph, TensorData
 
 if TYPE_CHECKING:
-    from ortkiln.backends.iree.hardware import DeviceArray
+    from ortkiln.backends.iree.device import DeviceArray
 
 _CACHES = {3: 1, 4: 2}  # of GroupQueryAttention: each past among its inputs, with its present among the outputs
 

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ortkiln.backends.interface import Allocate, HostExecutable, RunFailure, SharedWeights
+from ortkiln.backends.interface import Allocate, NativeExecutable, RunFailure, SharedWeights
 from ortkiln.errors import CompileError, Error, InputError, ModelError, RefusedRun
 from ortkiln.forks import ProcessLock
 from ortkiln.graph.refusals import FailedCheck
 from ortkiln.graph.source import Array, SourceGraph, TensorData
 from ortkiln.runtime.overwrites import spoils_inputs
-from ortkiln.variants.contract import Call, Contract, Shapes
+from ortkiln.steps.guard import Shapes
 from ortkiln.variants.kernel_objects import calls_extern
 from ortkiln.variants.partition import Partition
 from ortkiln.variants.settings import Settings
-from ortkiln.variants.variant import Draft, Variant, build_variant, draft_contract, trace_whole
+from ortkiln.variants.variant import Draft, Variant, build_variant, draft_guard, trace_whole
 
 if TYPE_CHECKING:
     from ortkiln.runtime.fallback import CpuRunner
@@ -41,56 +39,47 @@ class Stop(Exception):
         self.written = written  # those of them that the program may have changed
 
 
-class Shortcut(NamedTuple):
-    """A run whose outputs' shapes are all known, for a caller that has addresses."""
+class Run(NamedTuple):
+    """One run of a partition, as its caller offers it."""
 
-    call: Call
-    executable: HostExecutable
-    contract: Contract
-    runner: Runner
-    shapes: Shapes
+    inputs: Sequence[TensorData]
+    allocate: Allocate
+    execute: Callable[[NativeExecutable], None]  # It raises `RunFailure` as `Executable.run` does.
 
-    def run(self, spans: bytes) -> None:
-        try:
-            try:
-                self.executable.run_at(spans, self.call.sizes)
-            except RunFailure as stop:
-                self.contract.fail(stop.failure, self.call.sizes)
-                raise
-        except InputError as error:
-            tensors = _view_spans(self.runner.graph, spans, [*self.shapes, *(shape for _, shape in self.call.outputs)])
-            inputs, outputs = tensors[: len(self.shapes)], [tensor.array for tensor in tensors[len(self.shapes) :]]
-            stopped = Stop(error, dict(self.call.outputs), dict(enumerate(outputs)))
-            self.runner.recover(inputs, lambda position, _: outputs[position], stopped)
+    @property
+    def shapes(self) -> Shapes:
+        return tuple([tensor.shape for tensor in self.inputs])
 
 
 class _Loaded:
     def __init__(self, variant: Variant, weights: SharedWeights) -> None:
         self.variant = variant  # keeps alive what the keys of the shared weights refer to
         self.executable = variant.compiled.load(weights)
-        self.host = self.executable if isinstance(self.executable, HostExecutable) else None
-        self.prepare = lru_cache(_REMEMBERED_SHAPES)(variant.contract.prepare)
+        self._bind = lru_cache(_REMEMBERED_SHAPES)(variant.guard.bind)
 
-    def try_run(self, inputs: Sequence[TensorData], shapes: Shapes, allocate: Allocate) -> bool:
+    def try_run(self, run: Run) -> bool:
         """False, with no output made, if an assumption does not hold. Raises `Stop` for any other check."""
         try:
-            call = self.prepare(shapes)
+            binding = self._bind(run.shapes)
         except FailedCheck as error:
             raise Stop(error) from None
-        if call is None:
+        if binding is None:
             return False
-        outputs = [allocate(position, shape) for position, shape in call.outputs]
+        outputs = [run.allocate(position, shape) for position, shape in binding.outputs]
         try:
             try:
-                self.executable.run([tensor.array for tensor in inputs], call.sizes, outputs, allocate)
+                if isinstance(self.executable, NativeExecutable):
+                    run.execute(self.executable)
+                else:
+                    self.executable.run([tensor.array for tensor in run.inputs], binding.sizes, outputs, run.allocate)
             except RunFailure as stop:
-                self.variant.contract.fail(stop.failure, call.sizes)
+                self.variant.guard.fail(stop.failure, binding.sizes)
                 return False
         except InputError as error:  # also for a tensor beyond the device's limits
             # A device with memory of its own copies a result to the host only after a whole run.
-            given = zip(call.outputs, outputs, strict=True)
-            written = {at: output for (at, _), output in given if self.host or not isinstance(output, np.ndarray)}
-            raise Stop(error, dict(call.outputs), written) from None
+            is_native, given = isinstance(self.executable, NativeExecutable), zip(binding.outputs, outputs, strict=True)
+            written = {at: output for (at, _), output in given if is_native or not isinstance(output, np.ndarray)}
+            raise Stop(error, dict(binding.outputs), written) from None
         return True
 
 
@@ -104,45 +93,25 @@ class Runner:
         self._cpu: CpuRunner | None = None
         self._lock = ProcessLock()
 
-    def run(self, inputs: Sequence[TensorData], allocate: Allocate) -> None:
-        shapes = tuple([tensor.shape for tensor in inputs])
-        try:
-            for planned in self._planned:
-                if planned.try_run(inputs, shapes, allocate):
-                    return
-        except Stop as stop:
-            self.recover(inputs, allocate, stop)
-        else:
-            self.recover(inputs, allocate)
+    @property
+    def native_programs(self) -> list[NativeExecutable]:
+        """Those that the executor can try by itself, in order. General variants join them at the end."""
+        loaded = (each for each in (*self._planned, *self._general.copy().values()) if isinstance(each, _Loaded))
+        return [each.executable for each in loaded if isinstance(each.executable, NativeExecutable)]
 
-    def find_shortcut(self, shapes: Shapes) -> Shortcut | None:
-        with suppress(FailedCheck):  # `run` deals with it.
-            for planned in self._planned:
-                if call := planned.prepare(shapes):
-                    contract, is_whole = planned.variant.contract, len(call.outputs) == len(self.graph.outputs)
-                    if planned.host and is_whole and not contract.may_be_wrong:
-                        return Shortcut(call, planned.host, contract, self, shapes)
-                    break
-        return None
-
-    def recover(self, inputs: Sequence[TensorData], allocate: Allocate, stop: Stop | None = None) -> None:
-        """The slow path, for a run that fits no planned variant, or that one has stopped.
-
-        The first gets a general variant. Whatever is stopped goes to the CPU provider, for its answer or its error.
-        """
+    def run(self, run: Run) -> None:
+        """A run that fits no planned variant gets a general one. One that is stopped goes to the CPU provider."""
         if self._may_fall_back and not self._planned:  # Whoever made such a partition has given the warning.
-            self._open_cpu().run(inputs, allocate)
+            self._open_cpu().run(run.inputs, run.allocate)
             return
-        if stop is None:
-            try:
-                self._run_general(inputs, allocate)
-            except Stop as stopped:
-                self._ask_cpu(inputs, allocate, stopped)
-        else:
-            self._ask_cpu(inputs, allocate, stop)
+        try:
+            if not any(planned.try_run(run) for planned in self._planned):
+                self._run_general(run)
+        except Stop as stop:
+            self._ask_cpu(run.inputs, run.allocate, stop)
 
-    def _run_general(self, inputs: Sequence[TensorData], allocate: Allocate) -> None:
-        shapes = tuple([tensor.shape for tensor in inputs])
+    def _run_general(self, run: Run) -> None:
+        shapes = run.shapes
         signature = _signature(self.graph, shapes)
         if not isinstance(self._general.get(signature), _Loaded | str):  # Only those runs wait that need a compilation.
             with self._lock:
@@ -151,7 +120,7 @@ class Runner:
         if not isinstance(general, _Loaded):
             barred = "" if self._settings.allow_fallback else ", and fallback to the CPU provider is disabled"
             raise Stop(CompileError(f"ortkiln cannot run a partition with inputs of these shapes ({general}){barred}"))
-        if not general.try_run(inputs, shapes, allocate):
+        if not general.try_run(run):
             raise CompileError("ortkiln has a bug: a program without assumptions refused its inputs")
 
     def _make_general(self, signature: _Signature, shapes: Shapes) -> None:
@@ -159,9 +128,9 @@ class Runner:
         try:
             if signature not in self._general:
                 traced = trace_whole(graph, settings, dict(zip(graph.inputs, signature, strict=True)), optimistic=False)
-                self._general[signature] = Draft(traced, draft_contract(graph, traced, settings))
+                self._general[signature] = Draft(traced, draft_guard(graph, traced, settings))
             if isinstance(draft := self._general[signature], Draft):
-                draft.contract.prepare(shapes)  # Nothing is compiled for shapes that would be refused.
+                draft.guard.bind(shapes)  # Nothing is compiled for shapes that would be refused.
                 del self._general[signature]  # Building changes the trace, even if it is interrupted.
                 self._general[signature] = _Loaded(build_variant(graph, draft.traced, settings), self._weights)
         except FailedCheck as error:
@@ -198,19 +167,6 @@ class Runner:
                 threads, flushes = self._settings.threads, self._settings.flushes_subnormals
                 self._cpu = self._cpu or CpuRunner(self.graph, threads, flushes, doubts_inputs=bool(self._planned))
         return self._cpu
-
-
-def _view_spans(graph: SourceGraph, spans: bytes, shapes: Sequence[tuple[int, ...]]) -> list[TensorData]:
-    """A run's inputs and outputs, from their addresses and sizes."""
-    tensors, numbers = [], memoryview(spans).cast("Q").tolist()
-    for name, shape, address, size in zip(
-        (*graph.inputs, *graph.outputs), shapes, numbers[::2], numbers[1::2], strict=True
-    ):
-        element = graph.values[name].type
-        assert element is not None
-        memory = memoryview((ctypes.c_char * size).from_address(address)) if size else None
-        tensors.append(TensorData(element, shape, np.ndarray(element.stored_shape(shape), element.storage, memory)))
-    return tensors
 
 
 def _signature(graph: SourceGraph, shapes: Shapes) -> _Signature:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ortkiln.backends.interface import Backend, Code
+from ortkiln.backends.interface import Backend, StoredProgram
 from ortkiln.dim_specs import SizeRange
 from ortkiln.graph import dims
 from ortkiln.graph.core import Check, Failure
 from ortkiln.graph.encoding import Decoder, Encoder, Json
-from ortkiln.variants.contract import Contract
+from ortkiln.steps.guard import Guard
 from ortkiln.variants.variant import Variant
 
 # Raise this when code that a release has stored would be misread, or is found to be wrong. Its meaning rests on these
@@ -25,7 +25,7 @@ def encode_variants(variants: Sequence[Variant], encoder: Encoder) -> list[Json]
             return []
         records.append(
             {
-                "contract": _encode_contract(variant.contract, encoder),
+                "guard": _encode_guard(variant.guard, encoder),
                 "module": encoder.buffer(code.module),
                 "weights": encoder.constants(code.weights),
                 "layout": code.layout,
@@ -38,34 +38,34 @@ def encode_variants(variants: Sequence[Variant], encoder: Encoder) -> list[Json]
 def decode_variants(records: Sequence[Json], decoder: Decoder, backend: Backend) -> tuple[Variant, ...]:
     def decode(record: Json) -> Variant:
         module, weights = bytes(decoder.buffers[record["module"]]), decoder.constants(record["weights"])
-        compiled = backend.restore(Code(module, weights, record["layout"]))
-        return Variant(_decode_contract(record["contract"], decoder), compiled, tuple(record["fusions"]))
+        compiled = backend.restore(StoredProgram(module, weights, record["layout"]))
+        return Variant(_decode_guard(record["guard"], decoder), compiled, tuple(record["fusions"]))
 
     return tuple(map(decode, records))
 
 
-def _encode_contract(contract: Contract, encoder: Encoder) -> Json:
+def _encode_guard(guard: Guard, encoder: Encoder) -> Json:
     def encode_failure(failure: Failure) -> Json:
         values = [{"shape": encoder.shape(v)} if isinstance(v, tuple) else encoder.dim(v) for v in failure.values]
         return [failure.origin, failure.message, values, failure.assumed]
 
     return {
-        "symbols": encoder.shape(atom.dim for atom in contract.symbols),
-        "input_shapes": [encoder.shape(shape) for shape in contract.input_shapes],
-        "ranges": [[*place, *sizes] for place, sizes in contract.ranges.items()],
-        "checks": [[encoder.dim(check.condition), check.failure] for check in contract.checks],
-        "failures": [encode_failure(failure) for failure in contract.failures],
-        "may_be_wrong": contract.may_be_wrong,
-        "in_place": [[position, encoder.shape(shape)] for position, shape in contract.in_place.items()],
+        "symbols": encoder.shape(atom.dim for atom in guard.symbols),
+        "input_shapes": [encoder.shape(shape) for shape in guard.input_shapes],
+        "ranges": [[*place, *sizes] for place, sizes in guard.ranges.items()],
+        "checks": [[encoder.dim(check.condition), check.failure] for check in guard.checks],
+        "failures": [encode_failure(failure) for failure in guard.failures],
+        "may_be_wrong": guard.may_be_wrong,
+        "in_place": [[position, encoder.shape(shape)] for position, shape in guard.in_place.items()],
     }
 
 
-def _decode_contract(record: Json, decoder: Decoder) -> Contract:
+def _decode_guard(record: Json, decoder: Decoder) -> Guard:
     def decode_failure(origin: str, message: str, values: Json, assumed: bool) -> Failure:
         sizes = tuple(decoder.shape(v["shape"]) if isinstance(v, dict) else decoder.dim(v) for v in values)
         return Failure(origin, message, sizes, assumed)
 
-    return Contract(
+    return Guard(
         symbols=[atom for size in decoder.shape(record["symbols"]) for atom in dims.atoms_of(size)],
         input_shapes=[decoder.shape(shape) for shape in record["input_shapes"]],
         ranges={(value, axis): SizeRange(*sizes) for value, axis, *sizes in record["ranges"]},

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ortkiln.backends.iree.discovery import GPU_DRIVERS, GpuInfo, list_gpus
+from ortkiln.backends.gpu.discovery import GPU_DRIVERS, GpuInfo, list_gpus
 from ortkiln.backends.selection import DRIVERS, open_backend
 from ortkiln.errors import Error
 from ortkiln.options import Options

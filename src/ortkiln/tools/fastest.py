@@ -12,7 +12,7 @@ import onnxruntime as ort
 from ortkiln.agreement.checking import Checker, describe_mismatch
 from ortkiln.artifacts.archive import Archive, digest, digest_file
 from ortkiln.artifacts.cache import Cache, make_key
-from ortkiln.backends.iree.discovery import all_gpus
+from ortkiln.backends.gpu.discovery import all_gpus
 from ortkiln.declarations import Affects, spell_options
 from ortkiln.engines.defaults import default_backends
 from ortkiln.engines.engines import Engines

@@ -51,7 +51,6 @@ class Profile:
     runs: int
     kernels: tuple[KernelTime, ...]  # in the order of their first calls
     outside_seconds: float  # outside our programs: the CPU provider's nodes, ONNX Runtime and the way into ortkiln
-    complete: bool  # false if a partition ran more kernels than can be recorded
     spans: tuple[Span, ...]  # of the run of median length
 
     @property
@@ -84,7 +83,6 @@ def measure_profile(runner: SessionRunner, timeline: Timeline, feeds: Values) ->
         runs=len(runs),
         kernels=_kernel_times(runs, tick),
         outside_seconds=statistics.median(outside),
-        complete=all(call.complete for call in timeline),
         spans=tuple(_spans(typical, tick)),
     )
 
@@ -114,7 +112,7 @@ def measure_node_profile(engines: Engines, model: Model, feeds: Values) -> Profi
             nodes = []
     whole, spans = sorted(runs[1:], key=lambda run: run[0].seconds)[(len(runs) - 1) // 2]
     outside = max(whole.seconds - sum(span.seconds for span in spans), 0.0)
-    return Profile(len(runs) - 1, _medians(samples.values()), outside, complete=True, spans=(whole, *spans))
+    return Profile(len(runs) - 1, _medians(samples.values()), outside, spans=(whole, *spans))
 
 
 def _node_times(events: Iterable[dict[str, Any]]) -> dict[str, KernelTime]:

@@ -15,13 +15,13 @@ from ortkiln.graph.core import Tensor
 from ortkiln.graph.indexing import underlying
 from ortkiln.graph.source import DeclaredShape, SourceGraph
 from ortkiln.operators.tracer import Trace, trace
-from ortkiln.variants.contract import Contract
+from ortkiln.steps.guard import Guard
 from ortkiln.variants.settings import Settings
 
 
 @dataclass(frozen=True)
 class Variant:
-    contract: Contract
+    guard: Guard
     compiled: Compiled
     fusions: tuple[str, ...]
 
@@ -30,7 +30,7 @@ class Draft(NamedTuple):
     """A general variant that no run has needed yet, as the shapes of each have failed its checks."""
 
     traced: Trace
-    contract: Contract
+    guard: Guard
 
 
 def trace_whole(
@@ -50,22 +50,21 @@ def trace_whole(
 
 
 def build_variant(source: SourceGraph, traced: Trace, settings: Settings, spec: DimSpec | None = None) -> Variant:
-    g, contract = traced.graph, draft_contract(source, traced, settings, spec)
+    g, guard = traced.graph, draft_guard(source, traced, settings, spec)
     g.main.nodes = [node for node in g.main.nodes if not _is_early_check(g, node)]
     shapes = tuple(traced.shapes[name] for name in source.outputs)
-    in_place = tuple(position in contract.in_place for position in range(len(shapes)))
     try:
         fusions = fuse(g, rotary=settings.backend.fuses_rotary)
-        compiled = settings.backend.build(Program(g, shapes, in_place, settings.timeline))
+        compiled = settings.backend.build(Program(g, shapes, guard, settings.timeline))
     except CompileError:
         raise
     except Exception as error:
         raise CompileError(f"ortkiln has a bug: {error!r}") from error
-    return Variant(contract, compiled, fusions)
+    return Variant(guard, compiled, fusions)
 
 
-def draft_contract(source: SourceGraph, traced: Trace, settings: Settings, spec: DimSpec | None = None) -> Contract:
-    """The contract that the trace's program will have."""
+def draft_guard(source: SourceGraph, traced: Trace, settings: Settings, spec: DimSpec | None = None) -> Guard:
+    """The guard that the trace's program will have."""
     g = traced.graph
     early = {node: None for node in g.main.nodes if _is_early_check(g, node)}
     late = (node.attrs["check"] for node in g.main.walk() if node.op == "check" and node not in early)
@@ -79,7 +78,7 @@ def draft_contract(source: SourceGraph, traced: Trace, settings: Settings, spec:
         if settings.options.enable_inplace_outputs and not may_be_wrong and g.is_early(*traced.shapes[name])
         if not replaces_size or "update" in underlying(g.main.results[position]).attrs
     }
-    return Contract(
+    return Guard(
         symbols=g.input_symbols,
         input_shapes=[traced.shapes[name] for name in source.inputs],
         ranges={

@@ -1,1 +1,1 @@
-"""The IREE back end: generates kernels and a host program in MLIR, compiles and runs them."""
+"""Runs IREE's compiler, and prints and runs host programs for IREE's runtime."""

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple, Protocol
 
 from ortkiln.artifacts.archive import Archive
 from ortkiln.artifacts.cache import Cache, make_key
-from ortkiln.backends.interface import Program
-from ortkiln.backends.iree.extension import VERSION
-from ortkiln.backends.iree.intermediates import keep_files
+from ortkiln.backends.interface import Program, StoredProgram
 from ortkiln.backends.iree.toolchain import compiler_identity, run_tool
 from ortkiln.errors import CompileError
 from ortkiln.graph.core import Tensor
@@ -24,61 +24,89 @@ _FLAGS = (
 )
 
 
+class Lowered(NamedTuple):
+    text: str
+    layout: Mapping[str, Any]  # as in `StoredProgram`
+    link: Callable[[bytes], bytes] = bytes  # makes the module from what the compiler prints
+
+
+class Source(Protocol):
+    """A module in the form that IREE's own tools run."""
+
+    @property
+    def text(self) -> str: ...
+
+    @property
+    def flags(self) -> Sequence[str]: ...
+
+
 @dataclass(frozen=True)
 class Job:
-    """One module to compile. Its text must follow from the program's structure and the target."""
+    """One module to compile. It must follow from the program's structure, its guard and the target."""
 
     program: Program
     weights: Sequence[Tensor]  # arguments of the compiled code, so their values are not part of the key
     target: str
     flags: Sequence[str]
-    text: Callable[[], str]  # not called if the module is in the cache
-    standalone_text: Callable[[], str] | None = None  # the form for IREE's own tools, if they cannot run `text`
+    lower: Callable[[], Lowered]  # not called if the module is in the cache
 
 
-def compile_module(job: Job, options: Options, warn: Callable[[str], None]) -> tuple[bytes, bool]:
-    """The module, and whether it came from the cache."""
+def compile_module(
+    job: Job, options: Options, warn: Callable[[str], None], standalone: Callable[[], Source] | None = None
+) -> tuple[StoredProgram, bool]:
+    """The module, and whether it came from the cache. If files are kept, they are those of `standalone`."""
+    program, lower = job.program, cache(job.lower)
     source = {
-        "graph": describe_structure(job.program.graph),
-        "outputs": repr((job.program.output_shapes, job.program.in_place)),
-        "profiled": repr(job.program.timeline is not None),
+        "graph": describe_structure(program.graph),
+        "guard": program.guard.describe(),
+        "outputs": repr(program.output_shapes),
+        "profiled": repr(program.timeline is not None),
+        "target": job.target,
     }
     try:
-        module, cached = _find_or_compile(job, source, options, warn)
+        entry, cached = _find_or_compile(source, job.flags, lower, options, warn)
     except CompileError:
         if options.save_intermediates:
-            keep_files(warn, job.text())
+            _keep(warn, lower().text)
         raise
+    stored = StoredProgram(bytes(entry.buffers[0]), job.weights, entry.content)
     if options.save_intermediates or options.enable_ep_context_cache:
-        _keep(job, module, options, warn)
-    return module, cached
+        try:
+            text, module = _compile_source(standalone(), options, warn) if standalone else (lower().text, stored.module)
+            _keep(warn, text if options.save_intermediates else None, module, job.weights)
+        except CompileError as error:
+            warn(f"ortkiln cannot keep a program's files for iree-run-module: {error}")
+    return stored, cached
+
+
+def _compile_source(source: Source, options: Options, warn: Callable[[str], None]) -> tuple[str, bytes]:
+    entry, _ = _find_or_compile({"text": source.text}, source.flags, lambda: Lowered(source.text, {}), options, warn)
+    return source.text, bytes(entry.buffers[0])
 
 
 def _find_or_compile(
-    job: Job, source: Mapping[str, str], options: Options, warn: Callable[[str], None]
-) -> tuple[bytes, bool]:
-    """`source` tells the job's text from every other."""
-    flags = repr(_all_flags(job.flags, options))
-    key = make_key({**source, "target": job.target, "flags": flags, "compiler": compiler_identity(options)})
-    entry, cached = Cache(options, warn).read_or_make(
-        key, lambda: Archive(None, [run_compiler(job.text(), job.flags, options)])
-    )
-    return bytes(entry.buffers[0]), cached
+    source: Mapping[str, str],
+    flags: Sequence[str],
+    lower: Callable[[], Lowered],
+    options: Options,
+    warn: Callable[[str], None],
+) -> tuple[Archive, bool]:
+    """`source` tells the module from every other."""
+
+    def make() -> Archive:
+        text, layout, link = lower()
+        return Archive(layout, [link(run_compiler(text, flags, options) if text else b"")])
+
+    parts = {**source, "flags": repr(_all_flags(flags, options)), "compiler": compiler_identity(options)}
+    return Cache(options, warn).read_or_make(make_key(parts), make)
 
 
-def _keep(job: Job, module: bytes, options: Options, warn: Callable[[str], None]) -> None:
-    if job.standalone_text:
-        try:
-            text = job.standalone_text()
-            standalone = replace(job, text=lambda: text)
-            job, module = standalone, _find_or_compile(standalone, {"text": text}, options, warn)[0]
-        except CompileError as error:
-            warn(f"iree-run-module cannot run the files that ortkiln keeps next: {error}")
-    keep_files(warn, job.text() if options.save_intermediates else None, module, job.weights)
+def _keep(
+    warn: Callable[[str], None], text: str | None, module: bytes | None = None, weights: Sequence[Tensor] = ()
+) -> None:
+    from ortkiln.backends.iree.intermediates import keep_files  # It loads IREE's runtime, which a CPU does without.
 
-
-def runtime_version() -> str:
-    return f"IREE {VERSION}"
+    keep_files(warn, text, module, weights)
 
 
 def run_compiler(text: str, flags: Sequence[str], options: Options) -> bytes:

@@ -1,7 +1,39 @@
-"""What compiled modules and the runtime agree on. Compiled models hold modules, so this is part of their format."""
+"""How a host program is called. Compiled models hold such programs, so this is part of their format.
+
+`main` takes what `arrange_arguments` lists. For each `Output` step it returns a buffer and the sizes of its axes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from ortkiln.steps.records import Output, Read, StepList, walk
+
+T = TypeVar("T")
 
 CHECK_FAILED = "check failed:"  # an assertion's message, before the failure's position
-STACK_BYTES = 2**18  # the most that a kernel may put on the stack
-# The status is int32 numbers that start as 0: a failure's position plus 1, a count of the busy workers, and whether
-# long loops should call the debug sink, in which the caller handles signals, and clears this to stop the run.
-STATUS_BUSY, STATUS_SIGNALS, STATUS_LENGTH = 1, 2, 3
+# The status is memory that the host and the device both reach. It starts with two int32: a failure's position plus 1,
+# and whether long loops should call the debug sink, in which the caller handles signals and clears this to stop the
+# run. From `SIZES_OFFSET` on it holds the sizes that the host is reading.
+STATUS_SIGNALS, STATUS_LENGTH = 1, 2
+SIZES_OFFSET = 16
+
+
+def arrange_arguments(
+    *, weights: T, slots: T, status: T, tensors: Sequence[T], sizes: Sequence[T], threads: T, most_iterations: T
+) -> list[T]:
+    """`tensors` are the inputs and then the in-place outputs, and `sizes` the values of the input symbols."""
+    return [weights, slots, status, *tensors, *sizes, threads, most_iterations]
+
+
+def describe_call(steps: StepList) -> dict[str, Any]:
+    """What a caller must know, in JSON's types."""
+    reads = [len(step.symbols) for step in walk(steps.steps) if isinstance(step, Read)]
+    in_place = list(steps.guard.in_place)
+    return {
+        "returned": [[step.position, len(step.shape)] for step in steps.steps if isinstance(step, Output)],
+        # Pairs of an input and the in-place output that may update it where it lies.
+        "reusable": [[update.input, in_place.index(update.output)] for update in steps.updates],
+        "status_bytes": SIZES_OFFSET + 8 * max(reads, default=0),
+    }

@@ -7,17 +7,14 @@ import os
 from types import ModuleType
 from typing import Any
 
-from ortkiln.declarations import from_environment
+from ortkiln.backends.iree.tracing import IREE_VARIABLE, RUNTIME_VARIABLE, chosen_runtime
 from ortkiln.errors import BackendUnavailable
-from ortkiln.parsers import one_of
-
-RUNTIME_VARIABLE = "ONNXRUNTIME_EP_IREE_PY_RUNTIME"
 
 
 def _import_libraries() -> ModuleType:
     """A process can hold only one variant, so IREE's own switch chooses it, for `iree.runtime` too."""
-    if variant := from_environment([RUNTIME_VARIABLE], one_of("default", "tracy")):
-        os.environ["IREE_PY_RUNTIME"] = variant
+    if variant := chosen_runtime():
+        os.environ[IREE_VARIABLE] = variant
     try:
         libraries = importlib.import_module("iree._runtime.libs")
     except ImportError as error:
@@ -25,12 +22,12 @@ def _import_libraries() -> ModuleType:
     if variant and libraries.name != variant:
         raise BackendUnavailable(
             f"{RUNTIME_VARIABLE} is {variant!r}, but this process has loaded IREE's {libraries.name!r} runtime "
-            f"already; set IREE_PY_RUNTIME={variant} too"
+            f"already; set {IREE_VARIABLE}={variant} too"
         )
     return libraries
 
 
 _PACKAGE = _import_libraries().__name__
 iree: Any = importlib.import_module(f"{_PACKAGE}._runtime")
-VERSION: str = importlib.import_module(f"{_PACKAGE}.version").VERSION
+RUNTIME = f"IREE {importlib.import_module(f'{_PACKAGE}.version').VERSION}"  # as a back end's identity has it
 iree.disable_leak_checker()  # or sessions that are alive at exit print a long report

@@ -8,8 +8,11 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ortkiln.backends.iree.weights import write_parameters
+import numpy as np
+
+from ortkiln.backends.iree.extension import iree
 from ortkiln.graph.core import Tensor
+from ortkiln.graph.evaluate import constant_value
 
 
 def keep_files(
@@ -37,3 +40,11 @@ def keep_files(
         warn(f"ortkiln cannot keep a program's files in {stem.parent}: {error}")
     else:
         warn(f"ortkiln keeps a program's files: {', '.join(map(str, kept))}")
+
+
+def write_parameters(weights: Sequence[Tensor], path: Path) -> None:
+    """An IREE parameter archive (IRPA), in which each weight is named by its position. None may be empty."""
+    index, arrays = iree.ParameterIndex(), [np.ascontiguousarray(constant_value(weight)) for weight in weights]
+    for number, array in enumerate(arrays):
+        index.add_buffer(str(number), array.reshape(-1).view(np.uint8) if array.size else b"\0")
+    index.create_archive_file(str(path))

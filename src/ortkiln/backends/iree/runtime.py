@@ -1,177 +1,149 @@
-"""Runs compiled programs on IREE's CPU drivers."""
+"""Runs host programs on IREE's runtime."""
 
 from __future__ import annotations
 
-import itertools
-import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from ortkiln.backends.interface import Allocate, Code, RunFailure, SharedWeights
-from ortkiln.backends.iree.callers import SignalSink, caller
-from ortkiln.backends.iree.convention import CHECK_FAILED, STATUS_LENGTH, STATUS_SIGNALS
+from ortkiln.backends.interface import Allocate, RunFailure, SharedWeights, StoredProgram
+from ortkiln.backends.iree.convention import CHECK_FAILED, STATUS_LENGTH, STATUS_SIGNALS, arrange_arguments
+from ortkiln.backends.iree.device import DeviceArray, HalDevice
 from ortkiln.backends.iree.extension import iree
-from ortkiln.backends.iree.spans import count_bytes, find_unusable, find_updates, memory_at, pack_spans, unpack_spans
-from ortkiln.backends.iree.weights import load_weights
-from ortkiln.backends.iree.workers import open_pool, waking_gently
+from ortkiln.backends.iree.signals import SignalSink
+from ortkiln.backends.timeline import Invocation, Timeline
 from ortkiln.errors import InputError
-from ortkiln.forks import ProcessBound
+from ortkiln.forks import ProcessBound, ProcessLock
+from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.source import Array
+from ortkiln.graph.structure import constant_keys
 
-if TYPE_CHECKING:
-    from ortkiln.backends.iree.profiling import Logbook
-
-_MEMORY = int(iree.MemoryType.DEVICE_LOCAL) | int(iree.MemoryType.HOST_VISIBLE)
-_USAGE = int(iree.BufferUsage.DEFAULT) | int(iree.BufferUsage.MAPPING)
-# Slots are freed after this many runs of a program that did not use them, or only for far smaller tensors.
-_PATIENCE = 256
-_FAR_SMALLER = 4
+_LIMITS = {
+    "in staging buffer": "more kernels are queued on {} than IREE's Metal driver has room for",
+    "RESOURCE_EXHAUSTED": "{} has not enough memory for a run with these inputs",
+}
 
 
-class _Context(ProcessBound):
-    """What one run at a time may use: the state of IREE's virtual machine, and the memory for intermediates."""
+class HostProgram(ProcessBound):
+    """Runs take turns. They would anyway on the device's queue, and so one set of intermediates serves them all."""
 
-    def __init__(self, workers: int, module: Any, logbook: Logbook | None) -> None:
+    def __init__(
+        self,
+        code: StoredProgram,
+        shared: SharedWeights,
+        device: HalDevice,
+        timeline: Timeline | None,
+        limits: Mapping[int, str] = {},
+    ) -> None:
+        """`limits` has the message for each failure below 0, with a place for the device's name."""
         super().__init__()
-        pool = self._pool = open_pool(workers)
-        self.status = logbook.new_status() if logbook else np.zeros(STATUS_LENGTH, np.int32)
-        self.workers, self.signals = workers, SignalSink(self.status)
-        self.machine = iree.VmContext(pool.instance, [self.signals.hal_module(pool.instance, pool.device), module])
-        self.import_memory = pool.device.allocator.import_host_allocation
-        self.status_buffer = self.import_memory(self.status, _MEMORY, _USAGE)
-        self.status_words, self.no_results = self.status.data, iree.VmVariantList(0)  # Both save time in each run.
-        self.empty()
-
-    def empty(self) -> None:
-        # The arguments of the latest run. They serve again while the spans and sizes stay the same.
-        self.made_for: tuple[bytes, Sequence[int]] | None = None
-        self.arguments: Any = None
-        self.copies: list[Array] = []  # of inputs; IREE keeps no memory alive
-        self.slots = iree.VmVariantList(0)
-        self.bound_bytes = self.most_bytes = 0  # of the inputs and outputs: in `arguments`, and in any run so far
-        self.needed_at = 0  # the latest run that came near `most_bytes`
-
-
-class LoadedProgram:
-    def __init__(self, code: Code, shared: SharedWeights, driver: str, threads: int, logbook: Logbook | None) -> None:
-        self._workers = 0 if driver == "local-sync" or threads == 1 else threads
+        device.enter()
+        self._device, self._timeline, self._limits = device, timeline, limits
+        module = iree.VmModule.copy_buffer(device.instance, code.module)
+        self._main = module.lookup_function("main")
+        self._weights, self._slots = iree.VmVariantList(len(code.weights)), iree.VmVariantList(0)
+        for key, weight in zip(constant_keys(code.weights), code.weights, strict=True):
+            if key not in shared:
+                shared[key] = device.upload(constant_value(weight))
+            self._weights.push_ref(shared[key].buffer)
+        # Attributes are released in order. This one keeps the device open until the lists above have freed theirs.
+        self._status_buffer = device.allocate_on_host(code.layout["status_bytes"])
+        self._status = self._status_buffer.map().asarray([STATUS_LENGTH], np.dtype(np.int32))
+        self._signals = SignalSink(self._status)
+        self._machine = iree.VmContext(device.instance, [self._signals.hal_module(device.instance, device.hal), module])
         self._returned, self._reusable = code.layout["returned"], dict(code.layout["reusable"])
-        self._input_count, self._serial_up_to = code.layout["inputs"], code.layout["serial_up_to"]
-        self._logbook, self._runs = logbook, itertools.count(1)
-        pool = open_pool(workers := 0 if self._serial_up_to >= 0 else self._workers)
-        self._module = iree.VmModule.copy_buffer(pool.instance, code.module)
-        self._main = self._module.lookup_function("main")
-        # By the number of workers. Making the first now shows whether the module loads.
-        self._idle: dict[int, list[_Context]] = {0: [], 1: [], self._workers: []}
-        self._idle[workers].append(first := _Context(workers, self._module, logbook))
-        self._arrays = load_weights(code.weights, shared)
-        self._weights = iree.VmVariantList(len(self._arrays))
-        for array in self._arrays:
-            self._weights.push_ref(first.import_memory(memory_at(array.ctypes.data, array.nbytes), _MEMORY, _USAGE))
+        self._stand_ins: dict[int, DeviceArray] = {}  # for the arguments that are not on the device, by position
+        self._lock = ProcessLock()
 
-    def run(self, inputs: Sequence[Array], sizes: Sequence[int], outputs: Sequence[Array], allocate: Allocate) -> None:
-        self.run_at(pack_spans([*inputs, *outputs]), sizes, allocate)
+    def run(
+        self,
+        inputs: Sequence[Array | DeviceArray],
+        sizes: Sequence[int],
+        outputs: Sequence[Array | DeviceArray],
+        allocate: Allocate,
+    ) -> None:
+        device = self._device
+        device.enter()
+        with self._lock:
+            start = time.perf_counter()
+            targets = [
+                output if isinstance(output, DeviceArray) else self._stand_in(position, output)
+                for position, output in enumerate(outputs, len(inputs))
+            ]
+            sources = [self._source(position, array, targets) for position, array in enumerate(inputs)]
+            results = self._invoke([*sources, *targets], sizes)
+            for output, target in zip(outputs, targets, strict=True):
+                self._deliver(target, output)
+            at = 0
+            for position, rank in self._returned:
+                output = allocate(position, tuple(results.get_variant(at + 1 + axis) for axis in range(rank)))
+                buffer = results.get_as_object(at, iree.HalBuffer)
+                self._deliver(DeviceArray(device, buffer, output.shape, output.dtype), output)
+                at += 1 + rank
+            if self._timeline is not None:
+                self._timeline.append(Invocation(start, time.perf_counter(), 0, list))
 
-    def run_at(self, spans: bytes, sizes: Sequence[int], allocate: Allocate | None = None) -> None:
-        workers = 0 if (max(sizes) if sizes else 0) <= self._serial_up_to else self._workers
-        if not workers and not caller.has_room:
-            workers = 1
-        idle, delivered_bytes = self._idle[workers], 0
-        try:
-            while (context := idle.pop()).process != os.getpid():
-                pass
-        except IndexError:
-            context = _Context(workers, self._module, self._logbook)
-        # After any other exception the context is dropped, with the slots of a run that may have used up the memory.
-        try:
-            if context.made_for != (spans, sizes):
-                self._bind(context, spans, sizes)
-            results = self._invoke(context)
-            if allocate:
-                delivered_bytes = self._deliver(results, allocate)
-        except RunFailure:
-            context.status[0] = 0
-            self._put_back(context, 0)
-            raise
-        self._put_back(context, delivered_bytes)
+    def _stand_in(self, position: int, like: Array | DeviceArray) -> DeviceArray:
+        """Kept between runs, since allocating on a GPU is slow."""
+        kept = self._stand_ins.get(position)
+        if kept is None or kept.nbytes < like.nbytes:
+            kept = self._stand_ins[position] = self._device.allocate(like.shape, like.dtype)
+        return DeviceArray(self._device, kept.buffer, like.shape, like.dtype)
 
-    def _put_back(self, context: _Context, delivered_bytes: int) -> None:
-        if context.copies:
-            context.arguments, context.copies = None, []
-        run, size = next(self._runs), context.bound_bytes + delivered_bytes
-        if size * _FAR_SMALLER >= context.most_bytes:
-            context.needed_at = run
-            if size > context.most_bytes:
-                context.most_bytes = size
-        self._idle[context.workers].append(context)
-        if not run % _PATIENCE:
-            self._free_slots(run - _PATIENCE)
+    def _source(self, position: int, array: Array | DeviceArray, targets: Sequence[DeviceArray]) -> DeviceArray:
+        """An input is copied if an output is bound to its memory, unless that output updates it."""
+        if not isinstance(array, DeviceArray):
+            return self._device.upload(array, self._stand_in(position, array))
+        bound = [at for at, target in enumerate(targets) if target.buffer is array.buffer]
+        if not bound or (bound == [self._reusable.get(position)] and targets[bound[0]].shape == array.shape):
+            return array
+        self._device.copy(array, copy := self._stand_in(position, array))
+        return copy
 
-    def _free_slots(self, unneeded_since: int) -> None:
-        for idle in self._idle.values():
-            for context in idle.copy():
-                if 0 < context.needed_at <= unneeded_since and context.process == os.getpid():
-                    with suppress(ValueError):  # Another thread has just taken it.
-                        idle.remove(context)
-                        context.empty()
-                        idle.insert(0, context)
+    def _deliver(self, result: DeviceArray, output: Array | DeviceArray) -> None:
+        if isinstance(output, DeviceArray):
+            self._device.copy(result, output)  # nothing, if they are the same
+        else:
+            self._device.download(result, output)
 
-    def _bind(self, context: _Context, packed: bytes, sizes: Sequence[int]) -> None:
-        spans, context.bound_bytes = unpack_spans(packed), count_bytes(packed)
-        inputs, outputs = spans[: self._input_count], spans[self._input_count :]
-        updates = find_updates(inputs, outputs, self._reusable)
-        memories: list[Any] = [memory_at(*span) for span in spans]
-        for position in find_unusable(inputs, outputs, updates):
-            context.copies.append(np.frombuffer(memories[position], np.uint8).copy())
-            memories[position] = context.copies[-1]
-        buffers = [context.import_memory(memory, _MEMORY, _USAGE) for memory in memories]
-        for source, target in updates.items():  # The program knows an update by the two being one buffer.
-            buffers[source] = buffers[self._input_count + target]
-        arguments = context.arguments = iree.VmVariantList(len(buffers) + len(sizes) + 4)
-        arguments.push_list(self._weights)
-        arguments.push_list(context.slots)
-        arguments.push_ref(context.status_buffer)
-        for buffer in buffers:
-            arguments.push_ref(buffer)
-        for size in (*sizes, context.workers or 1):
-            arguments.push_int(size)
-        context.made_for = None if context.copies else (packed, sizes)
-
-    def _invoke(self, context: _Context) -> Any:
-        results, status = iree.VmVariantList(0) if self._returned else context.no_results, context.status_words
-        if self._serial_up_to < 0:  # as it is for every program with a loop
-            status[STATUS_SIGNALS] = caller.handles_signals
-        try:
-            if self._logbook:
-                with waking_gently(), self._logbook.recording(context.status):
-                    context.machine.invoke(self._main, context.arguments, results)
-            elif context.workers:
-                with waking_gently():
-                    context.machine.invoke(self._main, context.arguments, results)
+    def _invoke(self, tensors: Sequence[DeviceArray], sizes: Sequence[int]) -> Any:
+        listed = arrange_arguments(
+            weights=self._weights,
+            slots=self._slots,
+            status=self._status_buffer,
+            tensors=[tensor.buffer for tensor in tensors],
+            sizes=sizes,
+            threads=self._device.threads,
+            most_iterations=self._device.most_iterations,
+        )
+        arguments, results = iree.VmVariantList(len(listed)), iree.VmVariantList(0)
+        for argument in listed:
+            if isinstance(argument, int):
+                arguments.push_int(argument)
+            elif isinstance(argument, iree.VmVariantList):
+                arguments.push_list(argument)
             else:
-                context.machine.invoke(self._main, context.arguments, results)
+                arguments.push_ref(argument)
+        self._status[0], self._status[STATUS_SIGNALS] = 0, threading.current_thread() is threading.main_thread()
+        stopped = None
+        try:
+            self._machine.invoke(self._main, arguments, results)
         except Exception as error:
-            context.signals.raise_caught()
-            if check := re.search(rf"{CHECK_FAILED} (\d+)", str(error)):
-                raise RunFailure(status[0] - 1 if status[0] else int(check[1])) from None
-            if "RESOURCE_EXHAUSTED" in str(error):
-                raise InputError("there is not enough memory for a run with these inputs") from error
-            raise
-        if status[0]:
-            raise RunFailure(status[0] - 1)
+            self._signals.raise_caught()
+            stopped = error
+        if self._status[0]:  # a bad value that an earlier kernel found comes first
+            raise RunFailure(int(self._status[0]) - 1)
+        if stopped:
+            raise self._explain(stopped)
         return results
 
-    def _deliver(self, results: Any, allocate: Allocate) -> int:
-        """Returns the number of bytes."""
-        at = size = 0
-        for position, rank in self._returned:
-            output = allocate(position, tuple(results.get_variant(at + 1 + axis) for axis in range(rank)))
-            if output.size:
-                source = results.get_as_object(at, iree.HalBuffer).map().asarray([output.nbytes], np.dtype(np.uint8))
-                output.reshape(-1).view(np.uint8)[:] = source
-            at, size = at + 1 + rank, size + output.nbytes
-        return size
+    def _explain(self, error: Exception) -> Exception:
+        if check := re.search(rf"{CHECK_FAILED} (-?\d+)", str(error)):
+            limit = self._limits.get(failure := int(check[1]))
+            return InputError(limit.format(self._device.name)) if limit else RunFailure(failure)
+        problems = (problem for sign, problem in _LIMITS.items() if sign in str(error))
+        return next((InputError(problem.format(self._device.name)) for problem in problems), error)

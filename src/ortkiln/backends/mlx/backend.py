@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from ortkiln.backends.interface import Code, Compiled, Executable, Program, SharedWeights
+from ortkiln.backends.interface import Compiled, Executable, Program, SharedWeights, StoredProgram
 from ortkiln.backends.mlx.device import Device, default_device
 from ortkiln.backends.mlx.lower.prepare import prepare
 from ortkiln.backends.mlx.runtime import LoadedProgram
@@ -43,7 +43,7 @@ class MlxBackend:
         prepare(program.graph, self._precision, on_gpu=self._device.is_gpu)
         return MlxProgram(program, self._device)
 
-    def restore(self, code: Code) -> Compiled:
+    def restore(self, code: StoredProgram) -> Compiled:
         raise ArtifactError("it holds code for MLX, which runs only source graphs")
 
 

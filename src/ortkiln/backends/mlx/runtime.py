@@ -42,10 +42,10 @@ class LoadedProgram:
         start, run, given = time.perf_counter(), Run(self._values), iter(outputs)
         results = owner.call(self._device, partial(self._compute, run, inputs, sizes), run.cancel)
         for position, (result, shape) in enumerate(results):
-            output = next(given) if self._program.in_place[position] else allocate(position, shape)
+            output = next(given) if position in self._program.guard.in_place else allocate(position, shape)
             output[...] = result.reshape(output.shape)
         if (timeline := self._program.timeline) is not None:
-            timeline.append(Invocation(start, time.perf_counter(), time.perf_counter_ns(), True, run.kernels.copy))
+            timeline.append(Invocation(start, time.perf_counter(), time.perf_counter_ns(), run.kernels.copy))
 
     def _compute(self, run: Run, inputs: Sequence[Array], sizes: Sequence[int]) -> list[tuple[Array, Sizes]]:
         """Each result, in MLX's memory, with its ONNX shape."""

@@ -1,0 +1,120 @@
+"""The core arithmetic in MLIR. Where LLVM leaves a result undefined or traps, these give what `evaluate` does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ortkiln.graph.core import BOOL, F16, F32, F64, I32, I64, DType
+
+if TYPE_CHECKING:
+    from ortkiln.backends.codegen.mlir import Code, Scalar, Value
+
+# For floats, signed integers, and unsigned integers and bools.
+_INSTRUCTIONS = {
+    "add": ("arith.addf", "arith.addi", "arith.addi"),
+    "sub": ("arith.subf", "arith.subi", "arith.subi"),
+    "mul": ("arith.mulf", "arith.muli", "arith.muli"),
+    "div": ("arith.divf", "arith.divsi", "arith.divui"),
+    "rem": ("", "arith.remsi", "arith.remui"),
+    "min": ("arith.minimumf", "arith.minsi", "arith.minui"),
+    "max": ("arith.maximumf", "arith.maxsi", "arith.maxui"),
+    "and": ("", "arith.andi", "arith.andi"),
+    "or": ("", "arith.ori", "arith.ori"),
+    "xor": ("", "arith.xori", "arith.xori"),
+    "shl": ("", "arith.shli", "arith.shli"),
+    "shr": ("", "arith.shrsi", "arith.shrui"),
+    "neg": ("arith.negf", "", ""),
+    "abs": ("math.absf", "", ""),
+    "sqrt": ("math.sqrt", "", ""),
+    "floor": ("math.floor", "", ""),
+    "ceil": ("math.ceil", "", ""),
+    "equal": ("arith.cmpf oeq,", "arith.cmpi eq,", "arith.cmpi eq,"),
+    "less": ("arith.cmpf olt,", "arith.cmpi slt,", "arith.cmpi ult,"),
+    "at_most": ("arith.cmpf ole,", "arith.cmpi sle,", "arith.cmpi ule,"),
+}
+
+
+def instruction(code: Code, op: str, *operands: Scalar) -> Value:
+    """The bare instruction, for operands that are known to be harmless."""
+    args = code.unify(operands)
+    first = args[0]
+    name = _INSTRUCTIONS[op]["fiu".index(first.dtype.kind.replace("b", "u"))]
+    assert name, f"no {op} for {first.dtype}"
+    dtype = BOOL if name.endswith(",") else first.dtype
+    return code.pure(f"{name} {', '.join(map(str, args))} : {first.type}", dtype, first.lanes)
+
+
+def apply(code: Code, op: str, operands: Sequence[Scalar]) -> Value:
+    args = code.unify(operands)
+    x = args[0]
+    if x.dtype.kind == "f":
+        return _float(code, op, args)
+    if op == "neg":
+        return 0 - x
+    if op == "abs":
+        return code.where(x < 0, -x, x) if x.dtype.kind == "i" else x
+    if op == "not":
+        return x ^ -1
+    if op in ("div", "rem") and not (isinstance(operands[1], int) and operands[1] > 0):
+        divisor = args[1]
+        # The least value divided by -1 traps, like a division by zero.
+        flips = code.equal(divisor, -1) if x.dtype.kind == "i" else code.equal(divisor, 0) & False
+        result = instruction(code, op, x, code.where(code.equal(divisor, 0) | flips, 1, divisor))
+        return code.where(flips, -result, result)
+    if op in ("shl", "shr") and not (isinstance(operands[1], int) and 0 <= operands[1] < 8 * x.dtype.itemsize):
+        last = 8 * x.dtype.itemsize - 1
+        fits = code.bitcast(args[1], f"u{x.dtype.itemsize}") <= last
+        result = instruction(code, op, x, code.where(fits, args[1], last))
+        return result if op == "shr" and x.dtype.kind == "i" else code.where(fits, result, 0)
+    return instruction(code, op, *args)
+
+
+def _float(code: Code, op: str, args: Sequence[Value]) -> Value:
+    x = args[0]
+    if op == "mul":
+        # IREE lets LLVM merge any `mulf` into a following addition, which moves results across rounding ties.
+        # LLVM turns this into a plain multiplication that it may not merge.
+        return code.multiply_add(x, args[1], -0.0)
+    if op in ("min", "max"):
+        if args[1].literal is not None and not np.isnan(args[1].literal):
+            return code.where(x >= args[1] if op == "min" else x <= args[1], args[1], x)
+        wins = x < args[1] if op == "min" else x > args[1]
+        return code.where(code.equal(x, x), code.where(wins, x, args[1]), x)
+    if op == "round":
+        # Adding this leaves no fraction bits. Processors without a rounding instruction need no library for it.
+        whole = 2.0 ** np.finfo(x.dtype).nmant
+        size = abs(x)
+        rounded = code.where(size < whole, (size + whole) - whole, size)
+        return code.pure(f"math.copysign {rounded}, {x} : {x.type}", x.dtype, x.lanes)
+    return instruction(code, op, *args)
+
+
+def cast(code: Code, x: Value, dtype: DType) -> Value:
+    source, target = x.dtype.kind, dtype.kind
+    if x.dtype == dtype:
+        return x
+    if F16 in (x.dtype, dtype) and F32 not in (x.dtype, dtype):
+        return cast(code, cast(code, x, F32), dtype)
+    if dtype == BOOL:
+        return ~code.equal(x, 0)
+    if source == "f" and target == "f":
+        return code.convert("extf" if dtype.itemsize > x.dtype.itemsize else "truncf", x, dtype)
+    if target == "f":
+        return code.convert("sitofp" if source == "i" else "uitofp", x, dtype)
+    if source == "f":
+        return cast(code, _to_integer(code, x, dtype), dtype)
+    if x.dtype == BOOL or dtype.itemsize > x.dtype.itemsize:
+        return code.convert("extsi" if source == "i" else "extui", x, dtype)
+    return code.convert("trunci", x, dtype)
+
+
+def _to_integer(code: Code, x: Value, dtype: DType) -> Value:
+    assert x.dtype in (F32, F64)
+    wide = I32 if np.can_cast(dtype, I32) else I64
+    limit = 2.0 ** (8 * wide.itemsize - 1)
+    if dtype == np.uint64:
+        x = code.where(x >= limit, x - 2 * limit, x)
+    return code.convert("fptosi", code.where(abs(x) < limit, x, -limit), wide)

@@ -1,0 +1,88 @@
+"""A program's distinct kernels, and the IREE executables that hold them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Container, Hashable, Iterator
+from typing import NamedTuple
+
+from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
+from ortkiln.errors import CompileError
+from ortkiln.graph.builder import Graph
+from ortkiln.graph.core import EFFECTS, Tensor
+from ortkiln.graph.dims import Dim
+from ortkiln.graph.evaluate import constant_value
+from ortkiln.steps.calls import BufferKey, KernelCall
+
+MOST_KERNELS = 4096  # each takes about a tenth of a second to compile
+# The host gives the counts. Without these two IREE would lose a workgroup's size and scratch, or take the counts for 1.
+_GRID, _SAME = "(%device: !hal.device, %x: index, %y: index, %z: index)", "%x, %y, %z : index, index, index"
+GRID_COUNT = f"count{_GRID} -> (index, index, index) {{ hal.return {_SAME} }}"
+GRID_CONFIGURATION = f"{{ ^bb0{_GRID}: iree_codegen.yield {_SAME} }}"
+
+
+class Entry(NamedTuple):
+    name: str
+    layout: str
+
+
+def call_of(kernel: KernelBuilder, name: str, grid: tuple[Dim, Dim, Dim]) -> KernelCall:
+    sizes = list(kernel.arguments)
+    return KernelCall(name, grid, sizes[:MOST_ARGUMENTS], list(kernel.buffers), sizes[MOST_ARGUMENTS:])
+
+
+class Library(ABC):
+    def __init__(self, stored: Container[Tensor]) -> None:
+        self._stored = stored
+        self._entries: dict[str, Entry] = {}  # by the kernel's text
+        self._generated: dict[Hashable, tuple[list[Tensor], list[KernelCall]]] = {}
+
+    def require_room(self, g: Graph) -> None:
+        """Refuses at once what the compiler would give up on only after its timeout."""
+        stored = (node for node in g.main.walk() if node in self._stored and not node.is_constant)
+        nodes = [node for node in stored if node.op not in EFFECTS | {"result"}]
+        if len(nodes) > MOST_KERNELS and (count := len({self._signature(node)[0] for node in nodes})) > MOST_KERNELS:
+            raise CompileError(f"it needs {count} distinct kernels; the limit is {MOST_KERNELS}")
+
+    def calls(self, node: Tensor) -> list[KernelCall]:
+        """The calls that compute a node. A model's repeated layers are generated and compiled once."""
+        if node.op == "extern":
+            return [self._call_extern(node)]
+        signature, operands = self._signature(node)
+        if signature not in self._generated:
+            self._generated[signature] = operands, list(self._generate(node))
+        first, calls = self._generated[signature]
+        mine: dict[BufferKey, BufferKey] = dict(zip(first, operands, strict=True))
+        return [call._replace(buffers=[mine.get(key, key) for key in call.buffers]) for call in calls]
+
+    @abstractmethod
+    def _generate(self, node: Tensor) -> Iterator[KernelCall]:
+        """Adds a node's kernels."""
+
+    @abstractmethod
+    def _call_extern(self, node: Tensor) -> KernelCall: ...
+
+    def add(self, stem: str, kernel: KernelBuilder) -> str:
+        """The name of the kernel, or of an earlier one with the same text."""
+        return self._entries.setdefault(kernel.text(), Entry(f"{stem}_{len(self._entries)}", kernel.layout)).name
+
+    def _signature(self, node: Tensor) -> tuple[Hashable, list[Tensor]]:
+        """All that a node's kernels depend on, and the stored tensors among its operands."""
+        numbers: dict[Tensor, int] = {}
+        parts: list[Hashable] = []
+
+        def visit(tensor: Tensor) -> int:
+            if tensor not in numbers:
+                if tensor in self._stored and tensor is not node:
+                    how: Hashable = None
+                elif tensor.is_constant and tensor.size == 1:
+                    how = constant_value(tensor).tobytes()
+                else:
+                    sizes = () if tensor.content is None else tuple(tensor.content.flat)
+                    how = tensor.op, tuple(tensor.attrs.items()), sizes, tuple(map(visit, tensor.args))
+                numbers[tensor] = len(parts)
+                parts.append((how, tensor.shape, tensor.dtype))
+            return numbers[tensor]
+
+        visit(node)
+        return tuple(parts), [tensor for tensor in numbers if tensor in self._stored]

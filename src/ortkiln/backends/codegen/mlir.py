@@ -1,0 +1,270 @@
+"""Writes MLIR text. It owns every name and literal, so nothing from a model can become code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ortkiln.backends.codegen import arithmetic
+from ortkiln.graph.core import BOOL, I64, DType
+
+
+@cache
+def type_text(dtype: DType, lanes: int = 0) -> str:
+    element = "i1" if dtype == BOOL else f"{'f' if dtype.kind == 'f' else 'i'}{8 * dtype.itemsize}"
+    return f"vector<{lanes}x{element}>" if lanes else element
+
+
+def object_attribute(code: bytes, suffix: str) -> str:
+    """An object file by its contents, so that the compiler opens no path of a model's choosing."""
+    data = f'dense<"0x{code.hex()}"> : vector<{len(code)}xi8>'
+    return f'#hal.executable.object<{{path = "kernel{suffix}", data = {data}}}>'
+
+
+def _binary(op: str, *, swap: bool = False) -> Callable[[Value, Scalar], Value]:
+    return lambda self, other: self.code.apply(op, *((other, self) if swap else (self, other)))
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A scalar or a vector in a register. Python's operators mean what the core operators do."""
+
+    code: Code
+    name: str
+    dtype: DType
+    lanes: int = 0  # 0 for a scalar
+    opaque: str = ""  # the type, if it is no number
+    literal: Any = None  # the number, if it is known and the same in all lanes
+
+    @property
+    def type(self) -> str:
+        return self.opaque or type_text(self.dtype, self.lanes)
+
+    def __str__(self) -> str:
+        return self.name
+
+    __add__, __radd__ = _binary("add"), _binary("add", swap=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", swap=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swap=True)
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__ = _binary("shl"), _binary("shr")
+    __lt__, __gt__ = _binary("less"), _binary("less", swap=True)
+    __le__, __ge__ = _binary("at_most"), _binary("at_most", swap=True)
+
+    def __neg__(self) -> Value:
+        return self.code.apply("neg", self)
+
+    def __invert__(self) -> Value:
+        return self.code.apply("not", self)
+
+    def __abs__(self) -> Value:
+        return self.code.apply("abs", self)
+
+
+Scalar: TypeAlias = Value | int | float
+
+
+class Code:
+    """The body of one function."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.known: dict[Hashable, Any] = {}  # what the enclosing regions have computed
+        self._count = 0
+
+    def fresh_name(self) -> str:
+        self._count += 1
+        return f"%v{self._count}"
+
+    def emit(self, text: str) -> None:
+        self.lines.append(text)
+
+    def effect(self, text: str, dtype: DType = I64, lanes: int = 0, opaque: str = "") -> Value:
+        """An operation that must run each time that it is written, such as a load."""
+        value = Value(self, self.fresh_name(), dtype, lanes, opaque)
+        self.lines.append(f"{value} = {text}")
+        return value
+
+    def pure(self, text: str, dtype: DType = I64, lanes: int = 0, opaque: str = "") -> Value:
+        """An operation whose result can be reused."""
+        key = text, dtype
+        value: Value | None = self.known.get(key)
+        if value is None:
+            value = self.known[key] = self.effect(text, dtype, lanes, opaque)
+        return value
+
+    def constant(self, number: Any, dtype: DTypeLike = I64, lanes: int = 0) -> Value:
+        """A literal. For a vector, `number` is one for all lanes or a sequence."""
+        dtype = np.dtype(dtype)
+        if isinstance(number, Sequence | np.ndarray) and np.ndim(number):
+            text, number = f"[{', '.join(_literal(item, dtype) for item in number)}]", None
+        else:
+            text = _literal(number, dtype)
+        text = f"dense<{text}>" if lanes else text
+        suffix = "" if dtype == BOOL and not lanes else f" : {type_text(dtype, lanes)}"
+        value = self.pure(f"arith.constant {text}{suffix}", dtype, lanes)
+        value.literal = number
+        return value
+
+    def spread(self, value: Scalar, lanes: int, dtype: DType = I64) -> Value:
+        """`value` in every lane. A Python number gets type `dtype`."""
+        if not isinstance(value, Value):
+            return self.constant(value, dtype, lanes)
+        if value.lanes == lanes:
+            return value
+        if value.literal is not None:
+            return self.constant(value.literal, value.dtype, lanes)
+        text = f"vector.broadcast {value} : {value.type} to {type_text(value.dtype, lanes)}"
+        return self.pure(text, value.dtype, lanes)
+
+    def unify(self, operands: Sequence[Scalar], lanes: int = 0) -> list[Value]:
+        values = [operand for operand in operands if isinstance(operand, Value)]
+        lanes = max([lanes, *(value.lanes for value in values)])
+        return [self.spread(operand, lanes, values[0].dtype if values else I64) for operand in operands]
+
+    def apply(self, op: str, *operands: Scalar) -> Value:
+        """A core elementwise operator that is not transcendental. Scalars and Python numbers adapt."""
+        return arithmetic.apply(self, op, operands)
+
+    def where(self, condition: Value, a: Scalar, b: Scalar) -> Value:
+        a, b = self.unify([a, b], condition.lanes)
+        types = f"{condition.type}, {a.type}" if condition.lanes else a.type
+        return self.pure(f"arith.select {condition}, {a}, {b} : {types}", a.dtype, a.lanes)
+
+    def equal(self, a: Scalar, b: Scalar) -> Value:
+        return self.apply("equal", a, b)
+
+    def multiply_add(self, a: Scalar, b: Scalar, c: Scalar) -> Value:
+        """`a * b + c` in floats, rounded once where the processor has such an instruction and twice elsewhere."""
+        a, b, c = self.unify([a, b, c])
+        return self.pure(
+            f"llvm.intr.fmuladd({a}, {b}, {c}) : ({a.type}, {a.type}, {a.type}) -> {a.type}", a.dtype, a.lanes
+        )
+
+    def cast(self, value: Value, dtype: DTypeLike) -> Value:
+        return arithmetic.cast(self, value, np.dtype(dtype))
+
+    def convert(self, op: str, value: Value, dtype: DTypeLike) -> Value:
+        """One of `arith`'s conversions, such as `fptosi`, with no check of the range."""
+        dtype = np.dtype(dtype)
+        target = type_text(dtype, value.lanes)
+        if target == value.type:
+            return Value(self, value.name, dtype, value.lanes)
+        return self.pure(f"arith.{op} {value} : {value.type} to {target}", dtype, value.lanes)
+
+    def bitcast(self, value: Value, dtype: DTypeLike) -> Value:
+        return self.convert("bitcast", value, dtype)
+
+    def shuffle(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
+        """The chosen lanes of two vectors, numbered on from `a` to `b`."""
+        return self.pure(f"vector.shuffle {a}, {b} {list(lanes)} : {a.type}, {b.type}", a.dtype, len(lanes))
+
+    def index(self, value: Value | int) -> Value:
+        """An int64 as MLIR's `index`."""
+        text = (
+            f"arith.index_cast {value} : i64 to index"
+            if isinstance(value, Value)
+            else f"arith.constant {value} : index"
+        )
+        return self.pure(text, opaque="index")
+
+    def any(self, condition: Value) -> Value:
+        if not condition.lanes:
+            return condition
+        return self.pure(f"vector.reduction <or>, {condition} : {condition.type} into i1", BOOL)
+
+    @contextmanager
+    def region(self) -> Iterator[None]:
+        """What becomes known meanwhile is forgotten afterwards. Nothing that was known may be replaced."""
+        before = len(self.known)
+        yield
+        while len(self.known) > before:
+            self.known.popitem()
+
+    def _structured(self, line: int, head: str, like: Sequence[Value]) -> list[Value]:
+        """Fills in the first line of an operation with regions, once the types of its results are known."""
+        results = self._like(like)
+        self.lines[line] = f"{', '.join(map(str, results))} = {head}" if results else head
+        return results
+
+    def _like(self, values: Sequence[Value]) -> list[Value]:
+        return [Value(self, self.fresh_name(), value.dtype, value.lanes, value.opaque) for value in values]
+
+    def _yield(self, values: Sequence[Value] | None, op: str = "scf.yield") -> None:
+        self.emit(f"{op} {', '.join(map(str, values))} : {_types(values)} }}" if values else f"{op} }}")
+
+    def loop(
+        self,
+        start: Value | int,
+        stop: Value | int,
+        step: Value | int,
+        body: Callable[..., Sequence[Value] | None],
+        carried: Sequence[Value] = (),
+    ) -> list[Value]:
+        """`carried = body(i, *carried)` for `i` in `range(start, stop, step)`."""
+        start, stop, step = self.unify([start, stop, step])
+        counter, inner = Value(self, self.fresh_name(), I64), self._like(carried)
+        head = f"scf.for {counter} = {start} to {stop} step {step}"
+        if carried:
+            head += f" iter_args({_assignments(inner, carried)}) -> ({_types(carried)})"
+        self.emit("")
+        line = len(self.lines) - 1
+        with self.region():
+            self._yield(body(counter, *inner))
+        return self._structured(line, head + " : i64 {", carried)
+
+    def repeat(
+        self, condition: Callable[..., Value], body: Callable[..., Sequence[Value]], carried: Sequence[Value]
+    ) -> list[Value]:
+        """`while condition(*carried): carried = body(*carried)`."""
+        before, after = self._like(carried), self._like(carried)
+        self.emit("")
+        line = len(self.lines) - 1
+        with self.region():
+            self._yield(before, f"scf.condition({condition(*before)})")
+        self.emit(f"do {{ ^bb0({', '.join(f'{value}: {value.type}' for value in after)}):")
+        with self.region():
+            self._yield(body(*after))
+        head = f"scf.while ({_assignments(before, carried)}) : ({_types(carried)}) -> ({_types(carried)}) {{"
+        return self._structured(line, head, carried)
+
+    def branch(
+        self,
+        condition: Value,
+        then: Callable[[], Sequence[Value] | None],
+        otherwise: Callable[[], Sequence[Value] | None] | None = None,
+    ) -> list[Value]:
+        """The results of whichever function a scalar condition picks."""
+        self.emit("")
+        line = len(self.lines) - 1
+        with self.region():
+            self._yield(results := then())
+        if otherwise:
+            self.emit("else {")
+            with self.region():
+                self._yield(otherwise())
+        return self._structured(line, f"scf.if {condition} -> ({_types(results or ())}) {{", results or ())
+
+
+def _types(values: Sequence[Value]) -> str:
+    return ", ".join(value.type for value in values)
+
+
+def _assignments(names: Sequence[Value], values: Sequence[Value]) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in zip(names, values, strict=True))
+
+
+def _literal(number: Any, dtype: DType) -> str:
+    if dtype == BOOL:
+        return "true" if number else "false"
+    if dtype.kind == "f":  # by its bits, so that nothing is rounded and NaN needs no spelling
+        return f"0x{int(np.asarray(number, dtype).view(f'u{dtype.itemsize}')):0{2 * dtype.itemsize}X}"
+    half = 2 ** (8 * dtype.itemsize - 1)
+    return str((int(number) + half) % (2 * half) - half)

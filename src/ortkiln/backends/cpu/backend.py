@@ -1,0 +1,94 @@
+"""The back end for CPUs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from ortkiln.backends.cpu.executor import ExecutorProgram
+from ortkiln.backends.cpu.profiler import Profiler
+from ortkiln.backends.interface import Compiled, Executable, NativeExecutable, Program, SharedWeights, StoredProgram
+from ortkiln.backends.iree.tracing import is_traced
+from ortkiln.graph.core import DType, Tensor
+from ortkiln.options import Options
+from ortkiln.targets import TARGETS, Dot, find_target
+
+
+class CpuBackend:
+    fuses_rotary = False
+
+    def __init__(
+        self,
+        options: Options,
+        threads: int,
+        warn: Callable[[str], None],
+        *,
+        flush_subnormals: bool = False,
+    ) -> None:
+        self.options, self.threads, self.warn = options, threads, warn
+        # Tracy sees only IREE's own runtime. Windows calls functions in another way than the kernels expect.
+        self.uses_executor = not is_traced() and sys.platform != "win32"
+        self.target = replace(find_target(options.target_cpu), flushes_subnormals=flush_subnormals)
+        isa = self.target.isa
+        if options.precision == "fp16" or (options.precision == "bf16" and not (isa and Dot.BFLOAT16 in isa.dots)):
+            warn(f"ortkiln finds no {options.precision} instructions in this processor, so precision stays exact")
+
+    @property
+    def identity(self) -> Mapping[str, str]:
+        mode = {"subnormals": "flushed"} if self.target.flushes_subnormals else {}
+        runtime = "the executor" if self.uses_executor else _runtime_of_iree()
+        return {"backend": "iree-cpu", "target": self.target.name, "runtime": runtime, **mode}
+
+    @property
+    def obstacle(self) -> str | None:
+        return None if self.target.runs_here else f"this processor cannot run code for {self.target.name}"
+
+    def can_run(self, target: str) -> bool:
+        allowed = TARGETS if self.options.target_cpu == "host" else [self.target]
+        return any(other.name == target and other.runs_here for other in allowed)
+
+    def holds(self, dtype: DType) -> bool:
+        return True
+
+    def refusal(self, node: Tensor) -> str | None:
+        return None
+
+    def build(self, program: Program) -> Compiled:
+        # A session that finds its plan stored never needs the kernel generators, which are slow to import.
+        from ortkiln.backends.cpu.module import CpuModule
+
+        module = CpuModule(program, self.target, self.options)
+        stored, cached = module.compile(self.warn, for_executor=self.uses_executor)
+        return CpuProgram(self, stored, cached, program if program.timeline is not None else None)
+
+    def restore(self, code: StoredProgram) -> Compiled:
+        return CpuProgram(self, code, cached=True)
+
+
+@dataclass(frozen=True)
+class CpuProgram:
+    backend: CpuBackend
+    stored: StoredProgram
+    cached: bool
+    profiled: Program | None = None
+
+    @property
+    def code(self) -> StoredProgram | None:
+        return None if self.profiled else self.stored
+
+    def load(self, shared: SharedWeights) -> Executable | NativeExecutable:
+        timeline = self.profiled.timeline if self.profiled else None
+        if self.backend.uses_executor:
+            profiler = Profiler(self.profiled.graph, timeline) if self.profiled and timeline is not None else None
+            return ExecutorProgram(self.stored, shared, profiler)
+        from ortkiln.backends.cpu.plain_device import open_cpu
+        from ortkiln.backends.iree.runtime import HostProgram
+
+        return HostProgram(self.stored, shared, open_cpu(self.backend.threads), timeline)
+
+
+def _runtime_of_iree() -> str:
+    from ortkiln.backends.iree.extension import RUNTIME
+
+    return RUNTIME

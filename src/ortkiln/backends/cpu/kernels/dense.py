@@ -1,0 +1,149 @@
+"""The kernel for `dense`: matrix products and, as its left operand may be any view, convolutions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ortkiln.backends.codegen.mlir import Value
+from ortkiln.backends.cpu.kernels.kernel import CpuKernel
+from ortkiln.backends.cpu.kernels.microkernel import Axis, accumulate, free_registers, scalar_readers, unrolling
+from ortkiln.backends.cpu.kernels.tiles import LINE, Tiles
+from ortkiln.graph import dims
+from ortkiln.graph.builder import Graph
+from ortkiln.graph.core import F32, I32, Tensor
+from ortkiln.graph.dims import Dim
+from ortkiln.graph.indexing import ravel
+from ortkiln.targets import Dot, InstructionSet
+
+_CHUNK = 48 * 1024  # words of weights
+_SHALLOW = 256  # words of depth, up to which the epilogue's memory is fetched ahead
+_STEPS_AHEAD = 8  # how early weights are fetched from the second-level cache
+
+
+def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
+    """The same node, with its right operand in panels as wide as a tile: `[batch..., panel, depth..., column, word]`.
+
+    The last depth axis counts words, and a word's elements are the last axis.
+    """
+    a, b, *extras = node.args
+    batch, columns = node.attrs["batch"], b.shape[-1]
+    width = _tile_vectors(isa, columns) * isa.lanes
+    panels = dims.ceil_div(columns, width)
+    padding = [0] * (b.rank - 1) + [dims.maximum(panels * width - columns, 0)]
+    b = g.pad(b, [0] * b.rank, padding)
+    group = node.attrs["dot"].group
+    b = g.node("reshape", [b], (*b.shape[:-2], b.shape[-2] // group, group, panels, width), b.dtype)
+    b = g.transpose(b, [*range(batch), b.rank - 2, *range(batch, b.rank - 3), b.rank - 1, b.rank - 3])
+    return g.node("dense", [a, b, *extras], node.shape, node.dtype, **node.attrs)
+
+
+def _tile_vectors(isa: InstructionSet, columns: Dim) -> int:
+    """The width that wastes the least on padding, on streaming weights, and on broadcasts."""
+
+    def time(vectors: int) -> float:
+        rows = isa.tile_rows(vectors)
+        return -(-dims.estimate(columns) // (vectors * isa.lanes)) * vectors * (1 + 1.5 / rows + 0.35 / vectors)
+
+    return min(range(isa.tile_vectors, 0, -1), key=time)
+
+
+def _chunks(sizes: Sequence[Dim], width: int) -> int:
+    """Into how many equal parts to cut the first axis of the depth."""
+    depth, first = dims.product(sizes), sizes[0]
+    if not isinstance(depth, int) or not isinstance(first, int):
+        return 1
+    least = -(-depth * width // _CHUNK)
+    return next((count for count in range(min(least, first), 2 * least + 1) if first % count == 0), 1)
+
+
+class _Dense(Tiles):
+    def __init__(self, k: CpuKernel, node: Tensor) -> None:
+        assert k.target.isa
+        a, packed = node.args[:2]
+        self.dot: Dot = node.attrs["dot"]
+        sizes, width = list(packed.shape[node.attrs["batch"] + 1 : -2]), dims.estimate(packed.shape[-2])
+        super().__init__(
+            k,
+            node,
+            width=width,
+            height=k.target.isa.tile_rows(width // k.lanes),
+            depth=dims.product(sizes),
+            sums=F32 if self.dot in (Dot.FLOAT, Dot.BFLOAT16) else I32,
+            chunks=_chunks(sizes, width),
+        )
+        sizes[0] //= self.chunks
+        self.depth = [Axis(k.symbol(), size) for size in sizes]
+        self.chunk_number = self.chunk.dim if self.chunks > 1 else 0
+        places: list[Dim] = [axis.symbol.dim for axis in self.depth]
+        places[0] += self.chunk_number * sizes[0]
+        *outer, word = places
+        self.left = k.expressions.element(a, (*self.index, *outer, word * self.dot.group))
+        self.right = k.expressions.element(packed, (0,) * packed.rank)
+
+    def _tile(self, left: Value, place: Dim, per_block: Dim) -> None:
+        """A last, partial tile runs on the lowest variant that covers it, and repeats its last row."""
+        k, rest = self.k, self.rows % self.height
+        sums = k.size(place * self.height * self.width if self.chunks > 1 else 0)
+        if isinstance(rest, int):
+            heights = sorted({rest or self.height, self.height})
+        else:
+            heights = sorted({1, (self.height + 1) // 2, self.height})
+
+        def variant(choices: list[int]) -> Callable[[], None]:
+            def emit() -> None:
+                if len(choices) == 1:
+                    self._multiply(choices[0], sums, place, per_block, exact=isinstance(rest, int))
+                else:
+                    self.k.code.branch(left > choices[0], variant(choices[1:]), variant(choices[:1]))
+
+            return emit
+
+        height = k.code.apply("min", left, self.height)
+        if dims.estimate(self.depth_size) <= _SHALLOW:
+            self._prefetch_epilogue(height)
+        variant(heights)()
+        is_last = k.size.holds(dims.equal(self.chunk_number, self.chunks - 1))
+        k.code.branch(is_last, lambda: self._finish(height, sums))
+
+    def _multiply(self, height: int, sums: Value, place: Dim, per_block: Dim, *, exact: bool) -> None:
+        k, code, width = self.k, self.k.code, self.width
+        rows = [self.first_row.dim + row for row in range(height)]
+        if not exact:
+            rows[1:] = [dims.minimum(row, dims.maximum(self.rows - 1, 0)) for row in rows[1:]]
+        scalars = scalar_readers(k, self.left, self.row, rows, self.depth, self.dot)
+        weights, depth = k.buffer(self.right.payload, self.right.dtype), self.depth_size // self.chunks
+        group = self.dot.group  # positions count words
+        start = k.size(
+            ((self.batch.dim * self.panels + self.panel.dim) * self.chunks + self.chunk_number) * depth * width
+        )
+        step = ravel([axis.symbol.dim for axis in self.depth], [axis.size for axis in self.depth])
+
+        # The tiles of a panel share out the fetching of the next one, or of its next chunk, from memory.
+        share = dims.ceil_div(width, dims.maximum(per_block, 1))
+        ahead, pace = start + k.size((width + place * share) * depth), k.size(share)
+        lines = max(unrolling(self.depth[-1].size) * width // LINE // 2, 1)
+
+        def prefetch() -> None:
+            position = ahead + k.size(step) * pace
+            for line in range(lines):
+                weights.prefetch((position + line * LINE) * group, locality=2)
+
+        def columns() -> list[Value]:
+            position = start + k.size(step * width)
+            for line in range(0, width, LINE):
+                weights.prefetch((position + (_STEPS_AHEAD * width + line)) * group, locality=3)
+            return [weights.load_words((position + at) * group, self.dot, k.lanes) for at in range(0, width, k.lanes)]
+
+        free_registers(k)
+        places = [sums + at for at in range(0, height * width, k.lanes)]
+        totals = zeros = [code.constant(0, self.tile.dtype, k.lanes)] * len(places)
+        if self.chunks > 1:
+            resumes = k.size(self.chunk_number) > 0
+            totals = code.branch(resumes, lambda: [self.tile.load(at, k.lanes) for at in places], lambda: zeros)
+        totals = accumulate(k, self.depth, scalars, columns, totals, prefetch, self.dot)
+        for at, total in zip(places, totals, strict=True):
+            self.tile.store(total, at)
+
+
+def dense(k: CpuKernel, node: Tensor) -> None:
+    _Dense(k, node).emit()

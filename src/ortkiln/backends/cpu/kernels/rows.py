@@ -1,0 +1,96 @@
+"""Kernels for softmax and normalization. The first pass copies a row into a float32 result, for the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ortkiln.backends.codegen.mlir import Code, Value
+from ortkiln.backends.codegen.transcendental import exp_nonpositive
+from ortkiln.backends.cpu.kernels.kernel import CpuKernel
+from ortkiln.backends.cpu.kernels.loops import cost_of
+from ortkiln.graph import dims
+from ortkiln.graph.core import F32, F64, DType, Tensor, identity_of
+from ortkiln.graph.fused import extras_of
+from ortkiln.graph.indexing import unravel
+from ortkiln.steps.calls import RESULT
+
+
+def greater_of(code: Code, best: Value, candidate: Value) -> Value:
+    """One instruction, as it ignores a NaN. That still reaches the result, through its exponential."""
+    return code.where(candidate > best, candidate, best)
+
+
+class _Row:
+    def __init__(self, k: CpuKernel, node: Tensor) -> None:
+        self._k, self.length = k, node.shape[-1]
+        self._row, self._column = k.symbol(), k.symbol()
+        self._count = dims.product(node.shape[:-1]) * dims.minimum(self.length, 1)
+        self.index = (*unravel(self._row.dim, node.shape[:-1]), self._column.dim + k.lane.dim)
+        self._offset = self._row.dim * self.length + self.index[-1]
+        self._source, self._result = k.expressions.element(node.args[0], self.index), k.buffer(RESULT, node.dtype)
+
+    def for_each(self, cost: int, body: Callable[[], None]) -> None:
+        k, vectors = self._k, dims.ceil_div(self.length, self._k.lanes)
+        k.loop(self._row, *k.share(self._count, vectors * (cost + cost_of(self._source)) + 50), body)
+
+    def fetch(self) -> Value:
+        return self.write(self._k.vector(self._source)) if self._result.dtype == F32 else self.read()
+
+    def read(self) -> Value:
+        """A result of another type cannot hold the row."""
+        k = self._k
+        return k.load(self._result, self._offset) if self._result.dtype == F32 else k.vector(self._source)
+
+    def write(self, value: Value) -> Value:
+        self._k.store(self._result, self._offset, value)
+        return value
+
+    def fold(self, kind: str, terms: Callable[[], Value], dtype: DType = F32) -> Value:
+        k, code = self._k, self._k.code
+        identity = code.constant(identity_of(kind, dtype), dtype, k.lanes)
+
+        def step(total: Value) -> list[Value]:
+            term = code.where(k.mask, terms(), identity) if k.mask else terms()
+            return [greater_of(code, total, term) if kind == "max" else total + term]
+
+        return k.fold_lanes(kind, k.vector_loop(self._column, self.length, step, [identity])[0])
+
+    def update(self, change: Callable[[Value], Value]) -> None:
+        def step() -> None:
+            self.write(change(self.read()))
+
+        self._k.vector_loop(self._column, self.length, step)
+
+
+def softmax(k: CpuKernel, node: Tensor) -> None:
+    row = _Row(k, node)
+
+    def body() -> None:
+        top = row.fold("max", row.fetch)
+        scale = 1 / row.fold("add", lambda: row.write(exp_nonpositive(k.code, row.read() - top)))
+        row.update(lambda weight: weight * scale)
+
+    row.for_each(20, body)
+
+
+def normalize(k: CpuKernel, node: Tensor) -> None:
+    code, row = k.code, _Row(k, node)
+    extras = [k.expressions.operand(extra, row.index) for extra in extras_of(node)]
+
+    def square(x: Value) -> Value:
+        return x * x
+
+    def body() -> None:
+        count = code.cast(k.size(row.length), F32)
+        if node.attrs["center"]:
+            # In float64 the sum of a constant row is exact. An error in its mean would be scaled up to about 1.
+            total = row.fold("add", lambda: code.cast(row.fetch(), F64), F64)
+            mean = code.cast(total / code.cast(k.size(row.length), F64), F32)
+            # The variance comes from a second pass: the mean of squares would cancel when the mean is large.
+            squares = row.fold("add", lambda: square(row.read() - mean))
+        else:
+            mean, squares = code.constant(0, F32), row.fold("add", lambda: square(row.fetch()))
+        scale = 1 / code.apply("sqrt", squares / count + node.attrs["epsilon"])
+        row.update(lambda x: k.finish(node.attrs["formula"], (x - mean) * scale, extras))
+
+    row.for_each(10, body)

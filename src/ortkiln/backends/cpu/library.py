@@ -1,0 +1,98 @@
+"""The kernels of a program for a CPU, and their executables."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Mapping
+from typing import NamedTuple
+
+from ortkiln.backends.codegen.library import GRID_CONFIGURATION, GRID_COUNT, Entry, Library, call_of
+from ortkiln.backends.codegen.mlir import object_attribute
+from ortkiln.backends.cpu.kernels.extern import Import, call_function
+from ortkiln.backends.cpu.kernels.generators import GENERATORS
+from ortkiln.backends.cpu.kernels.kernel import CpuKernel
+from ortkiln.backends.cpu.kernels.subnormals import subnormal_mode
+from ortkiln.backends.cpu.plain import MOST_SCRATCH_BYTES
+from ortkiln.backends.iree.commands import loader
+from ortkiln.graph.core import Tensor
+from ortkiln.steps.calls import KernelCall
+from ortkiln.targets import Target
+
+# IREE compiles executables side by side, but each costs about as much as this many lines.
+_LINES_PER_EXECUTABLE = 6000
+_MOST_EXECUTABLES = 8
+_FORMATS = {"x86_64": "x86_64", "aarch64": "arm_64", "riscv64": "riscv_64"}
+
+
+class SharedObject(NamedTuple):
+    """What IREE calls an executable, and links into one ELF file."""
+
+    name: str
+    entries: Mapping[str, Entry]  # by the kernel's text
+    linked: Import | None = None
+
+
+class CpuLibrary(Library):
+    def __init__(self, target: Target, stored: Container[Tensor]) -> None:
+        super().__init__(stored)
+        self.target, self.scratch_bytes = target, 0
+        self._linked: dict[Import, dict[str, Entry]] = {}  # the kernels that call a user's function
+
+    def _generate(self, node: Tensor) -> Iterator[KernelCall]:
+        for make in GENERATORS[node.op]:
+            k = CpuKernel(self.target, self._stored)
+            with subnormal_mode(k.code, self.target.architecture, flush=self.target.flushes_subnormals):
+                make(k, node)
+            assert k.scratch_bytes <= MOST_SCRATCH_BYTES
+            self.scratch_bytes = max(self.scratch_bytes, k.scratch_bytes)
+            yield call_of(k, self.add(node.op, k), (k.groups, 1, 1))._replace(work=k.grains)
+
+    def _call_extern(self, node: Tensor) -> KernelCall:
+        """Objects may define the same symbols, so each gets its own executable."""
+        k, call = CpuKernel(self.target, ()), node.attrs["call"]
+        entries = self._linked.setdefault(call_function(k, call, len(node.args) + len(call.outputs)), {})
+        name = f"extern.{sum(map(len, self._linked.values()))}"  # no C function has such a name
+        entry = entries.setdefault(k.text(), Entry(name, k.layout))
+        buffers = [*node.args, *range(len(call.outputs))]
+        return call_of(k, entry.name, (k.groups, 1, 1))._replace(buffers=buffers, work=k.grains)
+
+    def executables(self) -> list[SharedObject]:
+        lines = sum(text.count("\n") for text in self._entries)
+        count = min(len(self._entries), 2 * (lines // _LINES_PER_EXECUTABLE) or 1, _MOST_EXECUTABLES)
+        parts: list[dict[str, Entry]] = [{} for _ in range(count)]
+        lengths = [0] * count
+        for text in sorted(self._entries, key=len, reverse=True):
+            shortest = lengths.index(min(lengths))
+            parts[shortest][text], lengths[shortest] = self._entries[text], lengths[shortest] + len(text)
+        own = [SharedObject(f"part{number}", part) for number, part in enumerate(parts)]
+        return own + [SharedObject(f"linked{n}", self._linked[each], each) for n, each in enumerate(self._linked)]
+
+    def text(self, *, with_loaders: bool) -> str:
+        """The executables, and for IREE's runtime what loads them."""
+        lines: list[str] = []
+        for executable in self.executables():
+            # IREE drops a private one that nothing loads.
+            lines += self._executable(executable, "private" if with_loaders else "public")
+            if with_loaders:
+                lines += loader(executable.name, "cpu", {each.name: each.name for each in executable.entries.values()})
+        return "\n".join(lines)
+
+    def _executable(self, executable: SharedObject, visibility: str) -> Iterator[str]:
+        target, (name, entries, linked) = self.target, executable
+        objects = f"objects([{object_attribute(linked.code, '.o')}]) " if linked else ""
+        configuration = (
+            f'cpu = "{target.cpu}", cpu_features = "{target.features}", native_vector_size = {4 * target.lanes} : i64, '
+            f'target_triple = "{target.architecture}-unknown-unknown-eabi-elf"'
+        )
+        yield f"hal.executable {visibility} @{name} {{"
+        yield (
+            f'hal.executable.variant public @cpu target(<"llvm-cpu", "embedded-elf-{_FORMATS[target.architecture]}", '
+            f"{{{configuration}}}>) {objects}{{"
+        )
+        for ordinal, entry in enumerate(entries.values()):
+            yield f"hal.executable.export public @{entry.name} ordinal({ordinal}) layout({entry.layout}) {GRID_COUNT}"
+        yield "builtin.module {"
+        yield linked.declaration if linked else ""
+        for text, entry in entries.items():
+            yield f"func.func @{entry.name}{text}"
+            yield f"iree_codegen.dispatch_config @{entry.name} {GRID_CONFIGURATION}"
+        yield "} } }"

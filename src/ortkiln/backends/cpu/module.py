@@ -1,0 +1,72 @@
+"""Lowers a program for a CPU and compiles it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from ortkiln.backends.cpu.encoding import encode_program
+from ortkiln.backends.cpu.library import CpuLibrary
+from ortkiln.backends.cpu.plain import FLAGS, HOST_STYLE
+from ortkiln.backends.cpu.prepare import prepare
+from ortkiln.backends.cpu.profiler import notes_on
+from ortkiln.backends.cpu.standalone import Standalone, make_standalone
+from ortkiln.backends.interface import Program, StoredProgram
+from ortkiln.backends.iree.compiler import Job, Lowered, compile_module
+from ortkiln.backends.iree.convention import describe_call
+from ortkiln.backends.iree.host import print_host_program
+from ortkiln.forks import cached_property
+from ortkiln.graph.source import ElementType
+from ortkiln.options import Options
+from ortkiln.steps.lowering import lower
+from ortkiln.steps.records import StepList
+from ortkiln.steps.schedule import Schedule
+from ortkiln.targets import Target
+
+_ONLY_KERNELS = ("--compile-to=hal", "--mlir-print-elementsattrs-with-hex-if-larger=1")
+_BINARY = re.compile(rb'hal\.executable public @(\w+) \{\s*hal\.executable\.binary [^\n]*?dense<"0x(\w+)"')
+
+
+class CpuModule:
+    """A program's kernels and steps, which are generated only if the cache lacks its code."""
+
+    def __init__(self, program: Program, target: Target, options: Options) -> None:
+        prepare(program.graph, target, options)
+        self._program, self._options, self._schedule = program, options, Schedule(program.graph)
+        self._library = CpuLibrary(target, self._schedule.stored)
+
+    def compile(self, warn: Callable[[str], None], *, for_executor: bool) -> tuple[StoredProgram, bool]:
+        """The code, and whether it came from the cache."""
+        flags, make = ((*FLAGS, *_ONLY_KERNELS), self._for_executor) if for_executor else (FLAGS, self._for_iree)
+        job = Job(self._program, self._schedule.weights, self._library.target.key, flags, make)
+        return compile_module(job, self._options, warn, partial(self.standalone, self._options.threads))
+
+    def standalone(self, threads: int, output_types: Sequence[ElementType] = ()) -> Standalone:
+        return make_standalone(self._for_iree(), self._program, self._schedule.weights, threads, output_types)
+
+    @cached_property
+    def _steps(self) -> StepList:
+        program = self._program
+        self._library.require_room(program.graph)
+        return lower(program.graph, self._schedule, program.guard, program.output_shapes, self._library.calls)
+
+    def _for_iree(self) -> Lowered:
+        host = print_host_program(self._steps, HOST_STYLE)
+        return Lowered("\n".join([self._library.text(with_loaders=True), host]), describe_call(self._steps))
+
+    def _for_executor(self) -> Lowered:
+        steps, nodes = self._steps, list(self._program.graph.main.walk())
+        is_profiled, executables = self._program.timeline is not None, self._library.executables()
+
+        def link(listing: bytes) -> bytes:
+            binaries = {name.decode(): bytes.fromhex(digits.decode()) for name, digits in _BINARY.findall(listing)}
+            return encode_program(
+                steps,
+                [entry.name for each in executables for entry in each.entries.values()],
+                [binaries[each.name] for each in executables],
+                self._library.scratch_bytes,
+                lambda node: notes_on(nodes[node]) if is_profiled else (),
+            )
+
+        return Lowered(self._library.text(with_loaders=False), {}, link)

@@ -1,0 +1,230 @@
+"""One GPU kernel under construction: its buffers, its arguments, its threads, and the code for expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+
+from ortkiln.backends.codegen.expressions import Expression, Expressions
+from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
+from ortkiln.backends.codegen.memory import Memory, element_type
+from ortkiln.backends.codegen.mlir import Value, type_text
+from ortkiln.backends.gpu.kernels import functions
+from ortkiln.backends.gpu.kernels.code import Indices, ThreadCode
+from ortkiln.backends.gpu.targets import MOST_BINDINGS, SHARED_BYTES, WORKGROUP_SIZE, GpuTarget
+from ortkiln.graph import dims
+from ortkiln.graph.core import I32, I64, DType, Tensor
+from ortkiln.graph.dims import Atom, Dim, Shape
+from ortkiln.graph.fused import extras_of
+from ortkiln.graph.indexing import ravel
+from ortkiln.steps.calls import RESULT, BufferKey
+
+_GLOBAL, _SHARED = "#hal.descriptor_type<storage_buffer>", "#gpu.address_space<workgroup>"
+
+
+@dataclass(frozen=True)
+class DeviceMemory(Memory):
+    space: str = _GLOBAL
+
+    @property
+    def type(self) -> str:
+        return f"memref<{self.length or '?'}x{type_text(element_type(self.dtype))}, {self.space}>"
+
+
+class _Expressions(Expressions):
+    """Adds the kind `host`: the int64 value of `dim`, which unlike an index may need all its bits."""
+
+    def __init__(self, stored: Container[Tensor], new_symbol: Callable[[], Atom], counts: dict[Dim, None]) -> None:
+        super().__init__(stored, new_symbol)
+        self._counts = counts
+
+    def element(self, tensor: Tensor, index: Shape) -> Expression:
+        if tensor in self._stored or tensor.op in ("reshape", "iota"):
+            self._counts[tensor.size] = None
+        elif tensor.op in ("pad", "concat", "gather"):
+            self._counts.update(dict.fromkeys((*tensor.shape, *tensor.args[0].shape)))
+        return super().element(tensor, index)
+
+    def computed(self, tensor: Tensor, index: Shape) -> Expression:
+        if tensor.op != "dims" or tensor.size == 0:
+            return super().computed(tensor, index)
+        assert tensor.content is not None
+        flat, sizes = ravel(index, tensor.shape), list(tensor.content.flat)
+
+        def among(start: int, stop: int) -> Expression:
+            if stop == start + 1:
+                return self.make("host", I64, dim=sizes[start])
+            middle = (start + stop) // 2
+            return self._choice(dims.less(flat, middle), lambda: among(start, middle), lambda: among(middle, stop))
+
+        return self.make("cast", tensor.dtype, [among(0, len(sizes))])
+
+
+class GpuKernel(KernelBuilder):
+    """The code of one thread. Positions are `Dim`s over symbols that stand for its values."""
+
+    code: ThreadCode
+
+    def __init__(self, target: GpuTarget, stored: Container[Tensor]) -> None:
+        super().__init__(ThreadCode(lambda: self.argument(0)), I32)
+        self.target = target
+        self.groups: Dim = 0
+        self.counts: dict[Dim, None] = {}  # what the host must find small enough for int32
+        self.iterations: Dim = 0  # at most, of all of a thread's loops together
+        self._repeats: Dim = 1
+        self._shared: list[Memory] = []
+        self.size = Indices(self.code, self._resolve)
+        self.expressions = _Expressions(stored, self.symbol, self.counts)
+        self.thread = self.let(self._builtin("gpu.thread_id x"), WORKGROUP_SIZE - 1)
+
+    def _builtin(self, text: str) -> Value:
+        return self.code.pure(f"arith.index_castui {self.code.effect(text)} : index to i32", I32)
+
+    def let(self, value: Value | Dim, high: int = dims.MAX_SIZE) -> Dim:
+        """A symbol for a value from 0 to `high`, within the current region."""
+        atom = self.symbol(high)
+        self.code.known[atom] = value if isinstance(value, Value) else self.size(value)
+        return atom.dim
+
+    def _resolve(self, atom: Atom) -> Value | None:
+        if atom in self.expressions.indirect:
+            return self.code.cast(self.value(self.expressions.indirect[atom]), I32)
+        return self.argument(atom.dim) if self._local.isdisjoint(atom.symbols) else None
+
+    def buffer(self, key: BufferKey, dtype: DType) -> Memory:
+        return self.buffers.setdefault(key, DeviceMemory(self.code, f"%buffer{len(self.buffers)}", dtype))
+
+    def shared(self, dtype: DType, length: int) -> Memory:
+        """Memory that a workgroup's threads share."""
+        self._shared.append(DeviceMemory(self.code, f"%shared{len(self._shared)}", dtype, length, _SHARED))
+        return self._shared[-1]
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum((memory.length or 0) * memory.dtype.itemsize for memory in self._shared)
+
+    def launch(self, groups: Dim, body: Callable[[Dim], None]) -> None:
+        """Runs `body(number)` on that many workgroups. They are laid out in rows, with a few to spare."""
+        self.groups = groups
+        x, y, width = (
+            self._builtin(f"hal.interface.workgroup.{name} : index") for name in ("id[0]", "id[1]", "count[0]")
+        )
+        group = self.let(y * width + x)
+        self.when(dims.less(group, groups), lambda: body(group))
+
+    def for_each(self, count: Dim, body: Callable[[Dim], None]) -> None:
+        """Runs `body(number)` on that many threads."""
+
+        def one_group(group: Dim) -> None:
+            number = self.let(group * WORKGROUP_SIZE + self.thread)
+            self.when(dims.less(number, count), lambda: body(number))
+
+        self.counts[count] = None
+        self.launch(dims.ceil_div(count, WORKGROUP_SIZE), one_group)
+
+    def when(self, condition: Dim, body: Callable[[], None]) -> None:
+        if condition != 0:
+            self.code.branch(self.size.holds(condition), body)
+
+    def loop(
+        self,
+        start: Dim,
+        stop: Dim,
+        step: Dim,
+        body: Callable[..., Sequence[Value] | None],
+        carried: Sequence[Value] = (),
+    ) -> list[Value]:
+        """`carried = body(i, *carried)` for `i` in `range(start, stop, step)`. The host knows `stop` and `step`."""
+        outer, trips = self._repeats, dims.ceil_div(stop, step)
+        self.counts[stop] = None
+        self.iterations, self._repeats = self.iterations + outer * (trips + 1), outer * trips
+
+        def iteration(counter: Value, *values: Value) -> Sequence[Value] | None:
+            return body(self.let(counter), *values)
+
+        results = self.code.loop(self.size(start), self.size(stop), self.size(step), iteration, carried)
+        self._repeats = outer
+        return results
+
+    def is_contiguous(self, element: Callable[[Dim], Expression]) -> bool:
+        """Whether neighbouring positions are neighbours in the largest tensor that their elements read."""
+        position = self.symbol()
+        loads = [part for part in element(position.dim).walk(set()) if part.kind == "load"]
+        largest = max(loads, key=lambda load: dims.estimate(load.payload.size), default=None)
+        return largest is not None and dims.terms_of(largest.dim).get((position,)) in (1, -1)
+
+    def element(self, tensor: Tensor, index: Sequence[Dim]) -> Value:
+        return self.value(self.expressions.element(tensor, tuple(index)))
+
+    def _emit(self, expression: Expression) -> Value:
+        code, kind, dim = self.code, expression.kind, expression.dim
+        if kind == "literal":
+            return code.constant(expression.payload, expression.dtype)
+        if kind == "size":
+            return code.cast(self.size(dim), I64)
+        if kind == "host":
+            return self._wide(dim)
+        if kind == "load":
+            return self.buffer(expression.payload, expression.dtype).load(self.size(dim))
+        if kind == "choice":
+            first, second = expression.args
+            return code.branch(self.size.holds(dim), lambda: [self.value(first)], lambda: [self.value(second)])[0]
+        return self.apply(kind, expression.dtype, [self.value(arg) for arg in expression.args])
+
+    def _wide(self, dim: Dim) -> Value:
+        code = self.code
+        if isinstance(dim, int):
+            return code.constant(dim, I64)
+        low, high = code.bitcast(self.argument(dim), "u4"), self.argument(dim // 2**32)
+        return (code.cast(high, I64) << 32) | code.cast(low, I64)
+
+    def apply(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+        return functions.apply(self.code, self.target, op, dtype, args)
+
+    def finish(self, node: Tensor, main: Value, index: Shape) -> Value:
+        """Applies a fused node's formula at this index of its result."""
+        operands = node.args[2:] if node.op == "product" else extras_of(node)
+        extras = [self.value(self.expressions.operand(extra, index)) for extra in operands]
+        value: Value = node.attrs["formula"].run(main, extras, self.apply)
+        return value
+
+    def store(self, value: Value, offset: Dim) -> None:
+        """Writes an element of the result."""
+        self.buffer(RESULT, value.dtype).store(value, self.size(offset))
+
+    @property
+    def _bindings(self) -> list[tuple[Memory, bool]]:
+        """Each with whether it is only read. Arguments past the push constants come last, in a table."""
+        table = [(DeviceMemory(self.code, "%table", I32), True)] if len(self.arguments) > MOST_ARGUMENTS else []
+        return [*((memory, isinstance(key, Tensor)) for key, memory in self.buffers.items()), *table]
+
+    @property
+    def layout(self) -> str:
+        kinds = (f"#hal.pipeline.binding<storage_buffer{', ReadOnly' * read_only}>" for _, read_only in self._bindings)
+        constants = min(len(self.arguments), MOST_ARGUMENTS)
+        return f"#hal.pipeline.layout<constants = {constants}, bindings = [{', '.join(kinds)}]>"
+
+    def text(self) -> str:
+        assert len(self._bindings) <= MOST_BINDINGS
+        assert self.shared_bytes <= SHARED_BYTES
+        layout = f"layout({self.layout})"
+        # Only matrix units depend on it, and a Vulkan device would refuse a size that it lacks.
+        subgroup = "" if self.target.is_spirv else f" subgroup_size = {self.target.subgroup_size}"
+        lines = [
+            "() attributes {translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline "
+            f"workgroup_size = [{WORKGROUP_SIZE}, 1, 1]{subgroup}>}} {{",
+            f"%unbounded = arith.constant {2**31 - 1} : index",
+            *(f"{memory.name} = memref.alloc() alignment = 16 : {memory.type}" for memory in self._shared),
+        ]
+        for position, (memory, read_only) in enumerate(self._bindings):
+            binding = f"binding({position}) alignment({memory.dtype.itemsize}){' flags(ReadOnly)' * read_only}"
+            lines.append(
+                f"{memory.name} = hal.interface.binding.subspan {layout} {binding} : {memory.type}{{%unbounded}}"
+            )
+        for position, size in enumerate(self.arguments.values()):
+            if position < MOST_ARGUMENTS:
+                lines.append(f"{size} = hal.interface.constant.load {layout} ordinal({position}) : i32")
+            else:
+                lines.append(f"{size}_at = arith.constant {position - MOST_ARGUMENTS} : index")
+                lines.append(f"{size} = memref.load %table[{size}_at] : {self._bindings[-1][0].type}")
+        return "\n".join([*lines, *self.code.lines, "return }"])
