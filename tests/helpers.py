@@ -1,6 +1,7 @@
 """Builds small models, and compares our sessions with the CPU provider's."""
 
 import dataclasses
+import os
 
 import numpy as np
 import onnx
@@ -16,6 +17,8 @@ from ortkiln.report import RuleBug
 
 # Relative and absolute. Everything else is compared exactly.
 TOLERANCES = {np.dtype("f2"): (1e-2, 1e-3), np.dtype("f4"): (1e-4, 1e-5), np.dtype("f8"): (1e-9, 1e-12)}
+# The size of ONNX Runtime's pool in our sessions, and their option `threads`.
+THREADS = int(os.environ.get("ORTKILN_TEST_THREADS", "2"))
 
 
 def parse(text, opset=21, **weights):
@@ -29,10 +32,11 @@ def normal(rng, *shape, dtype=np.float32):
     return np.asarray(rng.standard_normal(shape), dtype)
 
 
-def _options(optimize):
+def _options(optimize, threads=1):
     options = ort.SessionOptions()
     options.log_severity_level = 4
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Tests share the cores.
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return options
@@ -61,9 +65,10 @@ def planned_session(model, options, providers=None, *, enable_fallback=False, ti
 def our_session(model, *, fallback=False, optimize=False, driver="local-task", timeline=None, **provider_options):
     """A session with its plan as `.plan`. Unless `fallback` is set, it exists only if we run every node."""
     ortkiln.register("mlx" if driver == "mlx" else "iree")
-    options = _options(optimize)
+    provider_options = {"threads": str(THREADS)} | {k: str(v) for k, v in provider_options.items()}
+    options = _options(optimize, int(provider_options["threads"]))
     device = next(d for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == driver)
-    options.add_provider_for_devices([device], {"threads": "2"} | {k: str(v) for k, v in provider_options.items()})
+    options.add_provider_for_devices([device], provider_options)
     if not fallback:
         options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     session = planned_session(model, options, timeline=timeline)
