@@ -96,3 +96,9 @@ def mixed():
 @pytest.fixture
 def x(rng):
     return normal(rng, 3, 4)
+
+
+@pytest.fixture
+def iree_runtime(monkeypatch):
+    """CPU sessions run the printed host program, as they do under Tracy."""
+    monkeypatch.setattr("ortkiln.backends.cpu.backend.is_traced", lambda: True)

@@ -14,11 +14,12 @@ import numpy as np
 from compiled_models import compile_to_bytes, embedded_archive
 from helpers import parse
 from ortkiln.backends.iree import convention
-from ortkiln.backends.iree.extension import iree
 from ortkiln.graph import dims, evaluate
+from ortkiln.native import shim
 from ortkiln.targets import TARGETS
 
 MODEL = Path(__file__).parent / "fixtures" / "compiled.onnx"
+FORMAT = Path(__file__).parents[1] / "native" / "executor" / "format.h"
 CONVENTION = MODEL.with_name("convention.json")
 
 # It has each kind of attribute that a graph can store, an absent input, a check of data, a weight that is worked out
@@ -46,10 +47,9 @@ def compile_source():
 
 def describe_convention(compiled):
     """Facts that cannot change under stored code. There may come to be more of them."""
-    content, buffers = embedded_archive(compiled)
+    content, _ = embedded_archive(compiled)
     code = content["code"]
     [[variant]] = code["variants"].values()
-    module = iree.VmModule.copy_buffer(iree.VmInstance(), bytes(buffers[variant["module"]]))
     guard, [weight, *_] = variant["guard"], variant["weights"]["steps"]
     facts = {
         "version": code["version"],
@@ -57,9 +57,10 @@ def describe_convention(compiled):
         "fields of a guard": sorted(guard),
         "lengths of a step, an atom and a failure": [len(weight), len(code["atoms"][0]), len(guard["failures"][0])],
         "layout": re.sub(r"-?\d+", "0", json.dumps(variant["layout"])),  # Its form is fixed, not its numbers.
-        "entry point": repr(module.lookup_function("main")),
+        "arguments of a host program": list(inspect.signature(convention.arrange_arguments).parameters),
     }
     facts |= {f"constant {name}": repr(value) for name, value in vars(convention).items() if name.isupper()}
+    facts |= {f"executor {name}": getattr(shim, name) for name in re.findall(r"(?m)^  (KILN_\w+)", FORMAT.read_text())}
     facts |= {f"size {kind}": text for kind, text in dims._PYTHON.items()}
     facts |= {f"operator {op}": list(inspect.signature(run).parameters) for op, run in evaluate._STRUCTURED.items()}
     return facts | {f"target {target.name}": f"{target.cpu} {target.features}".strip() for target in TARGETS}

@@ -89,8 +89,8 @@ class Options(OptionSet):
     """`bf16` or `fp16` rounds the operands of matrix products to that type. Sums and normalization stay float32.
     [Each back end](backends.md#precision) has its own needs."""
     winograd: bool = option(True, parse_switch, Affects.ANSWERS, kept=True)
-    """`0` computes a CPU's 3x3 convolutions directly, which is slower. Winograd's method rounds more coarsely: ResNets
-    stay within 1e-6, but filters that cancel a large offset may not. `check` and `compile` say when to use `0`."""
+    """`0` computes all of a CPU's 3x3 convolutions directly, which is slower. By default Winograd's method is used
+    where it keeps the answer. It rounds somewhat more coarsely than a direct sum: ResNet-50 stays within 1e-6."""
     enable_inplace_outputs: bool = option(True, parse_switch, Affects.CODE, kept=True)
     """Outputs whose shapes follow from the inputs' are written straight into ORT's buffers. `0` copies them."""
     device_id: int | None = option(None, between(0, 2**31, _DEVICE_NUMBER), Affects.CODE)

@@ -13,8 +13,9 @@ import pytest
 
 from helpers import assert_same, cpu_session, normal, parse, planned_session
 from ortkiln import OptionError
+from ortkiln.backends.cpu.backend import CpuBackend
 from ortkiln.backends.cpu.standalone import Standalone
-from ortkiln.backends.iree import compiler, runtime, toolchain
+from ortkiln.backends.iree import compiler, toolchain
 from ortkiln.backends.iree.extension import iree
 from ortkiln.options import COMPILER_LIBRARY, Options, parse_options
 from provider.support import session_options
@@ -130,7 +131,7 @@ def test_the_mlir_is_kept_when_the_compiler_fails(open_session, kept, monkeypatc
         open_session(SHIFT, save_intermediates=1, cache=0)
 
     assert list(kept()) == [".mlir"]
-    assert "@main" in kept()[".mlir"].read_text()
+    assert "func.func" in kept()[".mlir"].read_text()
 
 
 def test_a_missing_temporary_folder_costs_only_a_warning(open_session, tmp_path, monkeypatch, capfd):
@@ -143,16 +144,11 @@ def test_a_missing_temporary_folder_costs_only_a_warning(open_session, tmp_path,
 
 @pytest.mark.parametrize(("options", "written_in_place"), [({}, 1), ({"enable_inplace_outputs": "0"}, 0)])
 def test_outputs_are_written_in_place_unless_that_is_off(open_session, monkeypatch, options, written_in_place):
-    counts, run = [], runtime.LoadedProgram.run_at
-
-    def count_outputs(self, spans, *rest):
-        counts.append(len(runtime.unpack_spans(spans)) - 1)
-        run(self, spans, *rest)
-
-    monkeypatch.setattr(runtime.LoadedProgram, "run_at", count_outputs)
+    programs, build = [], CpuBackend.build
+    monkeypatch.setattr(CpuBackend, "build", lambda self, program: programs.append(program) or build(self, program))
 
     assert_same(open_session(SHIFT, **options).run(None, {"x": X}), [X + BIAS])
-    assert counts == [written_in_place]
+    assert [len(program.guard.in_place) for program in programs] == [written_in_place]
 
 
 def build_library(path, statement=""):

@@ -282,7 +282,7 @@ def test_a_compiled_model_carries_its_objects(folder, tmp_path, monkeypatch):
     with pytest.raises(Exception, match="extern_kernel_path must name the folder"):
         our_session(moved, load_compiled=0)
     assert_same(our_session(moved, load_compiled=0, extern_kernel_path=folder).run(None, {"x": X}), [2 * X])
-    monkeypatch.setattr("ortkiln.backends.iree.compiler.VERSION", "another")
+    monkeypatch.setattr("ortkiln.store.compiled_model.CODE_VERSION", -1)
     assert_same(our_session(moved).run(None, {"x": X}), [2 * X])
 
 

@@ -1,14 +1,10 @@
 import multiprocessing
-import os
-import sys
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 from helpers import assert_matches_reference, normal, our_session, parse
-from ortkiln.backends.cpu.kernels import affinity
-from ortkiln.backends.iree import runtime
+from ortkiln.provider.kernel import PartitionKernel
 
 REVERSE = "g (float[N] x) => (float[N] y) { r = Slice(x, last, first, axis, last)  y = Add(r, x) }"
 
@@ -53,24 +49,47 @@ def test_runs_on_the_same_memory_see_its_new_contents(mirror, rng, offset):
         np.testing.assert_array_equal(y, x + x[::-1])
 
 
-def test_small_runs_stay_on_the_caller_s_thread_and_large_ones_go_to_the_workers(mirror, rng, monkeypatch):
-    waits = []
-    monkeypatch.setattr(runtime, "waking_gently", lambda: nullcontext(waits.append(size)))
-
-    for size in (10, 1_000_000, 1000, 2_000_001):
-        x = normal(rng, size)
-        np.testing.assert_array_equal(mirror.run(None, {"x": x})[0], x + x[::-1])
-
-    assert waits == [1_000_000, 2_000_001]
+@pytest.fixture
+def without_python(monkeypatch):
+    monkeypatch.delattr(PartitionKernel, "compute")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these policies")
-def test_a_run_leaves_the_caller_s_scheduling_policy_as_it_was(mirror, rng):
-    before = os.sched_getscheduler(0)
+def test_no_run_that_fits_enters_python_whatever_its_sizes(rng, without_python):
+    model = parse(
+        """g (float[N, 8] x, int64 trips, bool c) => (int64[2, K] found, float[?, 8] grown, float[T, N, 8] all) {
+            positive = Relu(x)  found = NonZero(positive)
+            start = If(c) <then_branch = a () => (float[?, 8] p) { p = Concat<axis=0>(x, x) },
+                           else_branch = b () => (float[?, 8] q) { q = Neg(x) }>
+            grown, all = Loop(trips, , start) <body = step (int64 i, bool go, float[?, 8] v) =>
+                (bool again, float[?, 8] longer, float[N, 8] each) {
+                again = Identity(go)  longer = Concat<axis=0>(v, x)  f = Cast<to=1>(i)  each = Mul(x, f)
+            }>
+        }"""
+    )
+    runs = [(3, 2, True), (1, 1, False), (700, 40, True), (5, 1500, False)]
 
-    mirror.run(None, {"x": normal(rng, 1_000_000)})
+    assert_matches_reference(
+        model, *({"x": normal(rng, n, 8), "trips": np.array(t), "c": np.array(c)} for n, t, c in runs)
+    )
 
-    assert os.sched_getscheduler(0) == before
+
+def test_a_general_variant_serves_later_runs_without_python(rng, request):
+    model = parse("g (float[A] a, float[B] b) => (float[C] y) { y = Add(a, b) }")
+    session = our_session(model)
+    session.run(None, {"a": normal(rng, 3), "b": normal(rng, 1)})
+    request.getfixturevalue("without_python")
+
+    for a, b in [(1, 7), (4, 4), (9, 1)]:
+        feed = {"a": normal(rng, a), "b": normal(rng, b)}
+        np.testing.assert_array_equal(session.run(None, feed)[0], feed["a"] + feed["b"])
+
+
+def test_a_kernel_takes_its_further_sizes_from_a_table(rng, monkeypatch):
+    monkeypatch.setattr("ortkiln.backends.codegen.library.MOST_ARGUMENTS", 1)
+    monkeypatch.setattr("ortkiln.backends.cpu.kernels.kernel.MOST_ARGUMENTS", 1)
+    model = parse("g (float[A, B, C] x) => (float[C, A, B] y) { y = Transpose<perm=[2, 0, 1]>(x) }")
+
+    assert_matches_reference(model, x=normal(rng, 3, 50, 70), options={"cache": 0})
 
 
 def test_one_long_reduction_is_right_when_workers_share_it(rng):
@@ -120,8 +139,8 @@ def test_long_chains_and_many_operands_are_split_into_kernels(rng):
 
 @pytest.mark.parametrize("threads", [2, 5])
 def test_workers_claim_each_part_once_in_kernels_that_overlap(rng, threads):
-    """More independent kernels than the board has rows, on new data each time so that a missed part shows."""
-    names = [f"y{number}" for number in range(2 * affinity.ROWS + 1)]
+    """On new data each time so that a missed part shows."""
+    names = [f"y{number}" for number in range(17)]
     outputs = ", ".join(f"float[N, 96] {name}" for name in names)
     nodes = "  ".join(f"{name} = MatMul(x, {name}w)" for name in names)
     model = parse(f"g (float[N, 8] x) => ({outputs}) {{ {nodes} }}", **{f"{n}w": normal(rng, 8, 96) for n in names})

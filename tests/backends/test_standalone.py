@@ -6,10 +6,7 @@ import numpy as np
 import pytest
 
 from helpers import assert_same, cpu_session, normal, our_session, parse
-from ortkiln.backends.cpu import module
-from ortkiln.backends.cpu.standalone import make_standalone
-from ortkiln.backends.iree.compiler import run_compiler
-from ortkiln.options import Options
+from ortkiln.backends.cpu.standalone import Standalone
 
 
 @pytest.fixture(scope="module")
@@ -21,24 +18,17 @@ def saved(tmp_path_factory):
         }""",
         w=normal(np.random.default_rng(0), 19, 37),
     )
-    folder, programs, schedule_program = tmp_path_factory.mktemp("standalone"), [], module.schedule_program
-
-    def spy(program, target, options):
-        programs.append((program, schedule_program(program, target, options), target))
-        return programs[-1][1]
-
+    folder = tmp_path_factory.mktemp("standalone")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, "schedule_program", spy)
-        our_session(model)
-    standalone = make_standalone(*programs[0], threads=2)
-    (folder / "m.vmfb").write_bytes(run_compiler(standalone.text, standalone.flags, Options()))
-    standalone.write_weights(folder / "w.irpa")
+        patch.setenv("TMPDIR", str(folder))
+        our_session(model, enable_ep_context_cache=1)
+    flags = Standalone.run_flags(*(next(folder.glob(f"*.{suffix}")).name for suffix in ("vmfb", "irpa")))
 
     def run(x, i):
         np.save(folder / "x.npy", x)
         np.save(folder / "i.npy", i)
         files = ["--input=@x.npy", "--input=@i.npy", "--output=@0.npy", "--output=@1.npy"]
-        command = [Path(sys.executable).with_name("iree-run-module"), *standalone.run_flags("m.vmfb", "w.irpa"), *files]
+        command = [Path(sys.executable).with_name("iree-run-module"), *flags, *files]
         return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
     return model, folder, run

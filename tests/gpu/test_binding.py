@@ -63,7 +63,7 @@ def test_a_tensor_comes_back_from_a_device(rng, driver, shape, dtype):
 
 @needs_vulkan
 def test_a_large_tensor_travels_in_pieces(rng, monkeypatch):
-    monkeypatch.setattr(hardware, "_STAGING_BYTES", 1000)
+    monkeypatch.setattr("ortkiln.backends.iree.device._STAGING_BYTES", 1000)
     array = normal(rng, 777)
 
     np.testing.assert_array_equal(on_device(array).numpy(), array)
@@ -296,7 +296,7 @@ def test_runs_reuse_buffers_and_those_of_several_threads_stay_apart(rng, monkeyp
 
     with ThreadPoolExecutor(4) as threads:
         outputs = list(threads.map(lambda x: session.run(None, {"x": x})[0], inputs))
-    monkeypatch.delattr(hardware.Gpu, "allocate")
+    monkeypatch.setattr(hardware.Gpu, "allocate", None)
 
     assert_same(outputs, list(inputs * WEIGHTS))
     assert_same(session.run(None, {"x": inputs[0]}), outputs[:1])

@@ -61,10 +61,10 @@ def test_a_cuda_device_lends_its_context_to_each_thread_that_allocates(monkeypat
         cuCtxGetCurrent=lambda place: setattr(place._obj, "value", current.context),
         cuCtxSetCurrent=lambda context: setattr(current, "context", context.value),
     )
-    opener = SimpleNamespace(create_device_by_uri=lambda uri: vulkan.device)
+    opener = SimpleNamespace(create_device_by_uri=lambda uri: vulkan.hal)
     monkeypatch.setattr("ctypes.CDLL", lambda name: driver)
-    monkeypatch.setattr(hardware.iree, "create_hal_driver", lambda name: opener)
-    gpu = hardware.Gpu(replace(vulkan.info, driver="cuda"))
+    monkeypatch.setattr("ortkiln.backends.iree.device.iree.create_hal_driver", lambda name: opener)
+    gpu = hardware.Gpu(replace(discovery.find_gpu("vulkan", 0), driver="cuda"))
 
     def allocate():
         gpu.allocate([4], "f4")
@@ -109,7 +109,7 @@ def test_every_device_has_the_identity_of_onnxruntime_ep_iree():
 @needs_vulkan
 def test_every_device_policy_runs_on_our_cpu_device(tmp_path):
     script = """
-        from ortkiln.backends.iree import hardware
+        from ortkiln.backends.gpu import hardware
         from ortkiln.provider.request import Request
         ortkiln.register()
         path = open_session()._model_path
@@ -147,7 +147,7 @@ def test_the_list_of_available_providers_opens_a_session_quietly(tmp_path):
 def test_the_short_form_takes_a_gpu_only_when_asked_and_never_a_rasteriser(tmp_path):
     script = """
         from dataclasses import replace
-        from ortkiln.backends.iree import discovery, hardware
+        from ortkiln.backends.gpu import discovery, hardware
         found = discovery.list_gpus("vulkan")[0]
         for software, options, on_gpu in [(1, {}, 0), (1, {"device_id": 0}, 0), (0, {}, 0), (0, {"device_id": 0}, 1)]:
             discovery._gpus = (replace(found, is_software=bool(software)),)

@@ -22,8 +22,8 @@ def test_a_long_graph_is_one_partition(form, count, rng):
 
 
 @pytest.mark.parametrize("form", ["fan", "branches"])
-def test_tensors_outlive_the_host_program_s_basic_blocks(form, monkeypatch, rng):
-    monkeypatch.setattr("ortkiln.backends.iree.lower.host._NODES_PER_BLOCK", 2)
+def test_tensors_outlive_the_host_program_s_basic_blocks(form, monkeypatch, rng, iree_runtime):
+    monkeypatch.setattr("ortkiln.backends.iree.host._STEPS_PER_BLOCK", 2)
     model = getattr(long_models, form)(12)
 
     assert_matches_reference(model, x=normal(rng, 5, 8), options=WITH_FALLBACK | {"cache": 0})
@@ -56,7 +56,7 @@ def test_the_partitions_with_the_most_work_are_kept(monkeypatch, rng):
 
 def test_a_program_with_too_many_kernels_is_declined_before_any_is_generated(monkeypatch):
     monkeypatch.setattr("ortkiln.backends.codegen.library.MOST_KERNELS", 3)
-    monkeypatch.delattr("ortkiln.backends.codegen.library.Library.dispatches")
+    monkeypatch.delattr("ortkiln.backends.codegen.library.Library.calls")
 
     assert "4 distinct kernels; the limit is 3" in declines(long_models.unlike_layers(8))["MatMul"]
 

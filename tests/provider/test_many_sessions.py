@@ -49,7 +49,7 @@ def holdings():
     return {
         "providers": len(hooks._providers),
         "kernels": len(hooks._kernels),
-        "programs": sum(type(item).__name__ == "LoadedProgram" for item in gc.get_objects()),
+        "programs": sum(type(item).__name__ in ("ExecutorProgram", "LoadedProgram") for item in gc.get_objects()),
         "threads": psutil.Process().num_threads(),
         "files": psutil.Process().num_fds(),
         "bytes in MLX": mx and mx.get_active_memory(),

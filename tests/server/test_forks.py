@@ -95,7 +95,7 @@ def test_a_fork_while_another_thread_compiles(script):
 
 def test_a_fork_while_another_thread_registers_or_imports(script):
     script("""
-        from ortkiln.backends.iree import discovery
+        from ortkiln.backends.gpu import discovery
 
         reached = threading.Semaphore(0)
 
@@ -110,7 +110,7 @@ def test_a_fork_while_another_thread_registers_or_imports(script):
             in_fork(serve)
 
         def pause_in_import(event, arguments):
-            if event == "import" and arguments[0] == "ortkiln.backends.iree.spans" and os.getpid() == parent:
+            if event == "import" and arguments[0] == "ortkiln.backends.cpu.weights" and os.getpid() == parent:
                 pause()
 
         parent = os.getpid()

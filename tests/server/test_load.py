@@ -14,10 +14,10 @@ import pytest
 
 import ortkiln
 from helpers import assert_same, cpu_session, normal, our_session, parse
-from ortkiln.backends.iree import runtime
 from provider.support import session_options
 from server.workloads import BROADCAST, LARGE, LAYERS, SMALL, beside, broadcast, case, check, serve
 
+PATIENCE = 256  # runs, after which the executor frees memory that they did not need
 # The sanitizer holds freed memory back.
 measures_memory = pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="under AddressSanitizer")
 
@@ -83,15 +83,12 @@ def test_sessions_come_and_go_while_others_run(amount):
             serve(threads=next(threads))
 
 
-def test_any_number_of_threads_works_and_the_workers_end_with_their_last_session(amount):
+def test_any_number_of_threads_works_and_none_outlives_its_session(amount):
     serve()
     _, before = holdings()
 
-    sessions = [serve(threads=threads) for threads in amount([1, 2, 5, 5, 64], range(1, 65))]
-    for session in sessions:
-        check(session)
-    assert holdings()[1] > before
-    del sessions, session
+    for threads in amount([1, 2, 5, 64], range(1, 65)):
+        check(serve(threads=threads))
 
     assert holdings()[1] <= before
 
@@ -172,29 +169,31 @@ def test_the_memory_of_one_huge_request_is_given_back(later):
     session.run(None, {"x": np.zeros((200_000, 64), np.float32)})  # with an intermediate of 51 MB
     full, _ = holdings()
 
-    for _ in range(2 * runtime._PATIENCE):
+    for _ in range(2 * PATIENCE):
         session.run(None, {"x": np.zeros((later, 64), np.float32)})
 
     assert full - holdings()[0] > 40e6
     check(session)
 
 
-def test_slots_that_a_steady_mix_of_sizes_needs_are_kept(monkeypatch):
-    session, emptied = serve(), []
-    monkeypatch.setattr(runtime, "_PATIENCE", 8)
-    monkeypatch.setattr(runtime._Context, "empty", lambda context: emptied.append(context))
+@measures_memory
+def test_slots_that_a_steady_mix_of_sizes_needs_are_kept():
+    session, huge = serve(), {"x": np.zeros((200_000, 64), np.float32)}
+    session.run(None, huge)
 
-    check(session, *[SMALL, 150, 150, LARGE] * 10)
+    for _ in range(3):
+        session.run(None, huge)
+        full, _ = holdings()
+        check(session, *[SMALL] * (PATIENCE - 10))
+        assert full - holdings()[0] < 10e6
 
-    assert not emptied
 
-
-def test_a_caller_with_a_small_stack_leaves_the_kernels_to_a_worker(script):
+def test_a_caller_with_a_small_stack_runs_the_kernels(script):
     script("""
         from helpers import assert_same, cpu_session, normal, parse
         from concurrent.futures import ThreadPoolExecutor
 
-        # Heads of this size take the most stack.
+        # Heads of this size take the most scratch memory.
         model = parse("g (float[1, 1, N, 256] q) => (float[1, 1, N, 256] y) { y = Attention(q, q, q) }", 23)
         feed = {"q": normal(np.random.default_rng(0), 1, 1, 40, 256)}
         sessions = [our_session(model, driver=driver) for driver in ("local-task", "local-sync")]

@@ -27,15 +27,14 @@ def test_the_first_signal_stops_an_endless_loop_with_what_its_handler_raises(scr
 
 def test_ctrl_c_at_any_moment_raises_once_and_repeats_no_run(script, amount):
     script(f"""
-        from ortkiln.backends.iree.runtime import LoadedProgram
+        from ortkiln.provider.kernel import PartitionKernel
 
-        session, api, handled, runs = serve(), ortkiln.Session(LAYERS, "iree-cpu"), [], []
+        session, api, handled = serve(), ortkiln.Session(LAYERS, "iree-cpu"), []
         x, _ = case(LARGE)
-        run_at = LoadedProgram.run_at
-        LoadedProgram.run_at = lambda *arguments: runs.append(1) or run_at(*arguments)
+        del PartitionKernel.compute  # which would be called to repeat a run
 
         def interrupt(*_):
-            handled.append(len(runs))
+            handled.append(True)
             raise KeyboardInterrupt
 
         signal.signal(signal.SIGALRM, interrupt)
@@ -46,15 +45,15 @@ def test_ctrl_c_at_any_moment_raises_once_and_repeats_no_run(script, amount):
                 while True:
                     session.run(None, feed) if attempt % 2 else api.run(feed)
             except KeyboardInterrupt:
-                assert handled.pop() == len(runs) and not handled
+                assert handled.pop() and not handled
             check(session)
-            assert sys.platform != "linux" or os.sched_getscheduler(0) == os.SCHED_OTHER
     """)
 
 
 def test_ctrl_c_stops_a_compilation_and_the_search_for_gpus_and_leaves_no_child(script):
     script("""
-        from ortkiln.backends.iree import discovery, toolchain
+        from ortkiln.backends.gpu import discovery
+        from ortkiln.backends.iree import toolchain
 
         def child_runs():
             while not psutil.Process().children():

@@ -40,7 +40,7 @@ def made_for(**identity):
 
 STALE = {
     "its code is of version 0": another_convention,
-    "it was made for IREE 3.0.0, and this is IREE": made_for(runtime="IREE 3.0.0"),
+    "it was made for IREE 3.0.0, and this is the executor": made_for(runtime="IREE 3.0.0"),
     "it was made for x86-64-v9, and the target here is": made_for(target="x86-64-v9"),
     "it was made for the back end iree-hip, and this session uses iree-cpu": made_for(backend="iree-hip"),
     "its code does not load": break_the_module,

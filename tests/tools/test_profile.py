@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from helpers import normal, parse
-from ortkiln.backends.cpu import profiler as profiling
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.models.model import load_model
 from ortkiln.tools.profile import measure_profile
@@ -67,13 +66,6 @@ def test_a_size_that_comes_from_data_is_recorded():
     model = parse("g (float[N] x) => (int64[1, K] y) { y = NonZero(x) }")
 
     assert profile(model, x=np.array([0, 1, 0, 2, 3], np.float32)).kernels[-1].shape[-1] == 3
-
-
-def test_a_full_log_is_reported(rng, monkeypatch, tmp_path):
-    monkeypatch.setenv("ORTKILN_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(profiling, "_CAPACITY", 12)
-
-    assert not profile(parse(LOOP), x=normal(rng, 3), trips=np.array(6)).complete
 
 
 def test_a_profiled_program_is_cached_apart_from_the_ordinary_one(tmp_path):

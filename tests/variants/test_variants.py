@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from compiled_models import compile_to_bytes, load
-from helpers import assert_same, cpu_session, normal, parse
+from helpers import assert_same, cpu_session, normal, our_session, parse
 from ortkiln.backends.cpu.backend import CpuBackend
-from ortkiln.backends.iree import runtime
+from ortkiln.backends.cpu.executor import ExecutorProgram
 
 W = np.arange(32 * 40, dtype=np.float32).reshape(32, 40) % 5
 DENSE = parse("g (float[batch, seq, 32] x) => (float[batch, seq, 40] y) { y = MatMul(x, w) }", w=W)
@@ -20,32 +20,31 @@ def _needs_the_compiler(request):
 
 @pytest.fixture
 def programs(monkeypatch):
-    """For each program that is loaded, its weights and the sizes that each of its runs was given."""
+    """The programs that are loaded. In a session with a timeline, each has the shapes of its runs' results."""
     loaded = []
 
-    class Watched(runtime.LoadedProgram):
+    class Watched(ExecutorProgram):
         def __init__(self, *arguments):
             super().__init__(*arguments)
-            self.runs = []
             loaded.append(self)
 
-        def run_at(self, spans, sizes, *rest):
-            self.runs.append(tuple(sizes))
-            super().run_at(spans, sizes, *rest)
+        def runs(self, timeline):
+            results = (invocation.kernels() for invocation in timeline)
+            return [kernels[-1].shape for kernels in results if kernels and kernels[-1].site[0] is self.profiler]
 
-    monkeypatch.setattr(runtime, "LoadedProgram", Watched)
+    monkeypatch.setattr("ortkiln.backends.cpu.backend.ExecutorProgram", Watched)
     return loaded
 
 
 def test_the_first_match_wins_and_the_generic_program_serves_the_rest(rng, programs):
-    session = load(DENSE, dim_specs="batch(1,1), seq(64,64); seq(16,64,16);")
+    session = our_session(DENSE, dim_specs="batch(1,1), seq(64,64); seq(16,64,16);", timeline=(timeline := []))
 
     for shape in [(1, 64), (2, 64), (1, 16), (1, 17), (1, 80), (1, 0)]:
         feed = {"x": normal(rng, *shape, 32).round()}
         assert_same(session.run(None, feed), cpu_session(DENSE).run(None, feed))
 
-    # The static program is told no size, and the stepped one counts in sixteens.
-    assert [program.runs for program in programs] == [[()], [(2, 4), (1, 1)], [(1, 17), (1, 80), (1, 0)]]
+    served = [[shape[:2] for shape in program.runs(timeline)] for program in programs]
+    assert served == [[(1, 64)], [(2, 64), (1, 16)], [(1, 17), (1, 80)]]
 
 
 @pytest.mark.parametrize("stored", [False, True])
@@ -54,7 +53,7 @@ def test_variants_share_one_copy_of_the_weights(programs, stored):
 
     load(compile_to_bytes(DENSE, dim_specs=specs)) if stored else load(DENSE, dim_specs=specs)
 
-    large = [array for program in programs for array in program._arrays if array.nbytes >= W.nbytes]
+    large = [array for program in programs for array in program._weights if array.nbytes >= W.nbytes]
     assert len(large) == 3
     assert len({array.ctypes.data for array in large}) == 1
 
@@ -70,9 +69,10 @@ def test_a_partition_behind_a_cpu_node_is_specialised_too(programs):
     model = parse("g (float[n, 32] x) => (float[n, 40] y) { b = ai.onnx.ml.Binarizer(x)  y = MatMul(b, w) }", w=W)
     model.opset_import.add(domain="ai.onnx.ml", version=3)
 
-    load(model, dim_specs="n(4,4)", fallback=True).run(None, {"x": np.ones((4, 32), "f")})
+    session = our_session(model, dim_specs="n(4,4)", fallback=True, timeline=(timeline := []))
+    session.run(None, {"x": np.ones((4, 32), "f")})
 
-    assert [len(program.runs) for program in programs] == [1, 0]
+    assert [len(program.runs(timeline)) for program in programs] == [1, 0]
 
 
 @pytest.mark.parametrize("make", [load, compile_to_bytes])
