@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from helpers import normal, our_session, parse
-from ortkiln.backends.iree import compiler
+from ortkiln.backends.cpu import module
 from ortkiln.targets import find_target
 from processes import run
 
@@ -27,8 +27,8 @@ def inner_loops(listing):
 def test_sums_stay_in_registers_beside_an_epilogue_with_many_constants(target, rng, monkeypatch, tmp_path):
     if not find_target(target).runs_here:
         pytest.skip(f"this processor cannot run {target}")
-    modules, run_compiler = [], compiler.run_compiler
-    monkeypatch.setattr(compiler, "run_compiler", lambda *a: modules.append(run_compiler(*a)) or modules[-1])
+    libraries, encode = [], module.encode_program
+    monkeypatch.setattr(module, "encode_program", lambda *parts: libraries.extend(parts[2]) or encode(*parts))
     model = parse(
         """g (float[N, 512, L] x, float[M, 384] rows) => (float[N, 512, ?] y, float[M, 1536] z) {
             c = Conv<strides=[2]>(x, filters)  y = Gelu(c)
@@ -39,10 +39,9 @@ def test_sums_stay_in_registers_beside_an_epilogue_with_many_constants(target, r
         bias=normal(rng, 1536),
     )
     our_session(model, target_cpu=target, cache=0)
-    [module], library = modules, tmp_path / "kernels.so"
-    loops = []
-    for start in re.finditer(b"\x7fELF", module):
-        library.write_bytes(module[start.start() :])
+    loops, library = [], tmp_path / "kernels.so"
+    for contents in libraries:
+        library.write_bytes(contents)
         loops += inner_loops(run("objdump", "--disassemble", "--no-show-raw-insn", library).stdout)
 
     products = [loop for loop in loops if any("prefetcht0" in text for text in loop)]

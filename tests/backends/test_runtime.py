@@ -3,8 +3,8 @@ import multiprocessing
 import numpy as np
 import pytest
 
+import ortkiln
 from helpers import assert_matches_reference, normal, our_session, parse
-from ortkiln.provider.kernel import PartitionKernel
 
 REVERSE = "g (float[N] x) => (float[N] y) { r = Slice(x, last, first, axis, last)  y = Add(r, x) }"
 
@@ -51,7 +51,8 @@ def test_runs_on_the_same_memory_see_its_new_contents(mirror, rng, offset):
 
 @pytest.fixture
 def without_python(monkeypatch):
-    monkeypatch.delattr(PartitionKernel, "compute")
+    ortkiln.register()
+    monkeypatch.delattr("ortkiln.provider.kernel.PartitionKernel.compute")
 
 
 def test_no_run_that_fits_enters_python_whatever_its_sizes(rng, without_python):

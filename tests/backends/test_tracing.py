@@ -41,8 +41,10 @@ def isolated():
     return ISOLATED
 
 
-def test_the_default_is_the_plain_runtime():
-    assert run(" Default ", SESSION).stdout.split() == ["iree._runtime_libs._runtime"]
+def test_by_default_a_cpu_session_loads_no_runtime_of_iree():
+    finished = run(" Default ", SESSION)
+
+    assert (finished.returncode, finished.stdout.split()) == (0, [])
 
 
 def test_another_value_is_an_error():

@@ -27,11 +27,9 @@ def test_the_first_signal_stops_an_endless_loop_with_what_its_handler_raises(scr
 
 def test_ctrl_c_at_any_moment_raises_once_and_repeats_no_run(script, amount):
     script(f"""
-        from ortkiln.provider.kernel import PartitionKernel
-
         session, api, handled = serve(), ortkiln.Session(LAYERS, "iree-cpu"), []
         x, _ = case(LARGE)
-        del PartitionKernel.compute  # which would be called to repeat a run
+        del ortkiln.provider.kernel.PartitionKernel.compute  # which would be called to repeat a run
 
         def interrupt(*_):
             handled.append(True)

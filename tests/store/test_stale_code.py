@@ -44,7 +44,7 @@ STALE = {
     "it was made for x86-64-v9, and the target here is": made_for(target="x86-64-v9"),
     "it was made for the back end iree-hip, and this session uses iree-cpu": made_for(backend="iree-hip"),
     "its code does not load": break_the_module,
-    "its code cannot be read": lambda content, buffers: variant(content).pop("contract"),
+    "its code cannot be read": lambda content, buffers: variant(content).pop("guard"),
 }
 
 
