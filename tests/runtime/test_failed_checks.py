@@ -55,6 +55,26 @@ def test_bad_inputs_raise_what_the_cpu_provider_raises_and_compile_nothing(rng, 
         assert_same(session.run(None, feed), reference.run(None, feed))
 
 
+@pytest.mark.parametrize("join", ["Add(a, b)", "Concat<axis=1>(a, b)", "Expand(a, shape)"])
+def test_bad_sizes_from_data_compile_nothing(rng, join):
+    model = parse(
+        f"""g (float[9, 2] x, int64[1] m, int64[1] n) => (float[?, ?] y) {{
+            a = Slice(x, zero, m)  b = Slice(x, zero, n)  shape = Concat<axis=0>(n, two)
+            [join] y = {join}
+        }}""",
+        zero=np.array([0]),
+        two=np.array([2]),
+    )
+    session, feed = our_session(model), {"x": normal(rng, 9, 2), "m": np.array([3])}
+
+    with mock.patch("ortkiln.backends.cpu.backend.CpuBackend.build") as build, pytest.raises(Exception, match="'join'"):
+        session.run(None, feed | {"n": np.array([4])})
+
+    assert not build.called
+    feed["n"] = np.array([3])
+    assert_same(session.run(None, feed), cpu_session(model).run(None, feed))
+
+
 def test_a_session_of_ours_raises_input_errors(rng):
     model, good = lookup(rng)
 

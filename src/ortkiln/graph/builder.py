@@ -116,12 +116,11 @@ class Graph(Recorder):
                 a, b = result[axis], shape[axis]
                 if a == 1 or b in (1, a):
                     result[axis] = b if a == 1 else a
-                elif self.assume(dims.equal(a, b)):
-                    result[axis] = self.same_size(a, b)
-                else:
-                    matches = dims.any_of(dims.equal(a, b), dims.equal(a, 1), dims.equal(b, 1))
-                    self.check(matches, "shapes {} and {} do not broadcast", tuple(result), tuple(shape))
-                    result[axis] = dims.broadcast_size(a, b)
+                    continue
+                fits = dims.any_of(dims.equal(a, b), dims.equal(a, 1), dims.equal(b, 1))
+                message, shown = "shapes {} and {} do not broadcast", (tuple(result), tuple(shape))
+                is_equal = self.assume_or_check(dims.equal(a, b), fits, message, *shown)
+                result[axis] = self.same_size(a, b) if is_equal else dims.broadcast_size(a, b)
         return tuple(result)
 
     def align(self, tensors: Sequence[Tensor]) -> tuple[Shape, list[Tensor]]:
@@ -146,11 +145,9 @@ class Graph(Recorder):
         for axis, (own, size) in enumerate(zip(x.shape, shape, strict=True)):
             if own in (1, size):
                 continue
-            if self.assume(dims.equal(own, size)):
+            fits = dims.any_of(dims.equal(own, size), dims.equal(own, 1))
+            if self.assume_or_check(dims.equal(own, size), fits, "shape {} does not broadcast to {}", x.shape, shape):
                 matched[axis] = size
-            else:
-                matches = dims.any_of(dims.equal(own, size), dims.equal(own, 1))
-                self.check(matches, "shape {} does not broadcast to {}", x.shape, shape)
         x = self.with_shape(x, matched)
         if x.shape == shape:
             return x

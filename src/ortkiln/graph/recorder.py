@@ -158,6 +158,20 @@ class Recorder:
         self.check(condition, "an assumption about sizes does not hold", assumed=True)
         return True
 
+    def assume_or_check(self, usual: Dim, needed: Dim, message: str, *values: Dim | Shape) -> bool:
+        """Assumes `usual`, or else checks `needed`, which follows from it.
+
+        What only the program can test is checked first, or a second program would be compiled just to refuse a run.
+        """
+        if self.checks_early(usual) and self.assume(usual):
+            return True
+        self.check(needed, message, *values)
+        return self.assume(usual)
+
+    def checks_early(self, condition: Dim) -> bool:
+        """Whether a check of it would be made before the program starts."""
+        return isinstance(condition, int) or (self.block is self.main and self.is_early(condition))
+
     def same_size(self, a: Dim, b: Dim, message: str = "sizes {} and {} must be equal") -> Dim:
         """Checks that two sizes are equal, and returns the simpler."""
         if a == b:

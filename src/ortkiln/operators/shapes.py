@@ -103,8 +103,12 @@ def concat(g: Graph, *parts: Tensor, axis: int) -> Tensor:
     axis = common.normalize_axis(axis, parts[0].rank)
     require(len({part.rank for part in parts}) == 1, "it joins tensors of different ranks")
     others = [replaced(part.shape, axis, 1) for part in parts]
-    agree = dims.all_of(*(dims.equal(*pair) for shape in others for pair in zip(others[0], shape, strict=True)))
-    if g.assume(agree):
+    agree = [dims.all_of(*map(dims.equal, others[0], shape)) for shape in others]
+    for part, agrees in zip(parts, agree, strict=True):
+        if not g.checks_early(agrees):  # as `assume_or_check` does
+            fits = dims.any_of(agrees, dims.equal(part.size, 0), dims.equal(parts[0].size, 0))
+            g.check(fits, "it joins tensors of shapes {} and {}", parts[0].shape, part.shape)
+    if g.assume(dims.all_of(*agree)):
         return g.concat(parts, axis)
     # The CPU provider overlooks the other sizes of an empty part, such as the batch size of an empty cache.
     shape = others[0]
