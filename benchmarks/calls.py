@@ -64,11 +64,14 @@ def build_model(situation: Situation) -> bytes:
         f"g (float[N, {width}] x0) => (float[N, {width}] x{situation.layers}) {{ {'  '.join(nodes)} }}"
     )
     model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in weights.items())
+    between = (f"x{n}" for n in range(1, situation.layers))  # ONNX Runtime infers no shape for a Scaler's result.
+    model.graph.value_info.extend(onnx.helper.make_tensor_value_info(name, 1, ["N", width]) for name in between)
     return model.SerializeToString()
 
 
 def open_runs(situation: Situation, threads: int) -> list[Callable[[], object]]:
     """ONNX Runtime's and ours, whose outputs agree."""
+    ort.set_default_logger_severity(3)
     ortkiln.register()
     options, model = ort.SessionOptions(), build_model(situation)
     options.intra_op_num_threads, options.log_severity_level = situation.pool or threads, 3
