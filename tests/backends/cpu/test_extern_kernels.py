@@ -94,7 +94,7 @@ def scale_any_length():
 
 
 def test_the_example_runs(folder, capsys):
-    runpy.run_path(Path(__file__).parents[2] / "examples" / "extern" / "run.py")
+    runpy.run_path(Path(__file__).parents[3] / "examples" / "extern" / "run.py")
 
     assert "match" in capsys.readouterr().out
 

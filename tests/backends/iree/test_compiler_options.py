@@ -207,7 +207,7 @@ def test_the_library_comes_from_the_option_then_the_environment(monkeypatch, tmp
 
 
 def test_the_manual_lists_every_option():
-    page = (Path(__file__).parents[2] / "docs" / "reference" / "options.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "reference" / "options.md").read_text()
 
     assert [field.name for field in dataclasses.fields(Options) if f"| `{field.name}` |" not in page] == []
 

@@ -84,6 +84,6 @@ print(keeps(sys.argv[1]), np.float32(1e-40) * 2 > 0)
 def test_only_the_session_that_asks_flushes_though_code_is_cached_and_stored(tmp_path):
     command = [sys.executable, "-c", _THREE_SESSIONS, tmp_path / "compiled.onnx"]
 
-    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False)
+    run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
 
     assert run.stdout.split() == ["False", "True", "False", "True", "True"], run.stderr

@@ -30,7 +30,7 @@ with subprocess.Popen([sys.executable, "-c", sys.argv[1]], env=os.environ | {"TR
 
 
 def run(variant, *arguments, prefix=()):
-    environment = os.environ | {"ONNXRUNTIME_EP_IREE_PY_RUNTIME": variant, "PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {"ONNXRUNTIME_EP_IREE_PY_RUNTIME": variant, "PYTHONPATH": str(Path(__file__).parents[2])}
     return subprocess.run([*prefix, sys.executable, "-c", *arguments], env=environment, capture_output=True, text=True)
 
 
