@@ -17,7 +17,7 @@ enum { MACHINE = 243, RELATIVE = 3, ABSOLUTE_64 = 2, GLOBAL_DATA = 2, JUMP_SLOT 
 
 enum { SHARED_OBJECT = 3, LOAD = 1, DYNAMIC = 2, THREAD_LOCAL = 7, EXECUTE = 1, WRITE = 2, WEAK = 2 };
 enum { NEEDED = 1, PLT_BYTES = 2, HASH = 4, STRINGS = 5, SYMBOLS = 6, RELA = 7, RELA_BYTES = 8, PLT = 23 };
-enum { INIT_ARRAY = 25, INIT_ARRAY_BYTES = 27, KNOWN_TAGS };
+enum { REL = 17, INIT_ARRAY = 25, INIT_ARRAY_BYTES = 27, RELR = 36, KNOWN_TAGS };
 
 #define MOST_IMAGE_BYTES ((uint64_t)1 << 30)
 #define MOST_SEGMENTS 64
@@ -81,6 +81,7 @@ static const char* read_tags(const Image* image, const Segment* dynamic, uint64_
   for (uint64_t i = 0, entry[2]; read_item(image, dynamic->address, i, entry, sizeof entry); i++) {
     if (!entry[0]) return NULL;
     if (entry[0] == NEEDED) return "a library needs another";
+    if (entry[0] == REL || entry[0] == RELR) return "a library has a relocation of an unknown kind";
     if (entry[0] < KNOWN_TAGS) tags[entry[0]] = entry[1];
   }
   return "a library's dynamic section has no end";
@@ -105,9 +106,10 @@ static const char* relocate(const Image* image, uint64_t symbols, uint64_t table
   return NULL;
 }
 
-static const char* find_symbol(Image* image, const uint64_t tags[KNOWN_TAGS], const char* name) {
+static const char* find_symbol(Image* image, size_t file_size, const uint64_t tags[KNOWN_TAGS], const char* name) {
   uint32_t count = 0;  // the second word of the hash table
   read_item(image, tags[HASH], 1, &count, sizeof count);
+  if (count > file_size / sizeof(Symbol)) return "a library's symbol lies outside it";
   Symbol symbol;
   for (uint32_t i = 0; i < count && read_item(image, tags[SYMBOLS], i, &symbol, sizeof symbol); i++) {
     if (!fits(tags[STRINGS], (uint64_t)symbol.name + strlen(name) + 1, image->size)) continue;
@@ -117,6 +119,14 @@ static const char* find_symbol(Image* image, const uint64_t tags[KNOWN_TAGS], co
     return NULL;
   }
   return "a library has no entry point";
+}
+
+static bool is_code(const Image* image, const Segment* segments, size_t count, uintptr_t pointer) {
+  uint64_t address = pointer - (uintptr_t)image->base;
+  for (const Segment* s = segments; s < segments + count; s++) {
+    if (s->type == LOAD && s->flags & EXECUTE && address - s->address < s->file_size) return true;
+  }
+  return false;
 }
 
 static const char* protect(const Image* image, const Segment* segments, size_t count) {
@@ -152,12 +162,16 @@ const char* kiln_elf_load(const char* file, size_t size, const char* symbol, Ima
   }
   if (!problem) problem = relocate(image, tags[SYMBOLS], tags[RELA], tags[RELA_BYTES]);
   if (!problem) problem = relocate(image, tags[SYMBOLS], tags[PLT], tags[PLT_BYTES]);
-  if (!problem) problem = find_symbol(image, tags, symbol);
+  if (!problem) problem = find_symbol(image, size, tags, symbol);
   if (problem) return problem;
   if (tags[INIT_ARRAY] % 8 || !fits(tags[INIT_ARRAY], tags[INIT_ARRAY_BYTES], image->size))
     return "a library's initializers lie outside it";
   image->initializers = (void (**)(void))(image->base + tags[INIT_ARRAY]);
   image->initializer_count = tags[INIT_ARRAY_BYTES] / 8;
+  if (!is_code(image, segments, count, (uintptr_t)image->symbol)) return "a library's entry point is no code";
+  for (size_t i = 0; i < image->initializer_count; i++) {
+    if (!is_code(image, segments, count, (uintptr_t)image->initializers[i])) return "a library's initializer is no code";
+  }
   return protect(image, segments, count);
 }
 

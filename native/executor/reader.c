@@ -52,7 +52,8 @@ static const char* check_instructions(const Program* p, size_t length, uint8_t* 
     if (!within(opcode = words[at++], 0, KILN_OPCODES)) return "an instruction is unknown";
     for (const char* kind = OPERANDS[opcode]; *kind; kind++) {
       int64_t count = *kind >= 'a' ? 1 : at < length ? words[at++] : -1;
-      if (count < 0 || count > longest_list(opcode) || (size_t)count > length - at) return "an instruction is cut short";
+      if ((uint64_t)count > length - at) return "an instruction is cut short";
+      if (count > longest_list(opcode)) return "an instruction has too many operands";
       for (; count; count--, at++) {
         if (!is_valid(p, length, *kind, words[at])) return "an operand is out of range";
         if (*kind == 'j') marks[words[at]] |= IS_TARGET;
@@ -101,6 +102,7 @@ const char* kiln_program_read(const char* code, size_t size, Program* p) {
     if ((uint64_t)p->library_sizes[i] > rest) return "the program is truncated";
     rest -= (size_t)p->library_sizes[i];
   }
+  if (rest) return "the program has bytes after its end";
 
   uint8_t* marks = calloc(length + 1, 1);
   const char* problem = marks ? check_instructions(p, length, marks) : "there is no memory for the program";
