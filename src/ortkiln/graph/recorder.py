@@ -131,8 +131,9 @@ class Recorder:
     def _check_fit(self, shape: Shape) -> None:
         if shape not in self._seen:
             self._seen[shape] = None
-            # Python makes the early checks, and its integers do not overflow.
-            fits = dims.at_most(dims.product(shape), dims.MAX_SIZE) if self.is_early(*shape) else dims.fits(shape)
+            # The guard makes the main block's early checks, and only it notices overflow.
+            is_guarded = self.block is self.main and self.is_early(*shape)
+            fits = dims.at_most(dims.product(shape), dims.MAX_SIZE) if is_guarded else dims.fits(shape)
             self.check(fits, "a tensor of shape {} is too large", shape)
 
     def effect(self, op: str, args: Sequence[Tensor], **attrs: Any) -> Tensor:
