@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from weakref import WeakValueDictionary
+import ctypes
+from weakref import WeakValueDictionary, finalize
 
 from ortkiln.backends.cpu.profiler import Profiler
 from ortkiln.backends.cpu.weights import load_weights
 from ortkiln.backends.interface import NativeExecutable, SharedWeights, StoredProgram
-from ortkiln.native import address_of, ffi, shim
+from ortkiln.native import Pointer, address_of, ffi, shim
 
 _open: WeakValueDictionary[int, ExecutorProgram] = WeakValueDictionary()  # by the handle's address
+
+# A daemon thread may be inside a program while Python exits, so that must free neither code nor weights.
+_weights_in_use: dict[int, object] = {}
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_weights_in_use))
 
 
 class ExecutorProgram(NativeExecutable):
@@ -19,8 +24,14 @@ class ExecutorProgram(NativeExecutable):
         handle = ffi.new("void**")
         if problem := shim.kiln_open_program(stored.module, len(stored.module), spans, len(self._weights), handle):
             raise ValueError(ffi.string(problem).decode())
-        self.handle = ffi.gc(handle[0], shim.kiln_close_program)
-        _open[address_of(self.handle)] = self
+        self.handle = handle[0]
+        _open[address_of(self.handle)], _weights_in_use[address_of(self.handle)] = self, self._weights
+        finalize(self, _close, self.handle).atexit = False  # It calls nothing once Python has begun to exit.
+
+
+def _close(handle: Pointer) -> None:
+    del _weights_in_use[address_of(handle)]
+    shim.kiln_close_program(handle)
 
 
 def find_program(address: int) -> ExecutorProgram:
