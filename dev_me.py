@@ -38,7 +38,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         nargs="?",
         choices=COMMANDS,
         help="after the set-up: run `ortkiln bench`, the tests, the core tests on other versions of Python and ONNX "
-        "Runtime, or the provider's tests under AddressSanitizer, which all get any further arguments; or fill dist/",
+        "Runtime, or the native code's under ASan and UBSan, which all get any further arguments; or fill dist/",
     )
     parser.add_argument(
         "--build-type",

@@ -1,0 +1,65 @@
+"""Builds the C programs of tests/executor, and real programs for them to start from."""
+
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+
+from helpers import our_session, parse
+from ortkiln.backends.cpu import module
+from ortkiln.backends.cpu.encoding import encode_program
+
+HARNESSES = Path(__file__).with_name("executor")
+EXECUTOR = Path(__file__).parents[1] / "native" / "executor"
+MEMORY_SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+RUNNING = [
+    EXECUTOR / f"{name}.c"
+    for name in ("interpreter", "memory", "platform_posix", "program", "reader", "scheduler", "workspace")
+]
+FUZZ_TARGETS = {
+    "steps": [HARNESSES / "fuzz_steps.c", *RUNNING, *(f"-D{f}=limited_{f}" for f in ("malloc", "calloc", "realloc"))],
+    "elf": [HARNESSES / "fuzz_elf.c", EXECUTOR / "elf.c"],
+}
+
+# All sizes are dynamic or 2, as the fuzz target gives each axis the same.
+_MODELS = [
+    """g (float[N, M] x, float[M, 2] w, int64[N] at) => (float[N, 2] y, float[N, M] same, float[N, M] rows) {
+        product = MatMul(x, w)
+        y = Softmax(product)
+        same = Identity(x)
+        rows = Gather(x, at)
+    }""",
+    """g (float[N] x, int64[2] shape, bool c) => (float[A, B] filled, int64[1, K] found, float[L] y) {
+        filled = ConstantOfShape(shape)
+        found = NonZero(x)
+        y = If(c) <then_branch = t () => (float[P] a) { a = Concat<axis = 0>(x, x) },
+                   else_branch = e () => (float[N] b) { b = Add(x, one) }>
+    }""",
+    """g (float[N] x, int64 trips, bool c) => (float[L] y, float[T, N] stack) {
+        y, stack = Loop(trips, c, x) <body = b (int64 i, bool go, float[P] v) => (bool on, float[Q] w, float[N] s) {
+            on = Identity(go)
+            w = Concat<axis = 0>(v, x)
+            s = Add(x, one)
+        }>
+    }""",
+]
+
+
+def build(program, *arguments, compiler="gcc"):
+    subprocess.run([compiler, "-g", "-O1", "-pthread", "-iquote", EXECUTOR, *arguments, "-o", program], check=True)
+    return program
+
+
+def write_seeds(folder):
+    """Fills a folder for each fuzz target."""
+    for target in FUZZ_TARGETS:
+        (folder / target).mkdir(parents=True, exist_ok=True)
+    with mock.patch.object(module, "encode_program", wraps=encode_program) as encode:
+        for text in _MODELS:
+            our_session(parse(text, one=np.float32(1)), cache=0)
+    assert encode.call_count == len(_MODELS)
+    for number, call in enumerate(encode.call_args_list):
+        steps, kernels, libraries, *rest = call.args
+        (folder / "steps" / str(number)).write_bytes(encode_program(steps, kernels, [bytes(len(kernels))], *rest))
+        (folder / "elf" / str(number)).write_bytes(libraries[0])
