@@ -14,7 +14,7 @@ import numpy as np
 from compiled_models import compile_to_bytes, embedded_archive
 from helpers import parse
 from ortkiln.backends.iree import convention
-from ortkiln.graph import dims, evaluate
+from ortkiln.graph import dims, ops
 from ortkiln.native import shim
 from ortkiln.targets import TARGETS
 
@@ -62,7 +62,8 @@ def describe_convention(compiled):
     facts |= {f"constant {name}": repr(value) for name, value in vars(convention).items() if name.isupper()}
     facts |= {f"executor {name}": getattr(shim, name) for name in re.findall(r"(?m)^  (KILN_\w+)", FORMAT.read_text())}
     facts |= {f"size {kind}": text for kind, text in dims._PYTHON.items()}
-    facts |= {f"operator {op}": list(inspect.signature(run).parameters) for op, run in evaluate._STRUCTURED.items()}
+    structured = [op for op in ops.BY_NAME.values() if op.meaning and not op.is_elementwise]
+    facts |= {f"operator {op}": list(inspect.signature(op.meaning).parameters) for op in structured}
     return facts | {f"target {target.name}": f"{target.cpu} {target.features}".strip() for target in TARGETS}
 
 

@@ -5,10 +5,9 @@ from collections import ChainMap
 import numpy as np
 
 from ortkiln.backends.interface import RunFailure
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.evaluate import constant_value, evaluate
-from ortkiln.graph.fused import PORTABLE
-from ortkiln.graph.rewriting import rewrite
+from ortkiln.steps.kernels import expand_fused
 
 
 class Interpreter:
@@ -16,7 +15,7 @@ class Interpreter:
 
     def __init__(self, program):
         self.program = program
-        rewrite(program.graph, lambda g, node, uses: PORTABLE[node.op](g, node) if node.op in PORTABLE else None)
+        expand_fused(program.graph, {}, None)
 
     def load(self, shared):
         return self
@@ -55,28 +54,27 @@ class Run:
 
     def node(self, node, args, values):
         attrs = node.attrs
-        if node.op == "check":
-            if not self.resolve(attrs["check"].condition):
-                raise RunFailure([*self.failures, attrs["check"].failure][0])
-        elif node.op == "verify":
-            self.failures += [attrs["failure"]] * bool(args[0].any())
-        elif node.op == "read":
-            self.symbols.update(zip(attrs["symbols"], map(int, args[0].flat), strict=True))
-        elif node.op == "dims":
+        if node.op is ops.CHECK:
+            if not self.resolve(attrs.condition):
+                raise RunFailure([*self.failures, attrs.failure][0])
+        elif node.op is ops.VERIFY:
+            self.failures += [attrs.failure] * bool(args[0].any())
+        elif node.op is ops.READ:
+            self.symbols.update(zip(attrs.symbols, map(int, args[0].flat), strict=True))
+        elif node.op is ops.DIMS:
             sizes = [self.resolve(size) % 2**64 for size in node.content.flat]
             return np.array(sizes, np.uint64).astype(node.dtype).reshape(node.shape)
-        elif node.op == "if":
-            flow = attrs["flow"]
-            results = self.block(flow.bodies[not self.resolve(flow.condition)], [], values)
-            self.symbols.update({size.outer: results[size.position].shape[size.axis] for size in flow.varying})
+        elif node.op is ops.IF:
+            results = self.block(attrs.bodies[not self.resolve(attrs.condition)], [], values)
+            self.symbols.update({size.outer: results[size.position].shape[size.axis] for size in attrs.varying})
             return results
-        elif node.op == "loop":
-            return self.loop(attrs["flow"], args, values)
-        elif node.op == "result":
-            return np.asarray(args[0][attrs["position"]], node.dtype).reshape(self.resolve(node.shape))
+        elif node.op is ops.LOOP:
+            return self.loop(attrs, args, values)
+        elif node.op is ops.RESULT:
+            return np.asarray(args[0][attrs.position], node.dtype).reshape(self.resolve(node.shape))
         else:
             shape = self.resolve(node.shape)
-            result = evaluate(node.op, args, {key: self.resolve(v) for key, v in attrs.items()}, shape, node.dtype)
+            result = evaluate(node.op, args, attrs and attrs._make(map(self.resolve, attrs)), shape, node.dtype)
             assert result.shape == shape, f"{node} gave {result.shape}, not {shape}"
             return result
         return None

@@ -2,6 +2,7 @@ import numpy as np
 
 from helpers import assert_matches_reference, normal, parse
 from ortkiln.backends.cpu.backend import CpuBackend
+from ortkiln.graph import ops
 from ortkiln.models.encoder import build_encoder
 
 
@@ -75,10 +76,10 @@ def test_convolutions_stay_channels_last_between_layers(rng, monkeypatch):
     transposes, build = [], CpuBackend.build
 
     def moves_channels(node):
-        return not node.is_constant and node.args[0].op != "window"
+        return not node.is_constant and node.args[0].op is not ops.WINDOW
 
     def count(backend, program):
-        transposes.extend(n for n in program.graph.main.walk() if n.op == "transpose" and moves_channels(n))
+        transposes.extend(n for n in program.graph.main.walk() if n.op is ops.TRANSPOSE and moves_channels(n))
         return build(backend, program)
 
     monkeypatch.setattr(CpuBackend, "build", count)

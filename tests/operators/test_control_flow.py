@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from helpers import assert_matches_reference, assert_same, cpu_session, declines, normal, our_session, parse
 from ortkiln.backends.cpu.backend import CpuBackend
+from ortkiln.graph import ops
 
 pytestmark = pytest.mark.usefixtures("each_backend")
 
@@ -81,8 +82,8 @@ def test_a_condition_that_is_passed_through_costs_no_wait(rng, monkeypatch):
 
     our_session(parse(COUNTED, w=normal(rng, 4, 4)))
 
-    [loop] = [node for node in programs[-1].graph.main.nodes if node.op == "loop"]
-    assert "read" not in [node.op for node in loop.bodies[0].walk()]
+    [loop] = [node for node in programs[-1].graph.main.nodes if node.op is ops.LOOP]
+    assert ops.READ not in [node.op for node in loop.bodies[0].walk()]
 
 
 def test_a_loop_without_a_trip_count_grows_a_value_until_its_body_stops_it():

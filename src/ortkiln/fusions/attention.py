@@ -1,11 +1,11 @@
-"""`softmax(formula(q @ k^T)) @ v` -> `attention`, which never stores the scores."""
+"""`softmax(epilogue(q @ k^T)) @ v` -> `attention`, which never stores the scores."""
 
 from __future__ import annotations
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import F32, Tensor
-from ortkiln.graph.fused import extras_of, finish
+from ortkiln.graph.fused import finish
 from ortkiln.graph.indexing import keeps_order
 from ortkiln.graph.rewriting import Uses
 
@@ -18,7 +18,7 @@ def fuse_attention(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
     weights, values = _only_for(node.args[0], uses), node.args[1]
     zeroed = _without_nan(weights, uses) if uses[weights] == 1 else None
     softmax = weights if zeroed is None else zeroed
-    if softmax.op != "softmax" or (zeroed is None and uses[softmax] != 1):
+    if softmax.op is not fused.SOFTMAX or (zeroed is None and uses[softmax] != 1):
         return None
     [scores] = softmax.args
     if not _is_matrix_product(scores) or uses[scores] != 1 or scores.dtype != F32:
@@ -35,31 +35,33 @@ def fuse_attention(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
         values = g.reshape(values, (*batch, *values.shape[-2:]))
     else:
         return None
-    operands = [queries, g.transpose(keys, [*range(last - 1), last, last - 1]), values, *extras_of(scores)]
-    attrs = {"formula": scores.attrs["formula"], "zero_nan": zeroed is not None, "order": tuple(range(last + 1))}
+    operands = [queries, g.transpose(keys, [*range(last - 1), last, last - 1]), values, *scores.extras]
+    attrs = fused.AttentionAttrs(zero_nan=zeroed is not None, order=tuple(range(last + 1)))
     g.origin = softmax.origin
-    result = g.node("attention", operands, (*scores.shape[:-1], heads[1]), F32, **attrs)
+    result = g.node(fused.ATTENTION, operands, (*scores.shape[:-1], heads[1]), F32, attrs, scores.epilogue)
     result = _respelled(g, result, node.shape) if same_axes else g.reshape(result, node.shape)
     return finish(g, node, result)
 
 
 def absorb_transpose(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
     """The kernel can write whole rows in any order, which saves the copy that puts the heads side by side."""
-    if node.op != "transpose" or node.attrs["perm"][-1] != node.rank - 1:
+    if node.op is not ops.TRANSPOSE or node.get(ops.TransposeAttrs).perm[-1] != node.rank - 1:
         return None
     [view] = node.args
-    source = view.args[0] if view.op == "reshape" and uses[view] == 1 else view
-    if source.op != "attention" or uses[source] != 1:
+    source = view.args[0] if view.op is ops.RESHAPE and uses[view] == 1 else view
+    if source.op is not fused.ATTENTION or uses[source] != 1:
         return None
-    perm = node.attrs["perm"]
+    perm = node.get(ops.TransposeAttrs).perm
     if source is not view:  # it may merge the groups of heads that share their keys
         runs = _merged_axes(source.shape, view.shape)
         if runs is None:
             return None
-        perm = [axis for merged in perm for axis in runs[merged]]
-    order, shape = (tuple(items[axis] for axis in perm) for items in (source.attrs["order"], source.shape))
+        perm = tuple(axis for merged in perm for axis in runs[merged])
+    order = tuple(source.get(fused.AttentionAttrs).order[axis] for axis in perm)
+    shape = [source.shape[axis] for axis in perm]
     g.origin = source.origin
-    return g.reshape(g.node("attention", source.args, shape, F32, **{**source.attrs, "order": order}), node.shape)
+    attrs = source.get(fused.AttentionAttrs)._replace(order=order)
+    return g.reshape(g.node(fused.ATTENTION, source.args, shape, F32, attrs, source.epilogue), node.shape)
 
 
 def _merged_axes(source: dims.Shape, target: dims.Shape) -> list[list[int]] | None:
@@ -71,8 +73,8 @@ def _merged_axes(source: dims.Shape, target: dims.Shape) -> list[list[int]] | No
 
 
 def _is_matrix_product(node: Tensor) -> bool:
-    floats = node.op == "dense" and node.args[0].dtype == F32
-    return floats and node.attrs["depth"] == 1 and node.attrs["batch"] == node.rank - 2
+    floats = node.op is fused.DENSE and node.args[0].dtype == F32
+    return floats and node.get(ops.ContractAttrs).depth == 1 and node.get(ops.ContractAttrs).batch == node.rank - 2
 
 
 def _only_for(x: Tensor, uses: Uses) -> Tensor:
@@ -84,7 +86,7 @@ def _only_for(x: Tensor, uses: Uses) -> Tensor:
 
 def _only_respelled(x: Tensor) -> bool:
     while keeps_order(x):
-        if x.op == "reshape":
+        if x.op is ops.RESHAPE:
             return False
         x = x.args[0]
     return True
@@ -93,15 +95,15 @@ def _only_respelled(x: Tensor) -> bool:
 def _respelled(g: Graph, x: Tensor, shape: dims.Shape) -> Tensor:
     if x.shape == shape:
         return x
-    return g.node("slice", [x], shape, x.dtype, starts=(0,) * x.rank, steps=(1,) * x.rank, whole=True)
+    return g.node(ops.SLICE, [x], shape, x.dtype, ops.SliceAttrs(starts=(0,) * x.rank, steps=(1,) * x.rank, whole=True))
 
 
 def _without_nan(node: Tensor, uses: Uses) -> Tensor | None:
     """`p` of `where(p == p, p, 0)`, if nothing else uses it."""
-    if node.op != "select":
+    if node.op is not ops.SELECT:
         return None
     test, kept, zero = node.args
-    if test.op == "not" and uses[test] == 1:
+    if test.op is ops.NOT and uses[test] == 1:
         test, kept, zero = test.args[0], zero, kept
-    matches = test.op == "equal" and test.args == (kept, kept) and scalar_value(zero) == 0
+    matches = test.op is ops.EQUAL and test.args == (kept, kept) and scalar_value(zero) == 0
     return kept if matches and uses[test] == 1 and uses[kept] == 3 else None

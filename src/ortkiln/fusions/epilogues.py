@@ -6,25 +6,28 @@ import heapq
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 
+from ortkiln.graph import fused, ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import ELEMENTWISE, F32, FUSIBLE, Tensor
-from ortkiln.graph.fused import Formula, has_fused_type
+from ortkiln.graph.core import F32, Tensor
+from ortkiln.graph.epilogue import Epilogue
+from ortkiln.graph.fused import has_fused_type
 from ortkiln.graph.indexing import underlying
+from ortkiln.graph.op import Op
 from ortkiln.graph.rewriting import Uses, prune, rewrite
 
 _MOST_STEPS = 24
 
 
 def fuse_epilogues(g: Graph) -> None:
-    _fuse(g, {"contract": 2, "block_dense": 4, "normalize": 1}, extends=False)
+    _fuse(g, (ops.CONTRACT, fused.BLOCK_DENSE, fused.NORMALIZE), extends=False)
 
 
-def extend_epilogues(g: Graph, main_operands: Mapping[str, int]) -> None:
-    """Fuses the steps that a back end has added after these operators, whose other operands are their formula's."""
-    _fuse(g, main_operands, extends=True)
+def extend_epilogues(g: Graph, starts: Container[Op]) -> None:
+    """Fuses the steps that a back end has added after these operators."""
+    _fuse(g, starts, extends=True)
 
 
-def _fuse(g: Graph, main_operands: Mapping[str, int], *, extends: bool) -> None:
+def _fuse(g: Graph, starts: Container[Op], *, extends: bool) -> None:
     uses = prune(g)
     chains: dict[Tensor, list[Tensor]] = {}  # by their last node
     for block in g.main.blocks():
@@ -35,9 +38,9 @@ def _fuse(g: Graph, main_operands: Mapping[str, int], *, extends: bool) -> None:
         taken: set[Tensor] = set()
         # Where two chains meet, the later one goes on: the other's result exists by then.
         for node in reversed(block.nodes):
-            if node.op in main_operands and (extends or has_fused_type(node)) and not node.is_constant:
+            if node.op in starts and (extends or has_fused_type(node)) and not node.is_constant:
                 # A normalization keeps its row in a float32 result between passes, unless that is stored already.
-                any_type = node.op != "normalize" or (extends and underlying(node.args[0]).op not in FUSIBLE)
+                any_type = node.op is not fused.NORMALIZE or (extends and not underlying(node.args[0]).op.is_fusible)
                 chain = _chain(node, block.nodes, users, uses, taken, any_type)
                 chains[chain[-1]] = chain
                 taken.update(chain)
@@ -46,7 +49,7 @@ def _fuse(g: Graph, main_operands: Mapping[str, int], *, extends: bool) -> None:
     def replace(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
         if node in members:
             return node  # not kept: only the rest of its chain used it
-        return _fused(g, chains[node], main_operands) if node in chains else None
+        return _fused(g, chains[node]) if node in chains else None
 
     rewrite(g, replace)
 
@@ -66,7 +69,7 @@ def _chain(
         node = nodes[heapq.heappop(pending)]
         if node is chain[-1]:
             continue
-        if node.op not in ELEMENTWISE or node.shape != start.shape or node in taken:
+        if not node.op.is_elementwise or node.shape != start.shape or node in taken:
             break
         open_uses -= sum(arg in chain for arg in node.args)
         chain.append(node)
@@ -78,10 +81,9 @@ def _chain(
     return chain[:length]
 
 
-def _fused(g: Graph, chain: Sequence[Tensor], main_operands: Mapping[str, int]) -> Tensor:
+def _fused(g: Graph, chain: Sequence[Tensor]) -> Tensor:
     start, *steps = chain
     extras = list(dict.fromkeys(arg for step in steps for arg in step.args if arg not in chain))
-    earlier: Formula = start.attrs.get("formula", Formula())
-    formula = earlier.then(Formula.of([start, *extras], steps), len(start.args) - main_operands[start.op], len(extras))
-    g.origin, op = start.origin, "dense" if start.op == "contract" else start.op
-    return g.node(op, [*start.args, *extras], start.shape, chain[-1].dtype, **{**start.attrs, "formula": formula})
+    epilogue = start.epilogue.then(Epilogue.of([start, *extras], steps), len(start.extras), len(extras))
+    g.origin, op = start.origin, fused.DENSE if start.op is ops.CONTRACT else start.op
+    return g.node(op, [*start.args, *extras], start.shape, chain[-1].dtype, start.attrs, epilogue)

@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
+from ortkiln.graph import fused, ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import ELEMENTWISE, Tensor
+from ortkiln.graph.core import Tensor
 from ortkiln.graph.indexing import keeps_order, reshape_groups, underlying
+from ortkiln.graph.op import Op
 from ortkiln.graph.rewriting import Uses
 
 T = TypeVar("T")
@@ -34,24 +36,26 @@ def _transposed(g: Graph, x: Tensor, perm: Sequence[int]) -> Tensor:
     if x.size == 1:
         return g.reshape(x, ())
     result = g.transpose(_with_rank(g, x, len(perm)), perm)
-    if result.op == "transpose" and _moves_nothing(result):
+    if result.op is ops.TRANSPOSE and _moves_nothing(result):
         return g.reshape(result.args[0], result.shape)
     return result
 
 
 def _moves_nothing(transpose: Tensor) -> bool:
-    real = [axis for axis, size in zip(transpose.attrs["perm"], transpose.shape, strict=True) if size != 1]
+    real = [
+        axis for axis, size in zip(transpose.get(ops.TransposeAttrs).perm, transpose.shape, strict=True) if size != 1
+    ]
     return real == sorted(real)
 
 
 def _is_movable(x: Tensor) -> bool:
     """Whether this is a transpose to sink. That of sliding windows stays: it keeps their channels last."""
-    if x.op != "transpose" or x.is_constant:
+    if x.op is not ops.TRANSPOSE or x.is_constant:
         return False
     source = x.args[0]
-    while source.op == "slice":
+    while source.op is ops.SLICE:
         source = source.args[0]
-    return source.op != "window"
+    return source.op is not ops.WINDOW
 
 
 class ViewSinker:
@@ -62,23 +66,23 @@ class ViewSinker:
         if node.is_constant or not node.args or node.size == 0:
             return None
         x = node.args[0]
-        if node.op in ("contract", "block_dense"):
+        if node.op in (ops.CONTRACT, fused.BLOCK_DENSE):
             self._products.add(node)
-        elif node.op in ELEMENTWISE:
+        elif node.op.is_elementwise:
             return self._elementwise(g, node.op, node.args, node)
-        elif node.op == "transpose":
-            return g.reshape(_transposed(g, x, node.attrs["perm"]), node.shape)
-        elif node.op == "softmax" and keeps_order(x) and x.args[0].shape[-1:] == x.shape[-1:]:
-            return _view_like(g, x, g.node("softmax", x.args, x.args[0].shape, x.dtype))
-        elif node.op == "reshape" and x.op == "reshape":
-            return g.node("reshape", x.args, node.shape, x.dtype) if x.args[0].shape != node.shape else x.args[0]
-        elif node.op == "concat":
+        elif node.op is ops.TRANSPOSE:
+            return g.reshape(_transposed(g, x, node.get(ops.TransposeAttrs).perm), node.shape)
+        elif node.op is fused.SOFTMAX and keeps_order(x) and x.args[0].shape[-1:] == x.shape[-1:]:
+            return _view_like(g, x, g.node(fused.SOFTMAX, x.args, x.args[0].shape, x.dtype))
+        elif node.op is ops.RESHAPE and x.op is ops.RESHAPE:
+            return g.node(ops.RESHAPE, x.args, node.shape, x.dtype) if x.args[0].shape != node.shape else x.args[0]
+        elif node.op is ops.CONCAT:
             return _concat(g, node)
         elif _is_movable(x):
-            return _reshape(g, node) if node.op == "reshape" else _by_axes(g, node)
+            return _reshape(g, node) if node.op is ops.RESHAPE else _by_axes(g, node)
         return None
 
-    def _elementwise(self, g: Graph, op: str, args: Sequence[Tensor], like: Tensor, *, moved: bool = False) -> Tensor:
+    def _elementwise(self, g: Graph, op: Op, args: Sequence[Tensor], like: Tensor, *, moved: bool = False) -> Tensor:
         """The operator on `args`, which has the shape `like.shape` and the type `like.dtype`."""
         full = [arg for arg in args if arg.shape == like.shape and not arg.is_constant]
         products = [arg for arg in full if self._is_product(arg)]
@@ -87,8 +91,8 @@ class ViewSinker:
         if any(arg in self._products for arg in products) or (moved and not products) or like.size == 1:
             view = None
         inner: list[Tensor | None] = [None]
-        if view is not None and view.op == "transpose":
-            inner = [_transposed(g, arg, _inverse(view.attrs["perm"])) for arg in args]
+        if view is not None and view.op is ops.TRANSPOSE:
+            inner = [_transposed(g, arg, _inverse(view.get(ops.TransposeAttrs).perm)) for arg in args]
         elif view is not None:
             inner = [_before_reshape(g, arg, view) for arg in args]
         operands = [arg for arg in inner if arg is not None]
@@ -101,17 +105,17 @@ class ViewSinker:
         return result
 
     def _is_product(self, x: Tensor) -> bool:
-        while x.op == "transpose" or keeps_order(x):
-            if x.op == "reshape" and x.args[0].op == "transpose":
+        while x.op is ops.TRANSPOSE or keeps_order(x):
+            if x.op is ops.RESHAPE and x.args[0].op is ops.TRANSPOSE:
                 return False  # this takes a copy, which all its users should share
             x = x.args[0]
         return x in self._products
 
 
 def _view_like(g: Graph, view: Tensor, x: Tensor) -> Tensor:
-    if view.op == "transpose":
-        return g.transpose(x, view.attrs["perm"])
-    return g.node(view.op, [x], view.shape, x.dtype, **view.attrs)
+    if view.op is ops.TRANSPOSE:
+        return g.transpose(x, view.get(ops.TransposeAttrs).perm)
+    return g.node(view.op, [x], view.shape, x.dtype, view.attrs)
 
 
 def _before_reshape(g: Graph, operand: Tensor, view: Tensor) -> Tensor | None:
@@ -122,9 +126,9 @@ def _before_reshape(g: Graph, operand: Tensor, view: Tensor) -> Tensor | None:
     if keeps_order(operand) and operand.args[0].shape == shape and operand.shape == view.shape:
         return operand.args[0]
     operand = _with_rank(g, operand, view.rank)
-    if view.op == "slice":
+    if view.op is ops.SLICE:
         narrow = [1 if own == 1 else size for own, size in zip(operand.shape, shape, strict=True)]
-        return g.node("slice", [operand], narrow, operand.dtype, **view.attrs)
+        return g.node(ops.SLICE, [operand], narrow, operand.dtype, view.attrs)
     spread, narrow = list(operand.shape), list(shape)
     groups = reshape_groups(shape, view.shape)
     for before, after in groups:
@@ -136,14 +140,14 @@ def _before_reshape(g: Graph, operand: Tensor, view: Tensor) -> Tensor | None:
     if tuple(spread[last.start :]) != operand.shape[last.start :]:
         return None  # finding its elements would take a division in every lane
     operand = g.broadcast(operand, spread)
-    source = underlying(operand) if operand.op == "reshape" else operand
-    return source if source.shape == tuple(narrow) else g.node("reshape", [source], narrow, operand.dtype)
+    source = underlying(operand) if operand.op is ops.RESHAPE else operand
+    return source if source.shape == tuple(narrow) else g.node(ops.RESHAPE, [source], narrow, operand.dtype)
 
 
 def _reshape(g: Graph, node: Tensor) -> Tensor | None:
     """Possible where the axes that it merges were neighbours before the transpose too."""
     [transposed] = node.args
-    perm, groups = transposed.attrs["perm"], reshape_groups(transposed.shape, node.shape)
+    perm, groups = transposed.get(ops.TransposeAttrs).perm, reshape_groups(transposed.shape, node.shape)
     if transposed.size != node.size:
         return None
     real = [axis for axis, size in enumerate(transposed.args[0].shape) if size != 1]
@@ -161,26 +165,30 @@ def _reshape(g: Graph, node: Tensor) -> Tensor | None:
 
 def _concat(g: Graph, node: Tensor) -> Tensor | None:
     moving = [part for part in node.args if not part.is_constant]
-    perms = {part.attrs["perm"] if part.op == "transpose" else None for part in moving}
+    perms = {part.get(ops.TransposeAttrs).perm if part.op is ops.TRANSPOSE else None for part in moving}
     if len(perms) != 1 or (perm := perms.pop()) is None:
         return None
     parts = [g.transpose(part, _inverse(perm)) for part in node.args]
     shape = _permuted(node.shape, _inverse(perm))
-    return g.transpose(g.node("concat", parts, shape, node.dtype, axis=perm[node.attrs["axis"]]), perm)
+    return g.transpose(
+        g.node(ops.CONCAT, parts, shape, node.dtype, ops.ConcatAttrs(axis=perm[node.get(ops.ConcatAttrs).axis])), perm
+    )
 
 
 def _by_axes(g: Graph, node: Tensor) -> Tensor | None:
     """For operators that treat each axis by itself."""
     transposed, *rest = node.args
-    perm, attrs = transposed.attrs["perm"], dict(node.attrs)
+    perm, attrs = transposed.get(ops.TransposeAttrs).perm, node.attrs
     back = _inverse(perm)
-    if node.op in ("slice", "pad"):
-        attrs.update({name: _permuted(attrs[name], back) for name in ("starts", "steps", "lows") if name in attrs})
-    elif node.op == "reduce":
-        attrs["axes"] = tuple(sorted(perm[axis] for axis in attrs["axes"]))
-    elif node.op == "gather" and node.rank == transposed.rank:
+    if isinstance(attrs, ops.SliceAttrs):
+        attrs = attrs._replace(starts=_permuted(attrs.starts, back), steps=_permuted(attrs.steps, back))
+    elif isinstance(attrs, ops.PadAttrs):
+        attrs = ops.PadAttrs(_permuted(attrs.lows, back))
+    elif isinstance(attrs, ops.ReduceAttrs):
+        attrs = attrs._replace(axes=tuple(sorted(perm[axis] for axis in attrs.axes)))
+    elif node.op is ops.GATHER and node.rank == transposed.rank:
         rest = [_transposed(g, index, back) for index in _permuted(rest, back)]
     else:
         return None
-    result = g.node(node.op, [*transposed.args, *rest], _permuted(node.shape, back), node.dtype, **attrs)
+    result = g.node(node.op, [*transposed.args, *rest], _permuted(node.shape, back), node.dtype, attrs)
     return g.transpose(result, perm)

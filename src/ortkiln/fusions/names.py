@@ -4,40 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ortkiln.graph import fused, ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import ELEMENTWISE, Tensor
-from ortkiln.graph.fused import MAIN_OPERANDS, extras_of
+from ortkiln.graph.core import Tensor
+from ortkiln.graph.op import OpKind
 
 
 def fusion_names(g: Graph) -> tuple[str, ...]:
-    return tuple(_name(node) for node in g.main.walk() if node.op in MAIN_OPERANDS)
+    return tuple(_name(node) for node in g.main.walk() if node.op.kind is OpKind.FUSED)
 
 
 def kernel_kind(node: Tensor) -> str:
     """Any node's name in a profile."""
-    if node.op in MAIN_OPERANDS:
+    if node.op.kind is OpKind.FUSED:
         return _name(node)
-    return "Elementwise" if node.op in ELEMENTWISE else node.op.title().replace("_", "")
+    return "Elementwise" if node.op.is_elementwise else node.op.name.title().replace("_", "")
 
 
 def _name(node: Tensor) -> str:
-    if node.op == "normalize":
-        return "LayerNorm" if node.attrs["center"] else "RmsNorm"
-    if node.op == "block_dense":
-        return "+".join([f"Int{node.attrs['bits']}Dense", *dict.fromkeys(_epilogue(node))])
-    if node.op != "dense":
-        return node.op.capitalize()
+    if isinstance(node.attrs, fused.NormalizeAttrs):
+        return "LayerNorm" if node.attrs.center else "RmsNorm"
+    if node.op is fused.BLOCK_DENSE:
+        return "+".join([f"Int{node.get(fused.BlockDenseAttrs).bits}Dense", *dict.fromkeys(_epilogue(node))])
+    if node.op is not fused.DENSE:
+        return node.op.name.capitalize()
     kind = ("" if node.args[0].dtype in ("float32", "uint16") else "Int8") + (
-        "Conv" if node.attrs["depth"] > 1 else "Dense"
+        "Conv" if node.get(ops.ContractAttrs).depth > 1 else "Dense"
     )
     return "+".join([kind, *dict.fromkeys(_epilogue(node))])
 
 
 def _epilogue(node: Tensor) -> Iterator[str]:
-    extras = dict(enumerate(extras_of(node), 1))
-    for op, _, operands in node.attrs["formula"].steps:
+    extras = dict(enumerate(node.extras, 1))
+    for op, _, operands in node.epilogue.steps:
         tensors = [extras[position] for position in operands if position in extras and extras[position].size != 1]
-        if op == "add" and tensors:
+        if op is ops.ADD and tensors:
             yield "Residual" if tensors[0].size == node.size and not tensors[0].is_constant else "Bias"
         else:
             yield "Activation"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph, scalar_value
-from ortkiln.graph.core import F32, I8, U8, VIEWS, Tensor
+from ortkiln.graph.core import F32, I8, U8, Tensor
 from ortkiln.graph.dims import Shape, product, static
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.integer_products import integer_contract
@@ -22,9 +23,9 @@ class _Quantized(NamedTuple):
 
 
 def fuse_quantized(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
-    if node.op != "contract" or node.dtype != F32 or node.is_constant or not node.args[1].is_constant:
+    if node.op is not ops.CONTRACT or node.dtype != F32 or node.is_constant or not node.args[1].is_constant:
         return None
-    batch, depth, matrix = node.attrs["batch"], node.attrs["depth"], node.args[1]
+    (batch, depth, *_), matrix = node.get(ops.ContractAttrs), node.args[1]
     if matrix.size == 0 or static(product(matrix.shape[batch:-1])) > _LONGEST:
         return None
     a = _parts(g, node.args[0])
@@ -40,27 +41,27 @@ def fuse_quantized(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
 
 def _parts(g: Graph, x: Tensor, views: int = _MOST_VIEWS) -> _Quantized | None:
     """`x` as `(steps - zero) * scale`. The parameters are single values, or have the shape of `x`."""
-    if x.op in VIEWS or (x.op == "pad" and scalar_value(x.args[1]) == 0):
+    if x.op.is_view or (x.op is ops.PAD and scalar_value(x.args[1]) == 0):
         inner = _parts(g, x.args[0], views - 1) if views else None
-        if inner is None or (x.op == "pad" and (inner.zero.size, inner.scale.size) != (1, 1)):
+        if inner is None or (x.op is ops.PAD and (inner.zero.size, inner.scale.size) != (1, 1)):
             return None
-        fill = [g.reshape(inner.zero, ())] if x.op == "pad" else []
+        fill = [g.reshape(inner.zero, ())] if x.op is ops.PAD else []
 
         def viewed(part: Tensor) -> Tensor:
-            return g.node(x.op, [part, *fill], x.shape, part.dtype, **x.attrs)
+            return g.node(x.op, [part, *fill], x.shape, part.dtype, x.attrs)
 
         return _Quantized(viewed(inner.steps), *(part if part.size == 1 else viewed(part) for part in inner[1:]))
-    if x.op != "mul":
+    if x.op is not ops.MUL:
         return None
     centered, scale = x.args
-    steps, zero = centered.args if centered.op == "sub" else (centered, g.constant(0, F32))
-    if steps.op != "cast" or steps.shape != x.shape or (dtype := steps.args[0].dtype) not in (U8, I8):
+    steps, zero = centered.args if centered.op is ops.SUB else (centered, g.constant(0, F32))
+    if steps.op is not ops.CAST or steps.shape != x.shape or (dtype := steps.args[0].dtype) not in (U8, I8):
         return None
     if zero.is_constant:
         value = constant_value(zero)
         if (constant_value(g.cast(zero, dtype)) != value).any():
             return None
-    elif zero.op != "cast" or zero.args[0].dtype != dtype:
+    elif zero.op is not ops.CAST or zero.args[0].dtype != dtype:
         return None
     parameters = (part if part.size == 1 else g.broadcast(part, x.shape) for part in (g.cast(zero, dtype), scale))
     return _Quantized(steps.args[0], *parameters)

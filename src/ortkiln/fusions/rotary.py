@@ -9,6 +9,7 @@ from functools import cache
 
 import numpy as np
 
+from ortkiln.graph import fused, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, I32, Tensor
 from ortkiln.graph.dims import Dim
@@ -28,12 +29,17 @@ class RotaryFuser:
         self._find_periods = cache(_find_periods)  # All layers share their tables.
 
     def __call__(self, g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
-        if node.op != "add" or node.rank != 5 or node.dtype != F32 or any(arg.op != "mul" for arg in node.args):
+        if (
+            node.op is not ops.ADD
+            or node.rank != 5
+            or node.dtype != F32
+            or any(arg.op is not ops.MUL for arg in node.args)
+        ):
             return None
         (paired, cos), (partners, signed) = (arg.args for arg in node.args)
-        if partners.op != "slice" or partners.args != (paired,) or signed.op != "mul":
+        if partners.op is not ops.SLICE or partners.args != (paired,) or signed.op is not ops.MUL:
             return None
-        interleaved, (sin, signs) = partners.attrs["steps"][-1] == -1, signed.args
+        interleaved, (sin, signs) = partners.get(ops.SliceAttrs).steps[-1] == -1, signed.args
         batch, heads, length, pairs = (*node.shape[:3], node.shape[4 - interleaved])
         if not _swaps(partners, signs, node, 3 + interleaved) or cos.shape != sin.shape:
             return None
@@ -47,7 +53,7 @@ class RotaryFuser:
             return None
         x = g.reshape(paired, (batch, heads, length, 2 * pairs))
         starts = g.broadcast(g.cast(g.reshape(starts, [starts.size]), I32), [batch])
-        turned = g.node("rotary", [x, starts, g.constant(periods)], x.shape, F32, interleaved=interleaved)
+        turned = g.node(fused.ROTARY, [x, starts, g.constant(periods)], x.shape, F32, fused.RotaryAttrs(interleaved))
         return g.reshape(turned, node.shape)
 
 
@@ -57,17 +63,17 @@ def _swaps(partners: Tensor, signs: Tensor, node: Tensor, axis: int) -> bool:
     def only_there(value: int, elsewhere: int) -> tuple[int, ...]:
         return tuple(value if other == axis else elsewhere for other in range(node.rank))
 
-    is_reversed = (partners.attrs["starts"], partners.attrs["steps"]) == (only_there(1, 0), only_there(-1, 1))
+    is_reversed = partners.attrs == ops.SliceAttrs(only_there(1, 0), only_there(-1, 1))
     has_signs = signs.is_constant and signs.shape == only_there(2, 1) and list(constant_value(signs).flat) == [-1, 1]
     return is_reversed and has_signs and partners.shape == partners.args[0].shape == node.shape
 
 
 def _looks_up(x: Tensor, shape: tuple[Dim, Dim, Dim]) -> bool:
     """Whether this is a whole row of a constant table for each token."""
-    if x.op != "gather" or x.shape != shape or len(x.args) != 3:
+    if x.op is not ops.GATHER or x.shape != shape or len(x.args) != 3:
         return False
     table, rows, columns = x.args
-    is_whole = underlying(columns).op == "iota" and columns.shape == (1, 1, table.shape[1])
+    is_whole = underlying(columns).op is ops.IOTA and columns.shape == (1, 1, table.shape[1])
     return table.is_constant and is_whole and rows.shape == (*shape[:2], 1)
 
 
@@ -75,10 +81,10 @@ def _starts(positions: Tensor, length: Dim) -> Tensor | None:
     """The first position of each sequence, if the others follow it one by one."""
     if length == 1:
         return positions
-    if positions.op != "add":
+    if positions.op is not ops.ADD:
         return None
     starts, counter = positions.args
-    if underlying(counter).op != "iota" or counter.size != length or length not in counter.shape:
+    if underlying(counter).op is not ops.IOTA or counter.size != length or length not in counter.shape:
         return None
     return starts if set(starts.shape[counter.shape.index(length) - counter.rank :]) <= {1} else None
 

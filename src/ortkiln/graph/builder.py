@@ -7,35 +7,20 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ortkiln.graph import dims
-from ortkiln.graph.core import (
-    ARITHMETIC,
-    BITWISE,
-    BOOL,
-    COMPARISONS,
-    F16,
-    FLOAT_ONLY,
-    I8,
-    I32,
-    I64,
-    U8,
-    VIEWS,
-    DType,
-    Operand,
-    Tensor,
-    require,
-)
+from ortkiln.graph import dims, ops
+from ortkiln.graph.core import BOOL, F16, I8, I32, I64, U8, DType, Operand, Tensor, require
 from ortkiln.graph.dims import Dim, Poly, Shape
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.indexing import underlying
+from ortkiln.graph.op import Op, OpKind
 from ortkiln.graph.recorder import Recorder
 
-_NEUTRAL = {"mul": 1, "div": 1, "sub": 0}
+_NEUTRAL = {ops.MUL: 1, ops.DIV: 1, ops.SUB: 0}
 
 
 def scalar_value(tensor: Tensor) -> float | None:
     """The number that fills a tensor, if that is known."""
-    while tensor.op in ("broadcast", "reshape", "transpose"):
+    while tensor.op in (ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE):
         tensor = tensor.args[0]
     return constant_value(tensor).item() if tensor.is_constant and tensor.size == 1 else None
 
@@ -55,26 +40,26 @@ class Graph(Recorder):
     def iota(self, size: Dim, axis: int = 0, rank: int = 1) -> Tensor:
         """0, 1, 2... as int64 along one axis of a tensor whose other sizes are 1."""
         self._check_sizes([size])
-        return self.reshape(self.node("iota", (), [size], I64), [size if a == axis else 1 for a in range(rank)])
+        return self.reshape(self.node(ops.IOTA, (), [size], I64), [size if a == axis else 1 for a in range(rank)])
 
-    def apply(self, op: str, *operands: Operand) -> Tensor:
+    def apply(self, op: Op, *operands: Operand) -> Tensor:
         """An elementwise operator with NumPy's broadcasting. Numbers take the tensors' type; nothing is promoted."""
-        typed = operands[1:] if op == "select" else operands
+        typed = operands[1:] if op is ops.SELECT else operands
         dtype = next(operand.dtype for operand in typed if isinstance(operand, Tensor))
         args = [self.tensor(operand, dtype) for operand in operands]
         assert all(arg.dtype == dtype for arg in args[-len(typed) :]), f"{op} of {args}"
-        assert op != "select" or args[0].dtype == BOOL
-        assert op == "select" or dtype != F16
-        assert op not in FLOAT_ONLY or dtype.kind == "f"
-        assert op not in BITWISE or dtype.kind != "f"
-        assert op not in ARITHMETIC - {"min", "max"} or dtype != BOOL
-        return self._elementwise(op, args, BOOL if op in COMPARISONS else dtype)
+        assert op is not ops.SELECT or args[0].dtype == BOOL
+        assert op is ops.SELECT or dtype != F16
+        assert not op.is_float_only or dtype.kind == "f"
+        assert op.kind is not OpKind.BITWISE or dtype.kind != "f"
+        assert op.kind is not OpKind.ARITHMETIC or dtype != BOOL
+        return self._elementwise(op, args, BOOL if op.is_comparison else dtype)
 
-    def _elementwise(self, op: str, args: Sequence[Tensor], dtype: DType) -> Tensor:
+    def _elementwise(self, op: Op, args: Sequence[Tensor], dtype: DType) -> Tensor:
         shape, args = self.align(args)
         if op in _NEUTRAL and scalar_value(args[1]) == _NEUTRAL[op]:
             return self.broadcast(args[0], shape)
-        if op == "select" and (chosen := scalar_value(args[0])) is not None:
+        if op is ops.SELECT and (chosen := scalar_value(args[0])) is not None:
             return self.broadcast(args[1 if chosen else 2], shape)
         # Broadcasting after the arithmetic does it once for each distinct element.
         args = [arg.args[0] if repeats_statically(arg) else arg for arg in args]
@@ -85,28 +70,28 @@ class Graph(Recorder):
         return self.broadcast(self.node(op, args, narrow, dtype), shape)
 
     def where(self, condition: Tensor, a: Operand, b: Operand) -> Tensor:
-        return self.apply("select", condition, a, b)
+        return self.apply(ops.SELECT, condition, a, b)
 
     def equal(self, a: Operand, b: Operand) -> Tensor:
-        return self.apply("equal", a, b)
+        return self.apply(ops.EQUAL, a, b)
 
     def minimum(self, a: Operand, b: Operand) -> Tensor:
-        return self.apply("min", a, b)
+        return self.apply(ops.MIN, a, b)
 
     def maximum(self, a: Operand, b: Operand) -> Tensor:
-        return self.apply("max", a, b)
+        return self.apply(ops.MAX, a, b)
 
     def cast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
         target = np.dtype(dtype)
-        if x.op == "cast" and _is_lossless(x.args[0].dtype, x.dtype) and x.args[0].dtype == target:
+        if x.op is ops.CAST and _is_lossless(x.args[0].dtype, x.dtype) and x.args[0].dtype == target:
             return x.args[0]
-        return x if x.dtype == target else self._elementwise("cast", [x], target)
+        return x if x.dtype == target else self._elementwise(ops.CAST, [x], target)
 
     def bitcast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
         target = np.dtype(dtype)
         assert target.itemsize == x.dtype.itemsize
         assert BOOL not in (target, x.dtype)
-        return x if x.dtype == target else self._elementwise("bitcast", [x], target)
+        return x if x.dtype == target else self._elementwise(ops.BITCAST, [x], target)
 
     def broadcast_shapes(self, *shapes: Sequence[Dim]) -> Shape:
         """NumPy's broadcasting. It assumes that two dynamic sizes are equal, where it may."""
@@ -151,7 +136,7 @@ class Graph(Recorder):
         x = self.with_shape(x, matched)
         if x.shape == shape:
             return x
-        return self.node("broadcast", [x.args[0] if x.op == "broadcast" else x], shape, x.dtype)
+        return self.node(ops.BROADCAST, [x.args[0] if x.op is ops.BROADCAST else x], shape, x.dtype)
 
     def with_shape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         """Checks that `x` has this shape, and returns it with the sizes spelled that way."""
@@ -162,7 +147,9 @@ class Graph(Recorder):
         for own, size in zip(x.shape, shape, strict=True):
             self.check(dims.equal(own, size), "a tensor has shape {} where {} is needed", x.shape, shape)
             self.same_size(own, size)
-        return self.node("slice", [x], shape, x.dtype, starts=(0,) * x.rank, steps=(1,) * x.rank, whole=True)
+        return self.node(
+            ops.SLICE, [x], shape, x.dtype, ops.SliceAttrs(starts=(0,) * x.rank, steps=(1,) * x.rank, whole=True)
+        )
 
     def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         shape = tuple(shape)
@@ -170,19 +157,19 @@ class Graph(Recorder):
             return x
         self._check_sizes(shape)
         self.check(dims.equal(x.size, dims.product(shape)), "cannot reshape {} to {}", x.shape, shape)
-        source = x.args[0] if x.op == "reshape" else x
-        return source if source.shape == shape else self.node("reshape", [source], shape, x.dtype)
+        source = x.args[0] if x.op is ops.RESHAPE else x
+        return source if source.shape == shape else self.node(ops.RESHAPE, [source], shape, x.dtype)
 
     def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:
         require(sorted(perm) == list(range(x.rank)), f"{list(perm)} is no permutation of {x.rank} axes")
-        if x.op == "transpose":
-            x, perm = x.args[0], [x.attrs["perm"][axis] for axis in perm]
+        if x.op is ops.TRANSPOSE:
+            x, perm = x.args[0], [x.get(ops.TransposeAttrs).perm[axis] for axis in perm]
         if list(perm) == sorted(perm):
             return x
         shape = [x.shape[axis] for axis in perm]
-        if x.op == "broadcast":
-            return self.node("broadcast", [self.transpose(x.args[0], perm)], shape, x.dtype)
-        return self.node("transpose", [x], shape, x.dtype, perm=tuple(perm))
+        if x.op is ops.BROADCAST:
+            return self.node(ops.BROADCAST, [self.transpose(x.args[0], perm)], shape, x.dtype)
+        return self.node(ops.TRANSPOSE, [x], shape, x.dtype, ops.TransposeAttrs(perm=tuple(perm)))
 
     def move_axis(self, x: Tensor, source: int, destination: int) -> Tensor:
         perm = list(range(x.rank))
@@ -199,7 +186,9 @@ class Graph(Recorder):
         message = "{} elements from position {} on do not lie in an axis of size {}"
         self.check(dims.any_of(dims.equal(size, 0), inside), message, size, start, x.shape[axis])
         starts, steps = replaced((0,) * x.rank, axis, start), replaced((1,) * x.rank, axis, step)
-        return self.node("slice", [x], replaced(x.shape, axis, size), x.dtype, starts=starts, steps=steps)
+        return self.node(
+            ops.SLICE, [x], replaced(x.shape, axis, size), x.dtype, ops.SliceAttrs(starts=starts, steps=steps)
+        )
 
     def window(
         self, x: Tensor, axes: Sequence[int], sizes: Sequence[Dim], steps: Sequence[Dim], dilations: Sequence[int]
@@ -210,8 +199,8 @@ class Graph(Recorder):
             positive = dims.all_of(dims.less(0, size), dims.less(0, step), dims.less(0, dilation))
             self.check(positive, "window size {}, step {} and dilation {} must be positive", size, step, dilation)
             shape[axis] = dims.maximum((x.shape[axis] - (size - 1) * dilation - 1) // step + 1, 0)
-        attrs = {"axes": tuple(axes), "steps": tuple(steps), "dilations": tuple(dilations)}
-        return self.node("window", [x], [*shape, *sizes], x.dtype, **attrs)
+        attrs = ops.WindowAttrs(tuple(axes), tuple(steps), tuple(dilations))
+        return self.node(ops.WINDOW, [x], [*shape, *sizes], x.dtype, attrs)
 
     def pad(self, x: Tensor, lows: Sequence[Dim], highs: Sequence[Dim], fill: Operand = 0) -> Tensor:
         """Amounts are not negative."""
@@ -219,7 +208,9 @@ class Graph(Recorder):
             return x
         self._check_sizes([*lows, *highs])
         shape = [low + size + high for low, size, high in zip(lows, x.shape, highs, strict=True)]
-        return self.node("pad", [x, self.reshape(self.tensor(fill, x.dtype), ())], shape, x.dtype, lows=tuple(lows))
+        return self.node(
+            ops.PAD, [x, self.reshape(self.tensor(fill, x.dtype), ())], shape, x.dtype, ops.PadAttrs(lows=tuple(lows))
+        )
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         assert len({part.dtype for part in parts}) == 1
@@ -236,7 +227,7 @@ class Graph(Recorder):
         if len(parts) == 1:
             return parts[0]
         shape[axis] = dims.total(part.shape[axis] for part in parts)
-        return self.node("concat", parts, shape, parts[0].dtype, axis=axis)
+        return self.node(ops.CONCAT, parts, shape, parts[0].dtype, ops.ConcatAttrs(axis=axis))
 
     def gather(self, x: Tensor, indices: Sequence[Tensor]) -> Tensor:
         """`x[a, b, ...]` as in NumPy, with an int64 tensor for every axis. Indices are clamped: `verify` them."""
@@ -246,15 +237,15 @@ class Graph(Recorder):
         shape, aligned = self.align(indices)
         possible = dims.any_of(dims.less(0, x.size), dims.equal(dims.product(shape), 0))
         self.check(possible, "it takes elements from an empty tensor of shape {}", x.shape)
-        return self.node("gather", [x, *aligned], shape, x.dtype)
+        return self.node(ops.GATHER, [x, *aligned], shape, x.dtype)
 
-    def scatter(self, x: Tensor, indices: Sequence[Tensor], updates: Tensor, kind: str | None = None) -> Tensor:
+    def scatter(self, x: Tensor, indices: Sequence[Tensor], updates: Tensor, kind: Op | None = None) -> Tensor:
         """`x` with `updates` put at `x[a, b, ...]`, or taken in by add, mul, min or max. Bad indices are dropped."""
         assert [index.dtype for index in indices] == [I64] * x.rank
         assert x.dtype == updates.dtype
         require(x.rank > 0, "it scatters into a scalar")
         spread = [self.broadcast(index, updates.shape) for index in indices]
-        return self.node("scatter", [x, updates, *spread], x.shape, x.dtype, kind=kind)
+        return self.node(ops.SCATTER, [x, updates, *spread], x.shape, x.dtype, ops.ScatterAttrs(kind=kind))
 
     def update(self, x: Tensor, kept: Tensor, shape: Shape, indices: Sequence[Tensor], updates: Tensor) -> Tensor:
         """A scatter into `x`, which is first extended to `shape` and zeroed where it is not `kept`.
@@ -263,27 +254,27 @@ class Graph(Recorder):
         """
         padded = self.pad(x, [0] * x.rank, [size - own for own, size in zip(x.shape, shape, strict=True)])
         result = self.scatter(self.where(kept, padded, 0), indices, updates)
-        if underlying(x).op != "input" or result.op != "scatter":
+        if underlying(x).op is not ops.INPUT or result.op is not ops.SCATTER:
             return result
-        return self.node("scatter", result.args, shape, x.dtype, kind=None, update=True)
+        return self.node(ops.SCATTER, result.args, shape, x.dtype, ops.ScatterAttrs(kind=None, update=True))
 
-    def reduce(self, kind: str, x: Tensor, axes: Sequence[int], *, keepdims: bool = True) -> Tensor:
+    def reduce(self, kind: Op, x: Tensor, axes: Sequence[int], *, keepdims: bool = True) -> Tensor:
         """Folds axes with add, mul, min or max."""
         assert x.dtype != F16
         real = tuple(sorted({axis for axis in axes if x.shape[axis] != 1}))
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        result = self.node("reduce", [x], shape, x.dtype, kind=kind, axes=real) if real else x
+        result = self.node(ops.REDUCE, [x], shape, x.dtype, ops.ReduceAttrs(kind=kind, axes=real)) if real else x
         return result if keepdims else self.reshape(result, [s for axis, s in enumerate(shape) if axis not in axes])
 
-    def scan(self, kind: str, x: Tensor, axis: int) -> Tensor:
+    def scan(self, kind: Op, x: Tensor, axis: int) -> Tensor:
         """Running add, mul, min or max, each element included."""
-        return self.node("scan", [x], x.shape, x.dtype, kind=kind, axis=axis)
+        return self.node(ops.SCAN, [x], x.shape, x.dtype, ops.ScanAttrs(kind=kind, axis=axis))
 
     def argsort(self, x: Tensor, count: Dim, *, descending: bool = False) -> Tensor:
         """The first `count` indices that sort the last axis. Equal elements keep their order."""
         inside = dims.all_of(dims.at_most(0, count), dims.at_most(count, x.shape[-1]))
         self.check(inside, "cannot take {} of {} elements", count, x.shape[-1])
-        return self.node("argsort", [x], (*x.shape[:-1], count), I64, descending=descending)
+        return self.node(ops.ARGSORT, [x], (*x.shape[:-1], count), I64, ops.SortAttrs(descending=descending))
 
     def contract(self, a: Tensor, b: Tensor, *, batch: int = 0, depth: int = 1) -> Tensor:
         """`[batch..., rows..., depth...] x [batch..., depth..., n] -> [batch..., rows..., n]`, without broadcasting."""
@@ -295,17 +286,23 @@ class Graph(Recorder):
         shared = [self.same_size(*pair, "it multiplies along axes of sizes {} and {}") for pair in pairs]
         a = self.with_shape(a, (*shared[:batch], *rows, *shared[batch:]))
         b = self.with_shape(b, (*shared, b.shape[-1]))
-        return self.node("contract", [a, b], (*shared[:batch], *rows, b.shape[-1]), dtype, batch=batch, depth=depth)
+        return self.node(
+            ops.CONTRACT,
+            [a, b],
+            (*shared[:batch], *rows, b.shape[-1]),
+            dtype,
+            ops.ContractAttrs(batch=batch, depth=depth),
+        )
 
     def beneath_views(self, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
         """An elementwise function of `x`, applied before the views that `x` is, which may repeat elements."""
         views = []
-        while x.op in VIEWS:
+        while x.op.is_view:
             views.append(x)
             x = x.args[0]
         result = function(x)
         for view in reversed(views):
-            result = self.node(view.op, [result], view.shape, result.dtype, **view.attrs)
+            result = self.node(view.op, [result], view.shape, result.dtype, view.attrs)
         return result
 
     def _check_sizes(self, sizes: Sequence[Dim]) -> None:
@@ -322,7 +319,7 @@ def replaced(shape: Sequence[Dim], axis: int, size: Dim) -> Shape:
 
 
 def repeats_statically(x: Tensor) -> bool:
-    return x.op == "broadcast" and all(own in (1, size) for own, size in zip(x.args[0].shape, x.shape, strict=True))
+    return x.op is ops.BROADCAST and all(own in (1, size) for own, size in zip(x.args[0].shape, x.shape, strict=True))
 
 
 def _is_lossless(source: DType, target: DType) -> bool:

@@ -1,44 +1,17 @@
-"""The core operators: what ONNX operators decompose into, and what a back end implements.
-
-| Operators | Attributes | Meaning |
-|---|---|---|
-| `input`, `parameter` | | An argument of the program, or of a loop's body |
-| `constant`, `dims` | | The array `content`, of numbers or of symbolic sizes |
-| `iota` | | 0, 1, 2... as int64 |
-| `ELEMENTWISE` | | Operands broadcast where a size is statically 1, aligned at their last axes |
-| `reshape` | | The same elements in row-major order |
-| `transpose` | `perm` | |
-| `broadcast` | | Same rank; each size is the operand's, or that is 1, perhaps only at run time |
-| `slice` | `starts`, `steps`, `whole` | `out[i] = x[start + i * step]`; if `whole`, only the sizes are spelled anew |
-| `window` | `axes`, `steps`, `dilations` | `out[i, k] = x[i * step + k * dilation]`; the `k` axes come last |
-| `pad` | `lows` | Filled with the second operand |
-| `concat` | `axis` | |
-| `gather` | | `out[i] = x[a[i], b[i]...]`, an index tensor per axis; indices are clamped |
-| `scatter` | `kind` | `out[a[i], b[i]...]` takes in `updates[i]`, in order; indices out of range are dropped |
-| | `update` | `x` is an input with zeros for what is unused; in that input's memory, the zeros may be left out |
-| `reduce` | `kind`, `axes` | The axes stay, with size 1 |
-| `fold` | `kind`, `axes` | A `reduce` of few elements, which a back end has chosen to spell out |
-| `scan` | `kind`, `axis` | Inclusive, forwards |
-| `argsort` | `descending` | The first indices of a stable sort of the last axis; NaN is greatest |
-| `contract` | `batch`, `depth` | `[batch..., rows..., depth...] x [batch..., depth..., n]`; uint8 x int8 is int32 |
-| `read` | `symbols` | Gives the elements of a small tensor to the shape arithmetic |
-| `check` | `check` | Stops the program unless a condition on sizes holds |
-| `verify` | `failure` | Makes the run fail in the end if any element is true |
-| `if`, `loop`, `result` | `flow`; `position` | Control flow, and one of its results |
-| `extern` | `call` | A precompiled kernel, with results as control flow has them: see `extern.py` |
-
-The fused operators are in `fused.py`.
-"""
+"""A graph's nodes and blocks. The operators are declared in `ops.py` and `fused.py`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
-from ortkiln.graph.dims import Atom, Dim, Shape, product
+from ortkiln.graph import ops
+from ortkiln.graph.dims import Dim, Shape, product
+from ortkiln.graph.epilogue import NO_EPILOGUE, Epilogue
+from ortkiln.graph.op import Op
 from ortkiln.graph.source import Array
 
 if TYPE_CHECKING:
@@ -47,23 +20,9 @@ if TYPE_CHECKING:
 DType: TypeAlias = np.dtype[Any]
 BOOL, I8, U8, I32, I64, F16, F32, F64 = map(np.dtype, ("?", "i1", "u1", "i4", "i8", "f2", "f4", "f8"))
 
-TRANSCENDENTAL = frozenset(
-    {"exp", "expm1", "log", "log1p", "erf", "pow"}
-    | {"sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"}
-)
-FLOAT_ONLY = TRANSCENDENTAL | {"sqrt", "floor", "ceil", "round"}  # `round` is to even
-BITWISE = frozenset({"and", "or", "xor", "not", "shl", "shr"})  # a shift past the width shifts everything out
-COMPARISONS = frozenset({"equal", "less", "at_most"})
-# Integers wrap. Their `div` rounds towards zero, `rem` has the dividend's sign, and a zero divisor counts as 1.
-# `min` and `max` pass NaN on. float16 is only stored, moved and cast.
-ARITHMETIC = frozenset({"add", "sub", "mul", "div", "rem", "neg", "abs", "min", "max"})
-ELEMENTWISE = FLOAT_ONLY | BITWISE | COMPARISONS | ARITHMETIC | {"select", "cast", "bitcast"}
-VIEWS = frozenset({"reshape", "transpose", "broadcast", "slice", "window"})
-# An element of these can be computed by itself, wherever it is needed.
-FUSIBLE = VIEWS | ELEMENTWISE | {"iota", "dims", "pad", "concat", "gather", "fold"}
-EFFECTS = frozenset({"read", "check", "verify", "if", "loop", "extern"})
-
 MAX_RANK = 16
+
+Attrs = TypeVar("Attrs")
 
 
 class Declined(Exception):
@@ -80,14 +39,15 @@ class Tensor:
     """An operator and its result. Python's operators build elementwise nodes; `==` is identity."""
 
     graph: Graph
-    op: str
+    op: Op
     args: tuple[Tensor, ...]
-    attrs: Mapping[str, Any]
+    attrs: Hashable  # of the type that `op` declares; see `get`
     shape: Shape
     dtype: DType
     origin: str  # the label of the ONNX node that it came from
     is_constant: bool  # derived from constants alone, with a static shape
     content: Array | None = None
+    epilogue: Epilogue = NO_EPILOGUE
 
     __array_ufunc__ = None  # so that `numpy_scalar * tensor` reaches __rmul__
 
@@ -101,8 +61,17 @@ class Tensor:
 
     @property
     def bodies(self) -> tuple[Block, ...]:
-        flow: Branch | Loop | None = self.attrs.get("flow")
-        return flow.bodies if flow else ()
+        return self.attrs.bodies if isinstance(self.attrs, (ops.BranchFlow, ops.LoopFlow)) else ()
+
+    @property
+    def extras(self) -> tuple[Tensor, ...]:
+        """The epilogue's other operands, which broadcast against the value that it works on."""
+        return () if self.op.main_operands is None else self.args[self.op.main_operands :]
+
+    def get(self, kind: type[Attrs]) -> Attrs:
+        """The attributes, as the type that the operator declares."""
+        assert isinstance(self.attrs, kind), f"{self} has no {kind.__name__}"
+        return self.attrs
 
     def __repr__(self) -> str:
         return f"{self.op}:{self.dtype}{list(self.shape)}"
@@ -111,64 +80,64 @@ class Tensor:
         raise TypeError("a tensor has no truth value; compare it with None")
 
     def __add__(self, other: Operand) -> Tensor:
-        return self.graph.apply("add", self, other)
+        return self.graph.apply(ops.ADD, self, other)
 
     def __radd__(self, other: Operand) -> Tensor:
-        return self.graph.apply("add", other, self)
+        return self.graph.apply(ops.ADD, other, self)
 
     def __sub__(self, other: Operand) -> Tensor:
-        return self.graph.apply("sub", self, other)
+        return self.graph.apply(ops.SUB, self, other)
 
     def __rsub__(self, other: Operand) -> Tensor:
-        return self.graph.apply("sub", other, self)
+        return self.graph.apply(ops.SUB, other, self)
 
     def __mul__(self, other: Operand) -> Tensor:
-        return self.graph.apply("mul", self, other)
+        return self.graph.apply(ops.MUL, self, other)
 
     def __rmul__(self, other: Operand) -> Tensor:
-        return self.graph.apply("mul", other, self)
+        return self.graph.apply(ops.MUL, other, self)
 
     def __truediv__(self, other: Operand) -> Tensor:
-        return self.graph.apply("div", self, other)
+        return self.graph.apply(ops.DIV, self, other)
 
     def __rtruediv__(self, other: Operand) -> Tensor:
-        return self.graph.apply("div", other, self)
+        return self.graph.apply(ops.DIV, other, self)
 
     def __and__(self, other: Operand) -> Tensor:
-        return self.graph.apply("and", self, other)
+        return self.graph.apply(ops.AND, self, other)
 
     def __or__(self, other: Operand) -> Tensor:
-        return self.graph.apply("or", self, other)
+        return self.graph.apply(ops.OR, self, other)
 
     def __xor__(self, other: Operand) -> Tensor:
-        return self.graph.apply("xor", self, other)
+        return self.graph.apply(ops.XOR, self, other)
 
     def __lshift__(self, other: Operand) -> Tensor:
-        return self.graph.apply("shl", self, other)
+        return self.graph.apply(ops.SHL, self, other)
 
     def __rshift__(self, other: Operand) -> Tensor:
-        return self.graph.apply("shr", self, other)
+        return self.graph.apply(ops.SHR, self, other)
 
     def __lt__(self, other: Operand) -> Tensor:
-        return self.graph.apply("less", self, other)
+        return self.graph.apply(ops.LESS, self, other)
 
     def __le__(self, other: Operand) -> Tensor:
-        return self.graph.apply("at_most", self, other)
+        return self.graph.apply(ops.AT_MOST, self, other)
 
     def __gt__(self, other: Operand) -> Tensor:
-        return self.graph.apply("less", other, self)
+        return self.graph.apply(ops.LESS, other, self)
 
     def __ge__(self, other: Operand) -> Tensor:
-        return self.graph.apply("at_most", other, self)
+        return self.graph.apply(ops.AT_MOST, other, self)
 
     def __neg__(self) -> Tensor:
-        return self.graph.apply("neg", self)
+        return self.graph.apply(ops.NEG, self)
 
     def __invert__(self) -> Tensor:
-        return self.graph.apply("not", self)
+        return self.graph.apply(ops.NOT, self)
 
     def __abs__(self) -> Tensor:
-        return self.graph.apply("abs", self)
+        return self.graph.apply(ops.ABS, self)
 
 
 Operand: TypeAlias = Tensor | Dim | float
@@ -182,12 +151,6 @@ class Failure:
     message: str
     values: tuple[Dim | Shape, ...] = ()
     assumed: bool = False  # the inputs may be valid; a program without this assumption will tell
-
-
-@dataclass(frozen=True)
-class Check:
-    condition: Dim
-    failure: int  # a position in `Graph.failures`
 
 
 @dataclass(eq=False)
@@ -209,47 +172,6 @@ class Block:
         yield self
         for node in self.walk():
             yield from node.bodies
-
-
-@dataclass(frozen=True)
-class VaryingSize:
-    """An axis of a result of control flow whose size is known only afterwards, as `outer`."""
-
-    position: int
-    axis: int
-    outer: Atom
-    inner: Atom | None = None  # its size at the start of an iteration
-
-
-@dataclass(frozen=True)
-class Branch:
-    condition: Dim
-    bodies: tuple[Block, Block]  # then, else
-    varying: tuple[VaryingSize, ...]
-
-
-@dataclass(frozen=True)
-class Loop:
-    """The node's operands start the carried values. The body's further results are stacked."""
-
-    trips: Dim
-    enter: Dim  # whether the first iteration runs
-    proceed: Dim  # evaluated after an iteration: whether the next runs
-    index: Atom
-    count: Atom  # how many iterations ran
-    bodies: tuple[Block]
-    varying: tuple[VaryingSize, ...]
-
-
-def identity_of(kind: str, dtype: DType) -> Any:
-    """The value that a reduction of this kind gives for no elements."""
-    if kind in ("add", "mul"):
-        return dtype.type(kind == "mul")
-    if dtype.kind == "f":
-        return dtype.type(np.inf if kind == "min" else -np.inf)
-    if dtype == BOOL:
-        return np.bool_(kind == "min")
-    return dtype.type(np.iinfo(dtype).max if kind == "min" else np.iinfo(dtype).min)
 
 
 class Limits(Protocol):

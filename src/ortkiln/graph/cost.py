@@ -1,23 +1,40 @@
-"""How much work a node does."""
+"""The cost model: how much work a node does. The figures for each operator are in its declaration."""
 
 from __future__ import annotations
 
-from ortkiln.graph import dims
+from collections.abc import Iterable
+
+from ortkiln.graph import dims, ops
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.dims import Dim
+
+# Entering a partition costs about as much as this many elementwise results.
+WORTHWHILE_WORK = 100_000
+_DEAREST = 100
 
 
 def products(node: Tensor) -> tuple[Dim, Dim]:
     """The length of a node's sums of products, and its multiplications and additions."""
-    if node.op == "attention":
-        query, key, value = node.args[:3]
-        keys = key.shape[-2]
-        return keys, 2 * dims.product(query.shape[:-1]) * keys * (query.shape[-1] + value.shape[-1])
-    if node.op == "block_dense":
-        depth = node.args[1].shape[1] * (32 // node.attrs["bits"])  # the weights are packed in words
-        return depth, 2 * node.size * depth
-    if "depth" in node.attrs:
-        left = node.args[0]
-        depth = dims.product(left.shape[left.rank - node.attrs["depth"] :])
-        return depth, 2 * node.size * depth
-    return 0, 0
+    return node.op.products(node) if node.op.products else (0, 0)
+
+
+def work(nodes: Iterable[Tensor]) -> int:
+    """In elementwise results. Products, control flow and a user's kernels are always worth a partition."""
+    return sum(
+        WORTHWHILE_WORK + sum(dims.estimate(each.size) for each in (node, *node.args))
+        if node.op.products or node.op is ops.EXTERN or node.bodies
+        else dims.estimate(node.size)
+        for node in nodes
+        if not node.op.is_view and not node.is_constant
+    )
+
+
+def element_costs(nodes: Iterable[Tensor]) -> dict[Tensor, int]:
+    """What an element would cost, in simple operations, if nothing that can be fused were stored."""
+    costs: dict[Tensor, int] = {}
+    for node in nodes:
+        inherited = sum(costs.get(arg, 0) for arg in node.args if not arg.is_constant)
+        pads_whole_vectors = node.op is ops.PAD and node.shape[-1:] == node.args[0].shape[-1:]
+        own = 2 if pads_whole_vectors else node.op.cost
+        costs[node] = min(own + inherited, _DEAREST) if node.op.is_fusible else 0
+    return costs

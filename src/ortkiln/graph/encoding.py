@@ -12,10 +12,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ortkiln.artifacts.archive import Buffer, digest
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.dims import Atom, Dim
+from ortkiln.graph.op import Op, keywords
 from ortkiln.graph.source import Array, ElementType, SourceGraph, SourceNode, TensorData, ValueInfo
 from ortkiln.graph.structure import in_order
 
@@ -84,9 +85,9 @@ class Encoder:
     def constants(self, constants: Sequence[Tensor]) -> Json:
         numbers = {tensor: number for number, tensor in enumerate(in_order(constants))}
         steps = [
-            [t.op, t.dtype.name, t.shape, [numbers[arg] for arg in t.args], t.attrs]
+            [t.op.name, t.dtype.name, t.shape, [numbers[arg] for arg in t.args], _encode_attrs(t)]
             if t.content is None
-            else ["constant", t.dtype.name, t.shape, self.array(t.content), {}]
+            else [ops.CONSTANT.name, t.dtype.name, t.shape, self.array(t.content), {}]
             for t in numbers
         ]
         return {"steps": steps, "results": [numbers[tensor] for tensor in constants]}
@@ -144,12 +145,23 @@ class Decoder:
 
     def constants(self, encoded: Json) -> list[Tensor]:
         g, tensors = Graph(), list[Tensor]()
-        for op, dtype, shape, source, attrs in encoded["steps"]:
-            tensor = g.leaf(op, shape, np.dtype(dtype))
-            if op == "constant":
+        for name, dtype, shape, source, attrs in encoded["steps"]:
+            tensor = g.leaf(ops.BY_NAME[name], shape, np.dtype(dtype))
+            if tensor.op is ops.CONSTANT:
                 tensor.content = self.array(source, tensor.dtype, shape)
             else:
                 tensor.args, tensor.is_constant = tuple(tensors[number] for number in source), True
-                tensor.attrs = {key: tuple(value) if isinstance(value, list) else value for key, value in attrs.items()}
+                tensor.attrs = tensor.op.attrs(**{key: _decode_attribute(value) for key, value in attrs.items()})
             tensors.append(tensor)
         return [tensors[number] for number in encoded["results"]]
+
+
+def _encode_attrs(node: Tensor) -> Json:
+    return {key: value.name if isinstance(value, Op) else value for key, value in keywords(node.attrs).items()}
+
+
+def _decode_attribute(value: Json) -> Any:
+    """The only text is the name of a reduction's operator."""
+    if isinstance(value, str):
+        return ops.BY_NAME[value]
+    return tuple(value) if isinstance(value, list) else value

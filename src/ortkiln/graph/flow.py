@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import Block, Branch, DType, Loop, Tensor, VaryingSize, require
+from ortkiln.graph.core import Block, DType, Tensor, require
 from ortkiln.graph.dims import Atom, Dim
+from ortkiln.graph.ops import BranchFlow, LoopFlow, VaryingSize
 
 
 class Iteration(NamedTuple):
@@ -40,7 +41,7 @@ def branch(
                 varying.append(VaryingSize(position, axis, g.new_symbol()))
                 shape[axis] = varying[-1].outer.dim
         types.append((shape, a.dtype))
-    return _results(g, g.effect("if", (), flow=Branch(condition, bodies, tuple(varying))), types)
+    return _results(g, g.effect(ops.IF, (), BranchFlow(condition, bodies, tuple(varying))), types)
 
 
 def loop(
@@ -61,7 +62,7 @@ def loop(
         with g.inside(Block()) as body:
             for position, value in enumerate(initial):
                 shape = [inner[position, a].dim if (position, a) in inner else s for a, s in enumerate(value.shape)]
-                body.parameters.append(g.leaf("parameter", shape, value.dtype))
+                body.parameters.append(g.leaf(ops.PARAMETER, shape, value.dtype))
             iteration = step(index.dim, body.parameters)
         for position, (before, after) in enumerate(zip(body.parameters, iteration.carried, strict=True)):
             require(before.rank == after.rank, f"a carried value's rank changes from {before.rank} to {after.rank}")
@@ -80,13 +81,16 @@ def loop(
         types[size.position][0][size.axis] = size.outer.dim
     length = dims.maximum(trips, 0) * enter if iteration.proceed == 1 else count.dim
     types += [([length, *value.shape], value.dtype) for value in iteration.stacked]
-    flow = Loop(trips, enter, iteration.proceed, index, count, (body,), varying)
-    results = _results(g, g.effect("loop", initial, flow=flow), types)
+    flow = LoopFlow(trips, enter, iteration.proceed, index, count, (body,), varying)
+    results = _results(g, g.effect(ops.LOOP, initial, flow), types)
     return results[: len(initial)], results[len(initial) :]
 
 
 def _results(g: Graph, owner: Tensor, types: Sequence[tuple[list[Dim], DType]]) -> list[Tensor]:
-    return [g.node("result", [owner], shape, dtype, position=position) for position, (shape, dtype) in enumerate(types)]
+    return [
+        g.node(ops.RESULT, [owner], shape, dtype, ops.ResultAttrs(position=position))
+        for position, (shape, dtype) in enumerate(types)
+    ]
 
 
 def _made_since(first: Atom, *sizes: Dim) -> bool:

@@ -1,69 +1,47 @@
-"""The fused operators, and their portable forms in core operators.
-
-| Operator | Operands | Meaning |
-|---|---|---|
-| `softmax` | x | Over the last axis |
-| `normalize` | x, extras | `formula((x - mean) / sqrt(variance + epsilon))` on the last axis; mean 0 unless `center` |
-| `dense` | a, b, extras | `formula(contract(a, b))` |
-| `block_dense` | a, steps, scales, zeros, extras | `formula(a @ weights^T)`; see `block_dense` |
-| `attention` | q, k, v, extras | `softmax(formula(q @ k^T)) @ v`, its axes in `order`; `zero_nan` zeroes NaN weights |
-| `rotary` | x, starts, periods | Turns feature pair `i` of `x[b, h, t]` by `(starts[b] + t) / periods[i]` radians |
-
-The extras are the other operands of the formula, and broadcast against the value that it works on.
-`rotary` is made only for back ends that ask for it, so its portable form is the graph that it replaces.
-"""
+"""The fused operators, and their portable forms in core operators. The extras of an epilogue follow the operands."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, I8, U8, DType, Tensor
+from ortkiln.graph.dims import Dim
 from ortkiln.graph.means import shifted_mean
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Formula:
-    """Elementwise steps. Operands count the main value as 0, then the extras, then the results of earlier steps."""
-
-    steps: tuple[tuple[str, DType, tuple[int, ...]], ...] = ()
-
-    @classmethod
-    def of(cls, operands: Sequence[Tensor], steps: Sequence[Tensor]) -> Formula:
-        """These elementwise nodes, in order. `operands` are the main value and the extras."""
-        values = [*operands, *steps]
-        return cls(tuple((step.op, step.dtype, tuple(map(values.index, step.args))) for step in steps))
-
-    def run(self, main: T, extras: Sequence[T], step: Callable[[str, DType, Sequence[T]], T]) -> T:
-        values = [main, *extras]
-        for op, dtype, operands in self.steps:
-            values.append(step(op, dtype, [values[position] for position in operands]))
-        return values[-1] if self.steps else main
-
-    def then(self, later: Formula, extras: int, later_extras: int) -> Formula:
-        """`later` applied to this formula's result. Its extras follow this one's."""
-        first_step, count = 1 + extras + later_extras, len(self.steps)
-        own = [*range(1 + extras), *range(first_step, first_step + count)]
-        others = [own[-1] if count else 0, *range(1 + extras, first_step)]
-        others += range(first_step + count, first_step + count + len(later.steps))
-        parts = ((self, own), (later, others))
-        return Formula(tuple((op, type_, tuple(at[i] for i in args)) for f, at in parts for op, type_, args in f.steps))
-
-    def after_adding(self, extras: int, dtype: DType) -> Formula:
-        """This formula of `extras` extras, applied to the sum of the main value and one more."""
-
-        def renumbered(operand: int) -> int:
-            return extras + 2 if operand == 0 else operand + 2 * (operand > extras)
-
-        steps = ((op, type_, tuple(map(renumbered, operands))) for op, type_, operands in self.steps)
-        return Formula((("add", dtype, (0, extras + 1)), *steps))
+from ortkiln.graph.op import Op, OpKind
+from ortkiln.targets import Dot
 
 
-MAIN_OPERANDS = {"softmax": 1, "normalize": 1, "dense": 2, "block_dense": 4, "attention": 3, "rotary": 3}
+class NormalizeAttrs(NamedTuple):
+    """`epilogue((x - mean) / sqrt(variance + epsilon))` on the last axis."""
+
+    epsilon: float
+    center: bool  # otherwise the mean is 0
+
+
+class BlockDenseAttrs(NamedTuple):
+    """`epilogue(a @ weights^T)` of a, steps, scales and zeros; see `block_dense`."""
+
+    bits: int
+    rounds: bool
+    dot: Dot = Dot.FLOAT  # These two are as in `ContractAttrs`.
+    precision: str = "exact"
+
+
+class AttentionAttrs(NamedTuple):
+    """`softmax(epilogue(q @ k^T)) @ v`"""
+
+    zero_nan: bool  # whether weights that are NaN become 0
+    order: tuple[int, ...]  # of the result's axes
+    dot: Dot = Dot.FLOAT
+
+
+class RotaryAttrs(NamedTuple):
+    """Turns feature pair `i` of `x[b, h, t]` by `(starts[b] + t) / periods[i]` radians."""
+
+    interleaved: bool
 
 
 def has_fused_type(node: Tensor) -> bool:
@@ -72,18 +50,14 @@ def has_fused_type(node: Tensor) -> bool:
     return types[0] == F32 or types == (U8, I8)
 
 
-def extras_of(node: Tensor) -> tuple[Tensor, ...]:
-    return node.args[MAIN_OPERANDS[node.op] :]
-
-
 def softmax(g: Graph, x: Tensor) -> Tensor:
     """Over the last axis."""
-    return g.node("softmax", [x], x.shape, x.dtype)
+    return g.node(SOFTMAX, [x], x.shape, x.dtype)
 
 
 def normalize(g: Graph, x: Tensor, epsilon: float, *, center: bool) -> Tensor:
     """Layer normalization of the last axis, or without `center`, RMS normalization. No gain or bias."""
-    return g.node("normalize", [x], x.shape, x.dtype, epsilon=float(epsilon), center=center, formula=Formula())
+    return g.node(NORMALIZE, [x], x.shape, x.dtype, NormalizeAttrs(float(epsilon), center))
 
 
 def block_dense(
@@ -94,39 +68,39 @@ def block_dense(
     `steps` is `[columns, blocks, bytes]`, lowest bits first. `scales` and the uint8 `zeros` are `[columns, blocks]`.
     """
     shape = (*a.shape[:-1], steps.shape[0])
-    return g.node("block_dense", [a, steps, scales, zeros], shape, F32, bits=bits, rounds=rounds, formula=Formula())
+    return g.node(BLOCK_DENSE, [a, steps, scales, zeros], shape, F32, BlockDenseAttrs(bits, rounds))
 
 
 def softmax_along(g: Graph, x: Tensor, axis: int) -> Tensor:
-    weights = g.apply("exp", x - g.reduce("max", x, [axis]))
-    return weights / g.reduce("add", weights, [axis])
+    weights = g.apply(ops.EXP, x - g.reduce(ops.MAX, x, [axis]))
+    return weights / g.reduce(ops.ADD, weights, [axis])
 
 
 def finish(g: Graph, node: Tensor, main: Tensor) -> Tensor:
-    """Applies a fused node's formula to `main`, in core operators."""
+    """Applies a fused node's epilogue to `main`, in core operators."""
 
-    def step(op: str, dtype: DType, args: Sequence[Tensor]) -> Tensor:
-        convert = {"cast": g.cast, "bitcast": g.bitcast}.get(op)
+    def step(op: Op, dtype: DType, args: Sequence[Tensor]) -> Tensor:
+        convert = {ops.CAST: g.cast, ops.BITCAST: g.bitcast}.get(op)
         return convert(args[0], dtype) if convert else g.apply(op, *args)
 
-    formula: Formula = node.attrs["formula"]
-    return formula.run(main, extras_of(node), step)
+    return node.epilogue.run(main, node.extras, step)
 
 
 def _portable_normalize(g: Graph, node: Tensor) -> Tensor:
     x = node.args[0]
-    if node.attrs["center"]:
+    if node.get(NormalizeAttrs).center:
         x = x - shifted_mean(g, x, [x.rank - 1])
-    variance = g.reduce("add", x * x, [x.rank - 1]) / x.shape[-1]
-    return finish(g, node, x / g.apply("sqrt", variance + node.attrs["epsilon"]))
+    variance = g.reduce(ops.ADD, x * x, [x.rank - 1]) / x.shape[-1]
+    return finish(g, node, x / g.apply(ops.SQRT, variance + node.get(NormalizeAttrs).epsilon))
 
 
 def _portable_dense(g: Graph, node: Tensor) -> Tensor:
-    return finish(g, node, g.contract(*node.args[:2], batch=node.attrs["batch"], depth=node.attrs["depth"]))
+    attrs = node.get(ops.ContractAttrs)
+    return finish(g, node, g.contract(*node.args[:2], batch=attrs.batch, depth=attrs.depth))
 
 
 def _portable_block_dense(g: Graph, node: Tensor) -> Tensor:
-    (a, steps, *parameters), bits = node.args[:4], node.attrs["bits"]
+    (a, steps, *parameters), bits = node.args[:4], node.get(BlockDenseAttrs).bits
     columns, blocks, length = steps.shape
     steps = g.reshape(steps, (*steps.shape, 1)) >> g.constant(range(0, 8, bits), U8) & 2**bits - 1
     scales, zeros = (g.reshape(g.cast(x, F32), (columns, blocks, 1, 1)) for x in parameters)
@@ -139,15 +113,47 @@ def _portable_attention(g: Graph, node: Tensor) -> Tensor:
     batch = q.rank - 2
     scores = g.contract(q, g.transpose(k, [*range(batch), batch + 1, batch]), batch=batch)
     weights = softmax_along(g, finish(g, node, scores), batch + 1)
-    if node.attrs["zero_nan"]:
+    if node.get(AttentionAttrs).zero_nan:
         weights = g.where(g.equal(weights, weights), weights, 0)
-    return g.transpose(g.contract(weights, v, batch=batch), node.attrs["order"])
+    return g.transpose(g.contract(weights, v, batch=batch), node.get(AttentionAttrs).order)
 
 
-PORTABLE: Mapping[str, Callable[[Graph, Tensor], Tensor]] = {
-    "softmax": lambda g, node: softmax_along(g, node.args[0], node.rank - 1),
-    "normalize": _portable_normalize,
-    "dense": _portable_dense,
-    "block_dense": _portable_block_dense,
-    "attention": _portable_attention,
-}
+def _attention_products(node: Tensor) -> tuple[Dim, Dim]:
+    query, key, value = node.args[:3]
+    keys = key.shape[-2]
+    return keys, 2 * dims.product(query.shape[:-1]) * keys * (query.shape[-1] + value.shape[-1])
+
+
+def _block_products(node: Tensor) -> tuple[Dim, Dim]:
+    depth = node.args[1].shape[1] * (32 // node.get(BlockDenseAttrs).bits)  # the weights are packed in words
+    return depth, 2 * node.size * depth
+
+
+SOFTMAX = Op("softmax", OpKind.FUSED, portable=lambda g, node: softmax_along(g, node.args[0], node.rank - 1))
+NORMALIZE = Op("normalize", OpKind.FUSED, NormalizeAttrs, portable=_portable_normalize, main_operands=1)
+DENSE = Op(
+    "dense",
+    OpKind.FUSED,
+    ops.ContractAttrs,
+    portable=_portable_dense,
+    main_operands=2,
+    products=ops.contraction_products,
+)
+BLOCK_DENSE = Op(
+    "block_dense",
+    OpKind.FUSED,
+    BlockDenseAttrs,
+    portable=_portable_block_dense,
+    main_operands=4,
+    products=_block_products,
+)
+ATTENTION = Op(
+    "attention",
+    OpKind.FUSED,
+    AttentionAttrs,
+    portable=_portable_attention,
+    main_operands=3,
+    products=_attention_products,
+)
+# It is made only for back ends that ask for it, so its portable form is the graph that it replaces.
+ROTARY = Op("rotary", OpKind.FUSED, RotaryAttrs)

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 
-from ortkiln.graph import dims
-from ortkiln.graph.core import VIEWS, Tensor
+from ortkiln.graph import dims, ops
+from ortkiln.graph.core import Tensor
 from ortkiln.graph.dims import Dim, Shape
 
 
 def keeps_order(tensor: Tensor) -> bool:
     """Whether this is a view of all its operand's elements, in the same order."""
-    return tensor.op == "reshape" or (tensor.op == "slice" and "whole" in tensor.attrs)
+    return tensor.op is ops.RESHAPE or (tensor.op is ops.SLICE and tensor.get(ops.SliceAttrs).whole)
 
 
 def underlying(tensor: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def reshape_groups(source: Shape, target: Shape) -> Sequence[tuple[range, range]
 
 
 def beneath_views(tensor: Tensor) -> Tensor:
-    while tensor.op in VIEWS:
+    while tensor.op.is_view:
         tensor = tensor.args[0]
     return tensor
 
@@ -66,23 +66,22 @@ def broadcast_index(index: Sequence[Dim], shape: Shape) -> Shape:
 
 
 def source_index(view: Tensor, index: Shape) -> Shape:
-    source, attrs = view.args[0].shape, view.attrs
-    if view.op == "reshape":
+    source = view.args[0].shape
+    if view.op is ops.RESHAPE:
         result: list[Dim] = []
         for before, after in reshape_groups(source, view.shape):
             flat = ravel(index[after.start : after.stop], view.shape[after.start : after.stop])
             result += unravel(flat, source[before.start : before.stop])
         return tuple(result)
-    if view.op == "transpose":
-        return tuple(index[attrs["perm"].index(axis)] for axis in range(view.rank))
-    if view.op == "broadcast":
+    if view.op is ops.TRANSPOSE:
+        return tuple(index[view.get(ops.TransposeAttrs).perm.index(axis)] for axis in range(view.rank))
+    if view.op is ops.BROADCAST:
         sizes = zip(index, source, view.shape, strict=True)
         return tuple(at if own == size else at * (1 - dims.equal(own, 1)) for at, own, size in sizes)
-    if view.op == "slice":
-        return tuple(start + at * step for at, start, step in zip(index, attrs["starts"], attrs["steps"], strict=True))
+    if view.op is ops.SLICE:
+        starts, steps, _ = view.get(ops.SliceAttrs)
+        return tuple(start + at * step for at, start, step in zip(index, starts, steps, strict=True))
     result = list(index[: len(source)])
-    for axis, step, dilation, tap in zip(
-        attrs["axes"], attrs["steps"], attrs["dilations"], index[len(source) :], strict=True
-    ):
+    for axis, step, dilation, tap in zip(*view.get(ops.WindowAttrs), index[len(source) :], strict=True):
         result[axis] = result[axis] * step + tap * dilation
     return tuple(result)

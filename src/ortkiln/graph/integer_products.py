@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import I8, I32, U8, DType, Tensor
 from ortkiln.graph.evaluate import constant_value
@@ -20,10 +20,10 @@ def integer_contract(
     sums = g.contract(a, b, batch=batch, depth=depth)
     rows = sums.rank - 1 - batch
     if scalar_value(a_zero) != 0:
-        columns = g.reduce("add", g.cast(b, I32), range(batch, batch + depth))
+        columns = g.reduce(ops.ADD, g.cast(b, I32), range(batch, batch + depth))
         sums = sums - a_zero * g.reshape(columns, (*b.shape[:batch], *[1] * rows, b.shape[-1]))
     if not b_zero.is_constant or constant_value(b_zero).any():
-        totals = g.reduce("add", g.cast(a, I32), range(a.rank - depth, a.rank), keepdims=False)
+        totals = g.reduce(ops.ADD, g.cast(a, I32), range(a.rank - depth, a.rank), keepdims=False)
         count = g.tensor(dims.product(a.shape[a.rank - depth :]), I32)
         sums = sums - b_zero * (g.reshape(totals, (*totals.shape, 1)) - count * a_zero)
     return sums

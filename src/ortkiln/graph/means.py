@@ -9,10 +9,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.dims import Dim
+from ortkiln.graph.op import Op
 
 T = TypeVar("T")
 
@@ -22,8 +23,8 @@ def sample_places(length: Dim) -> list[Dim]:
     return [length * quarter // 4 for quarter in (1, 2, 3)]
 
 
-def median(apply: Callable[[str, T, T], T], a: T, b: T, c: T) -> T:
-    return apply("max", apply("min", a, b), apply("min", apply("max", a, b), c))
+def median(apply: Callable[[Op, T, T], T], a: T, b: T, c: T) -> T:
+    return apply(ops.MAX, apply(ops.MIN, a, b), apply(ops.MIN, apply(ops.MAX, a, b), c))
 
 
 def pivot(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -32,7 +33,8 @@ def pivot(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
     missing = [1 - size if axis in axes else 0 for axis, size in enumerate(shape)]
     places = [sample_places(size) if axis in axes else [0, 0, 0] for axis, size in enumerate(x.shape)]
     samples = (
-        g.node("slice", [x], shape, x.dtype, starts=starts, steps=(1,) * x.rank) for starts in zip(*places, strict=True)
+        g.node(ops.SLICE, [x], shape, x.dtype, ops.SliceAttrs(starts=starts, steps=(1,) * x.rank))
+        for starts in zip(*places, strict=True)
     )
     middle = g.pad(median(g.apply, *samples), [0] * x.rank, missing)
     return g.where(abs(middle) < math.inf, middle, 0)
@@ -41,4 +43,4 @@ def pivot(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
 def shifted_mean(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
     """The axes stay, with size 1."""
     shift = pivot(g, x, axes)
-    return shift + g.reduce("add", x - shift, axes) / dims.product(x.shape[axis] for axis in set(axes))
+    return shift + g.reduce(ops.ADD, x - shift, axes) / dims.product(x.shape[axis] for axis in set(axes))

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ortkiln.graph import dims
-from ortkiln.graph.core import BOOL, EFFECTS, I64, MAX_RANK, Block, Check, Declined, DType, Failure, Tensor, require
+from ortkiln.graph import dims, ops
+from ortkiln.graph.core import BOOL, I64, MAX_RANK, Block, Declined, DType, Failure, Tensor, require
 from ortkiln.graph.dims import Atom, Dim, Poly, Shape
-from ortkiln.graph.evaluate import EVALUATED, constant_value, evaluate
+from ortkiln.graph.epilogue import NO_EPILOGUE, Epilogue
+from ortkiln.graph.evaluate import constant_value, evaluate
 from ortkiln.graph.folding import SMALL, fold_sizes, has_static_attributes, is_small, known_sizes, object_array
+from ortkiln.graph.op import Op
+from ortkiln.graph.ops import SizeCheck
 
 if TYPE_CHECKING:
     from ortkiln.graph.builder import Graph
@@ -47,12 +50,12 @@ class Recorder:
         """Whether these follow from the inputs' shapes, and so are known before the program runs."""
         return dims.symbols_of(sizes) <= self._early
 
-    def leaf(self, op: str, shape: Sequence[Dim], dtype: DType, content: Any = None) -> Tensor:
+    def leaf(self, op: Op, shape: Sequence[Dim], dtype: DType, content: Any = None) -> Tensor:
         require(len(shape) <= MAX_RANK, f"a tensor has rank {len(shape)}; the limit is {MAX_RANK}")
-        return Tensor(cast("Graph", self), op, (), {}, tuple(shape), dtype, self.origin, op == "constant", content)
+        return Tensor(cast("Graph", self), op, (), None, tuple(shape), dtype, self.origin, op is ops.CONSTANT, content)
 
     def input(self, shape: Sequence[Dim], dtype: DType) -> Tensor:
-        self.main.parameters.append(self.leaf("input", shape, dtype))
+        self.main.parameters.append(self.leaf(ops.INPUT, shape, dtype))
         return self.main.parameters[-1]
 
     def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> Tensor:
@@ -60,10 +63,10 @@ class Recorder:
         with np.errstate(over="ignore"):
             array = np.asarray(value, dtype)
         if array.size > SMALL:
-            return self.leaf("constant", array.shape, array.dtype, array)
+            return self.leaf(ops.CONSTANT, array.shape, array.dtype, array)
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self._constants:
-            self._constants[key] = self.leaf("constant", array.shape, array.dtype, array)
+            self._constants[key] = self.leaf(ops.CONSTANT, array.shape, array.dtype, array)
         return self._constants[key]
 
     def from_sizes(self, sizes: Dim | Sequence[Dim], dtype: DType = I64) -> Tensor:
@@ -76,23 +79,32 @@ class Recorder:
         if not any(isinstance(item, Poly) for item in content.flat):
             wrapped = [int(item) % 2**64 for item in content.flat]
             return self.constant(np.array(wrapped, np.uint64).reshape(content.shape).astype(dtype))
-        key = ("dims", dtype, content.shape, *content.flat)
+        key = (ops.DIMS, dtype, content.shape, *content.flat)
         found = self._seen.get(key)
         if found is None:
-            found = self._seen[key] = self.leaf("dims", content.shape, dtype, content)
+            found = self._seen[key] = self.leaf(ops.DIMS, content.shape, dtype, content)
             self.block.nodes.append(found)
         return found
 
-    def node(self, op: str, args: Sequence[Tensor], shape: Sequence[Dim], dtype: DType, **attrs: Any) -> Tensor:
+    def node(
+        self,
+        op: Op,
+        args: Sequence[Tensor],
+        shape: Sequence[Dim],
+        dtype: DType,
+        attrs: Hashable = None,
+        epilogue: Epilogue = NO_EPILOGUE,
+    ) -> Tensor:
         """Adds a node, unless it folds or exists already. It checks nothing about the operands."""
         shape = tuple(shape)
-        key = _key(op, args, attrs, shape, dtype)
+        assert type(attrs) is op.attrs, f"{op} takes {op.attrs.__name__}"
+        key = op, tuple(args), attrs, epilogue, shape, dtype
         if (found := self._seen.get(key)) is not None:
             return found
         static = all(isinstance(dim, int) for dim in shape) and has_static_attributes(attrs)
-        constant = static and op in EVALUATED and all(arg.is_constant for arg in args)
+        constant = static and op.meaning is not None and all(arg.is_constant for arg in args)
         # An iota stays visible as one, because an index that is an iota makes a gather contiguous.
-        keeps_iota = op == "iota" or (op == "reshape" and args[0].op == "iota")
+        keeps_iota = op is ops.IOTA or (op is ops.RESHAPE and args[0].op is ops.IOTA)
         if constant and not keeps_iota and is_small(shape) and all(is_small(arg.shape) for arg in args):
             return self.constant(evaluate(op, [constant_value(arg) for arg in args], attrs, shape, dtype))
         if (content := fold_sizes(op, args, attrs, shape, dtype, self._wrap)) is not None:
@@ -100,10 +112,14 @@ class Recorder:
         if self.checks_sizes:
             self._check_fit(shape)
         tensor = self.leaf(op, shape, dtype)
-        tensor.args, tensor.attrs, tensor.is_constant = tuple(args), attrs, constant
+        tensor.args, tensor.attrs, tensor.epilogue, tensor.is_constant = tuple(args), attrs, epilogue, constant
         self._seen[key] = tensor
         self.block.nodes.append(tensor)
         return tensor
+
+    def like(self, node: Tensor, args: Sequence[Tensor], attrs: Hashable = None) -> Tensor:
+        """The same node with other operands, and perhaps other attributes."""
+        return self.node(node.op, args, node.shape, node.dtype, attrs or node.attrs, node.epilogue)
 
     def _wrap(self, value: Dim, bits: int) -> Dim:
         """What an integer holds of `value`. Overflow is rare, and only plain polynomials cancel."""
@@ -120,8 +136,8 @@ class Recorder:
 
     def keep(self, tensor: Tensor) -> Tensor:
         """Appends a node to the current block, or returns its equal if there is one."""
-        if tensor.op != "dims":
-            key = _key(tensor.op, tensor.args, tensor.attrs, tensor.shape, tensor.dtype)
+        if tensor.op is not ops.DIMS:
+            key = tensor.op, tensor.args, tensor.attrs, tensor.epilogue, tensor.shape, tensor.dtype
             if (found := self._seen.get(key)) is not None:
                 return found
             self._seen[key] = tensor
@@ -136,18 +152,18 @@ class Recorder:
             fits = dims.at_most(dims.product(shape), dims.MAX_SIZE) if is_guarded else dims.fits(shape)
             self.check(fits, "a tensor of shape {} is too large", shape)
 
-    def effect(self, op: str, args: Sequence[Tensor], **attrs: Any) -> Tensor:
-        assert op in EFFECTS
-        return self.node(op, args, (), BOOL, **attrs)
+    def effect(self, op: Op, args: Sequence[Tensor], attrs: Hashable) -> Tensor:
+        assert op.is_effect
+        return self.node(op, args, (), BOOL, attrs)
 
     def check(self, condition: Dim, message: str, *values: Dim | Shape, assumed: bool = False) -> None:
         """Makes a run fail, naming the node, unless `condition` holds. `message` has a `{}` for each value."""
         if condition == 0:
             raise Declined(message.format(*(describe(value) for value in values)))
-        if condition != 1 and ("check", condition) not in self._seen:
-            self._seen["check", condition] = None
+        if condition != 1 and (ops.CHECK, condition) not in self._seen:
+            self._seen[ops.CHECK, condition] = None
             self.failures.append(Failure(self.origin, message, values, assumed))
-            self.effect("check", (), check=Check(condition, len(self.failures) - 1))
+            self.effect(ops.CHECK, (), SizeCheck(condition, len(self.failures) - 1))
 
     def assume(self, condition: Dim) -> bool:
         """Whether the rule may go on as if `condition` held. Use it only for what nearly always holds.
@@ -189,10 +205,10 @@ class Recorder:
             self.check(1 - dims.any_of(*known.flat), message)
         elif wrong.is_constant:
             require(not constant_value(wrong).any(), message)
-        elif ("verify", wrong) not in self._seen:
-            self._seen["verify", wrong] = None
+        elif (ops.VERIFY, wrong) not in self._seen:
+            self._seen[ops.VERIFY, wrong] = None
             self.failures.append(Failure(self.origin, message))
-            self.effect("verify", [wrong], failure=len(self.failures) - 1)
+            self.effect(ops.VERIFY, [wrong], ops.VerifyAttrs(len(self.failures) - 1))
 
     def sizes(self, tensor: Tensor, low: int = dims.INT64_MIN, high: int = dims.INT64_MAX) -> list[Dim]:
         """The elements of a small integer or bool tensor, flat, for use in shapes.
@@ -205,13 +221,13 @@ class Recorder:
         if (known := known_sizes(tensor)) is not None:
             return list(known.flat)
         require(is_small(tensor.shape), f"it takes sizes from a tensor of shape {describe(tensor.shape)}")
-        found = self._seen.get(("read", tensor))
+        found = self._seen.get((ops.READ, tensor))
         if found is None:
             low, high = (0, 1) if tensor.dtype == BOOL else (low, high)
             symbols = tuple(self.new_symbol(low, high) for _ in range(dims.static(tensor.size)))
-            wide = tensor if tensor.dtype == I64 else self.node("cast", [tensor], tensor.shape, I64)
-            found = self._seen["read", tensor] = self.effect("read", [wide], symbols=symbols)
-        return [atom.dim for atom in found.attrs["symbols"]]
+            wide = tensor if tensor.dtype == I64 else self.node(ops.CAST, [tensor], tensor.shape, I64)
+            found = self._seen[ops.READ, tensor] = self.effect(ops.READ, [wide], ops.ReadAttrs(symbols))
+        return [atom.dim for atom in found.get(ops.ReadAttrs).symbols]
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
@@ -239,10 +255,6 @@ class Recorder:
             del self.block.nodes[marks[0] :], self.equalities[marks[1] :]
             self.forget(marks[2])
             raise
-
-
-def _key(op: str, args: Sequence[Tensor], attrs: Any, shape: Shape, dtype: DType) -> Hashable:
-    return (op, tuple(args), tuple(attrs.values()), shape, dtype)
 
 
 def _complexity(dim: Dim) -> tuple[int, int, str]:

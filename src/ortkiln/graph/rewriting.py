@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import EFFECTS, Block, Tensor
+from ortkiln.graph.core import Block, Tensor
 
 Uses: TypeAlias = Counter[Tensor]
 # Builds and returns a node's replacement, of the same shape and type, or returns None.
@@ -22,7 +22,7 @@ def prune(g: Graph) -> Uses:
         uses.update(block.results)
         kept = []
         for node in reversed(block.nodes):
-            if node in uses or node.op in EFFECTS:
+            if node in uses or node.op.is_effect:
                 kept.append(node)
                 uses.update(node.args)
                 for body in node.bodies:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, I32, I64, Tensor, require
 from ortkiln.graph.source import Array, ElementType
@@ -115,7 +116,7 @@ def _to_format(g: Graph, bits: Tensor, kind: Format, saturate: bool) -> Tensor:
     size = g.bitcast(magnitude, F32)
     steps = size * math.ldexp(1, kind.bias - 1 + kind.fraction_bits)
     is_subnormal = magnitude < (_BIAS - kind.bias + 1) << _FRACTION_BITS
-    codes = g.where(is_subnormal, g.cast(g.apply("round", steps), I32), normal)
+    codes = g.where(is_subnormal, g.cast(g.apply(ops.ROUND, steps), I32), normal)
     codes = g.minimum(codes, kind.largest if saturate else kind.overflow)
     if kind.anomaly and not saturate:
         low, high, code = kind.anomaly

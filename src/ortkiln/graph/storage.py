@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ortkiln.graph import dims, small_floats
+from ortkiln.graph import dims, ops, small_floats
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F16, F32, I8, U8, Declined, DType, Tensor
 from ortkiln.graph.dims import Dim, Shape
@@ -86,7 +86,7 @@ def _pack(g: Graph, x: Tensor, bits: int) -> Tensor:
 def _packed_source(g: Graph, x: Tensor, element: ElementType) -> Tensor | None:
     """The bytes that `x` was widened from, if it was."""
     source = x
-    while source.op in ("reshape", "slice", "shr", "bitcast", "shl"):
+    while source.op in (ops.RESHAPE, ops.SLICE, ops.SHR, ops.BITCAST, ops.SHL):
         source = source.args[0]
     if (source.dtype, source.shape) != (U8, stored_shape(element, x.shape)):
         return None

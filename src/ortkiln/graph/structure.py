@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import replace
 
 from ortkiln.artifacts.archive import digest
+from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Block, Tensor
 from ortkiln.graph.evaluate import constant_value
@@ -19,14 +19,14 @@ def describe_structure(g: Graph) -> str:
 
     def number(tensor: Tensor) -> int:
         if tensor not in numbers:
-            attrs = dict(tensor.attrs)
-            if tensor.bodies:
-                attrs["flow"] = replace(attrs["flow"], bodies=[block(body) for body in tensor.bodies])
-            if tensor.op == "dims":
-                attrs["sizes"] = tensor.content.tolist()  # type: ignore[union-attr]
-            elif tensor.is_constant and tensor.size == 1:
-                attrs["value"] = constant_value(tensor).tobytes()
-            lines.append(f"{tensor} {tensor.is_constant} {[number(arg) for arg in tensor.args]} {attrs}")
+            attrs: object = tensor.attrs
+            if isinstance(attrs, (ops.BranchFlow, ops.LoopFlow)):
+                attrs = vars(attrs) | {"bodies": [block(body) for body in attrs.bodies]}
+            value = tensor.content.tolist() if tensor.op is ops.DIMS and tensor.content is not None else None
+            if tensor.is_constant and tensor.size == 1:
+                value = constant_value(tensor).tobytes()
+            operands = [number(arg) for arg in tensor.args]
+            lines.append(f"{tensor} {tensor.is_constant} {operands} {attrs} {tensor.epilogue.steps} {value}")
             numbers[tensor] = len(numbers)
         return numbers[tensor]
 

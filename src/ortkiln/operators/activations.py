@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from ortkiln.graph import storage
+from ortkiln.graph import ops, storage
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, Tensor, require
 from ortkiln.operators import common
@@ -41,7 +41,7 @@ def thresholded_relu(g: Graph, x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @lowers("Elu", versions=(6, 22))
 def elu(g: Graph, x: Tensor, *, alpha: float) -> Tensor:
-    return g.where(x < 0, g.apply("expm1", x) * alpha, x)
+    return g.where(x < 0, g.apply(ops.EXPM1, x) * alpha, x)
 
 
 @lowers("Selu", versions=(6, 22))
@@ -52,7 +52,7 @@ def selu(g: Graph, x: Tensor, *, alpha: float, gamma: float) -> Tensor:
 @lowers("Celu", versions=(12, 28))
 def celu(g: Graph, x: Tensor, *, alpha: float) -> Tensor:
     require(alpha != 0 and math.isfinite(alpha), f"alpha is {alpha}; it must be finite and not 0")
-    return g.where(x < 0, g.apply("expm1", x / alpha) * alpha, x)
+    return g.where(x < 0, g.apply(ops.EXPM1, x / alpha) * alpha, x)
 
 
 @lowers("Sigmoid", versions=(6, 13))
@@ -73,12 +73,12 @@ def hard_swish(g: Graph, x: Tensor) -> Tensor:
 @lowers("Swish", versions=(24,))
 @lowers("QuickGelu", versions=(1,), domain=MICROSOFT)
 def swish(g: Graph, x: Tensor, *, alpha: float) -> Tensor:
-    return x / (g.apply("exp", x * -alpha) + 1)
+    return x / (g.apply(ops.EXP, x * -alpha) + 1)
 
 
 @lowers("Softplus", versions=(1, 22))
 def softplus(g: Graph, x: Tensor) -> Tensor:
-    return relu(g, x) + g.apply("log1p", g.apply("exp", -abs(x)))
+    return relu(g, x) + g.apply(ops.LOG1P, g.apply(ops.EXP, -abs(x)))
 
 
 @lowers("Softsign", versions=(1, 22))
@@ -89,7 +89,7 @@ def softsign(g: Graph, x: Tensor) -> Tensor:
 @lowers("Mish", versions=(18, 22))
 def mish(g: Graph, x: Tensor) -> Tensor:
     """`x * tanh(softplus(x))`, which is rational in `exp(x)`."""
-    grown = g.apply("exp", g.where(x > _MISH_IS_LINEAR, _MISH_IS_LINEAR, x))
+    grown = g.apply(ops.EXP, g.where(x > _MISH_IS_LINEAR, _MISH_IS_LINEAR, x))
     numerator = grown * (grown + 2)
     return x * (numerator / (numerator + 2))
 
@@ -105,9 +105,9 @@ def shrink(g: Graph, x: Tensor, *, bias: float, lambd: float) -> Tensor:
 def gelu(g: Graph, x: Tensor, *, approximate: str = "none") -> Tensor:
     require(approximate in ("none", "tanh"), f"approximate is {approximate!r}; it must be 'none' or 'tanh'")
     if approximate == "none":
-        return x * 0.5 * (g.apply("erf", x * math.sqrt(0.5)) + 1)
+        return x * 0.5 * (g.apply(ops.ERF, x * math.sqrt(0.5)) + 1)
     slope = math.sqrt(2 / math.pi)
-    return x * 0.5 * (g.apply("tanh", x * (x * x * (0.044715 * slope) + slope)) + 1)
+    return x * 0.5 * (g.apply(ops.TANH, x * (x * x * (0.044715 * slope) + slope)) + 1)
 
 
 # Operators that ONNX dropped in opset 10, and that the CPU provider still runs.
@@ -125,7 +125,7 @@ def scaled(g: Graph, x: Tensor, *, scale: float) -> Tensor:
 
 @lowers("ScaledTanh", versions=(1,))
 def scaled_tanh(g: Graph, x: Tensor, *, alpha: float, beta: float) -> Tensor:
-    return g.apply("tanh", x * beta) * alpha
+    return g.apply(ops.TANH, x * beta) * alpha
 
 
 @lowers("ParametricSoftplus", versions=(1,))

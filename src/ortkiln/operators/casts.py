@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortkiln.graph import storage
+from ortkiln.graph import ops, storage
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import BOOL, I32, U8, Tensor, require
 from ortkiln.graph.source import ElementType
@@ -54,6 +54,6 @@ def _types(node: Node) -> tuple[ElementType, ElementType]:
 
 
 def _round_half_away(g: Graph, x: Tensor) -> Tensor:
-    whole = g.apply("floor", abs(x))
+    whole = g.apply(ops.FLOOR, abs(x))
     whole = g.where(abs(x) - whole >= 0.5, whole + 1, whole)
     return g.where(x < 0, -whole, whole)

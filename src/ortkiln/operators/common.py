@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import I64, Declined, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -50,11 +51,11 @@ def mean(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
     count: Dim = 1
     for axis in set(axes):
         count = count * x.shape[axis]
-    return g.reduce("add", x, axes) / count
+    return g.reduce(ops.ADD, x, axes) / count
 
 
 def sigmoid(g: Graph, x: Tensor) -> Tensor:
-    return 1 / (1 + g.apply("exp", -x))
+    return 1 / (1 + g.apply(ops.EXP, -x))
 
 
 def checked_index(g: Graph, index: Tensor, size: Dim) -> Tensor:

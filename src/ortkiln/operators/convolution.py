@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import Declined, Operand, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -136,7 +136,7 @@ def _depthwise(g: Graph, x: Tensor, w: Tensor, bias: Tensor | None, group: int, 
     repeated = g.broadcast(common.unsqueeze(g, x, -1), (*x.shape, filters // group))
     taps = windows.slide(g, g.reshape(repeated, (*x.shape[:-1], filters)), sweeps)
     weights = g.move_axis(g.reshape(w, (filters, *w.shape[2:])), 0, -1)
-    y = g.reduce("add", taps * weights, range(rank + 1, 2 * rank + 1), keepdims=False)
+    y = g.reduce(ops.ADD, taps * weights, range(rank + 1, 2 * rank + 1), keepdims=False)
     return y if bias is None else y + g.with_shape(bias, [filters])
 
 
@@ -190,7 +190,7 @@ def _activate(g: Graph, y: Tensor, activation: str, parameters: Sequence[float])
         case ("Relu",):
             return g.maximum(y, 0)
         case ("Tanh",):
-            return g.apply("tanh", y)
+            return g.apply(ops.TANH, y)
         case ("Sigmoid",):
             return common.sigmoid(g, y)
         case ("LeakyRelu", float(slope)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortkiln.graph import dims, storage
+from ortkiln.graph import dims, ops, storage
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import F32, F64, I64, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -50,9 +50,9 @@ def _whole_number(g: Graph, x: Tensor) -> Dim | None:
     exact = 2 ** (np.finfo(x.dtype).nmant + 1)
     if (value := scalar_value(x)) is not None:
         return int(value) if value.is_integer() and abs(value) <= exact else None
-    while x.op == "reshape":
+    while x.op is ops.RESHAPE:
         x = x.args[0]
-    if x.op == "cast" and (known := known_sizes(x.args[0])) is not None:
+    if x.op is ops.CAST and (known := known_sizes(x.args[0])) is not None:
         size: Dim = known.item()
         if expect(g, dims.at_most(dims.absolute(size), exact)):
             return size
@@ -61,12 +61,12 @@ def _whole_number(g: Graph, x: Tensor) -> Dim | None:
 
 def _float_range(g: Graph, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     g.verify(g.equal(delta, 0), "the step is 0")
-    steps = g.apply("ceil", (g.cast(limit, F64) - g.cast(start, F64)) / g.cast(delta, F64))
+    steps = g.apply(ops.CEIL, (g.cast(limit, F64) - g.cast(start, F64)) / g.cast(delta, F64))
     valid = abs(steps) <= dims.MAX_SIZE
     g.verify(~valid, "the number of elements is not finite, or too large")
     [count] = g.sizes(g.cast(g.where(valid & (steps > 0), steps, 0), I64), 0, dims.MAX_SIZE)
     # The CPU provider adds the step again and again, and the rounding errors grow beyond those of a product.
-    return g.scan("add", g.where(g.equal(g.iota(count), 0), start, delta), 0)
+    return g.scan(ops.ADD, g.where(g.equal(g.iota(count), 0), start, delta), 0)
 
 
 @lowers("EyeLike", versions=(9, 22))

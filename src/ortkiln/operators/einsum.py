@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor, require
 from ortkiln.graph.dims import Dim
@@ -82,7 +82,9 @@ def _diagonal(g: Graph, term: _Term) -> _Term:
 
 def _summed(g: Graph, term: _Term, kept: Collection[str]) -> _Term:
     axes = [axis for axis, label in enumerate(term.labels) if label not in kept]
-    return _Term(g.reduce("add", term.tensor, axes, keepdims=False), [label for label in term.labels if label in kept])
+    return _Term(
+        g.reduce(ops.ADD, term.tensor, axes, keepdims=False), [label for label in term.labels if label in kept]
+    )
 
 
 def _multiply(g: Graph, a: _Term, b: _Term, kept: Collection[str]) -> _Term:

@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import BOOL, F32, F64, I64, Tensor, require
 from ortkiln.graph.folding import known_sizes
+from ortkiln.graph.op import Op
 from ortkiln.graph.source import ElementType
 from ortkiln.operators.rule import Family, Node
 
@@ -19,46 +20,46 @@ lowers = Family()
 
 # The ONNX operators that are one core operator, with their versions.
 _DIRECT = {
-    "Abs": ("abs", (6, 13)),
-    "Neg": ("neg", (6, 13)),
-    "Ceil": ("ceil", (6, 13)),
-    "Floor": ("floor", (6, 13)),
-    "Round": ("round", (11, 22)),
-    "Sqrt": ("sqrt", (6, 13)),
-    "Exp": ("exp", (6, 13)),
-    "Log": ("log", (6, 13)),
-    "Erf": ("erf", (9, 13)),
-    "Sin": ("sin", (7, 22)),
-    "Cos": ("cos", (7, 22)),
-    "Tan": ("tan", (7, 22)),
-    "Asin": ("asin", (7, 22)),
-    "Acos": ("acos", (7, 22)),
-    "Atan": ("atan", (7, 22)),
-    "Sinh": ("sinh", (9, 22)),
-    "Cosh": ("cosh", (9, 22)),
-    "Tanh": ("tanh", (6, 13)),
-    "Asinh": ("asinh", (9, 22)),
-    "Acosh": ("acosh", (9, 22)),
-    "Atanh": ("atanh", (9, 22)),
-    "Add": ("add", (7, 13, 14)),
-    "Sub": ("sub", (7, 13, 14)),
-    "Mul": ("mul", (7, 13, 14)),
-    "Equal": ("equal", (7, 11, 13, 19)),
-    "Less": ("less", (7, 9, 13)),
-    "LessOrEqual": ("at_most", (12, 16)),
-    "Not": ("not", (1,)),
-    "And": ("and", (7,)),
-    "Or": ("or", (7,)),
-    "Xor": ("xor", (7,)),
-    "BitwiseNot": ("not", (18,)),
-    "BitwiseAnd": ("and", (18,)),
-    "BitwiseOr": ("or", (18,)),
-    "BitwiseXor": ("xor", (18,)),
-    "Where": ("select", (9, 16)),
+    "Abs": (ops.ABS, (6, 13)),
+    "Neg": (ops.NEG, (6, 13)),
+    "Ceil": (ops.CEIL, (6, 13)),
+    "Floor": (ops.FLOOR, (6, 13)),
+    "Round": (ops.ROUND, (11, 22)),
+    "Sqrt": (ops.SQRT, (6, 13)),
+    "Exp": (ops.EXP, (6, 13)),
+    "Log": (ops.LOG, (6, 13)),
+    "Erf": (ops.ERF, (9, 13)),
+    "Sin": (ops.SIN, (7, 22)),
+    "Cos": (ops.COS, (7, 22)),
+    "Tan": (ops.TAN, (7, 22)),
+    "Asin": (ops.ASIN, (7, 22)),
+    "Acos": (ops.ACOS, (7, 22)),
+    "Atan": (ops.ATAN, (7, 22)),
+    "Sinh": (ops.SINH, (9, 22)),
+    "Cosh": (ops.COSH, (9, 22)),
+    "Tanh": (ops.TANH, (6, 13)),
+    "Asinh": (ops.ASINH, (9, 22)),
+    "Acosh": (ops.ACOSH, (9, 22)),
+    "Atanh": (ops.ATANH, (9, 22)),
+    "Add": (ops.ADD, (7, 13, 14)),
+    "Sub": (ops.SUB, (7, 13, 14)),
+    "Mul": (ops.MUL, (7, 13, 14)),
+    "Equal": (ops.EQUAL, (7, 11, 13, 19)),
+    "Less": (ops.LESS, (7, 9, 13)),
+    "LessOrEqual": (ops.AT_MOST, (12, 16)),
+    "Not": (ops.NOT, (1,)),
+    "And": (ops.AND, (7,)),
+    "Or": (ops.OR, (7,)),
+    "Xor": (ops.XOR, (7,)),
+    "BitwiseNot": (ops.NOT, (18,)),
+    "BitwiseAnd": (ops.AND, (18,)),
+    "BitwiseOr": (ops.OR, (18,)),
+    "BitwiseXor": (ops.XOR, (18,)),
+    "Where": (ops.SELECT, (9, 16)),
 }
 
 
-def _direct(op: str, g: Graph, *operands: Tensor) -> Tensor:
+def _direct(op: Op, g: Graph, *operands: Tensor) -> Tensor:
     return g.apply(op, *operands)
 
 
@@ -136,7 +137,7 @@ def modulo(g: Graph, a: Tensor, b: Tensor, *, fmod: int = 0, node: Node) -> Tens
     require(fmod in (0, 1), f"fmod is {fmod}; it must be 0 or 1")
     require(fmod or not is_float or node.version >= 28, "fmod is 0; for floats it must be 1 before opset 28")
     _refuse_zero(g, b)
-    rest = g.apply("rem", a, b)
+    rest = g.apply(ops.REM, a, b)
     if fmod or (_is_never_negative(a) and _is_never_negative(b)):
         return rest
     # The result takes the divisor's sign.
@@ -146,7 +147,7 @@ def modulo(g: Graph, a: Tensor, b: Tensor, *, fmod: int = 0, node: Node) -> Tens
 
 def _root(g: Graph, x: Tensor) -> Tensor:
     """`pow(x, 0.5)`, which differs from the square root at -0 and -inf."""
-    return g.where(g.equal(x, -math.inf), math.inf, abs(g.apply("sqrt", x)))
+    return g.where(g.equal(x, -math.inf), math.inf, abs(g.apply(ops.SQRT, x)))
 
 
 # Within 2 ulp of `pow`, with the same special values, and many times faster.
@@ -173,13 +174,13 @@ def power(g: Graph, x: Tensor, y: Tensor) -> Tensor:
     # As in C++, mixed types meet in float64. A small whole number is the same exponent in either type.
     fits = np.can_cast(y.dtype, x.dtype) or (exponent is not None and abs(exponent) < 2**24 and exponent % 1 == 0)
     common = x.dtype if fits else F64
-    return g.cast(g.apply("pow", g.cast(x, common), g.cast(y, common)), x.dtype)
+    return g.cast(g.apply(ops.POW, g.cast(x, common), g.cast(y, common)), x.dtype)
 
 
 def _integer_power(g: Graph, x: Tensor, y: Tensor) -> Tensor:
     """Computed in float64 and truncated, so what does not fit becomes the least integer."""
     exponent = g.cast(y, F64)
-    real = g.apply("pow", g.cast(x, F64), exponent)
+    real = g.apply(ops.POW, g.cast(x, F64), exponent)
     if x.dtype == I64 and y.dtype.kind != "f":
         # Beyond 2^53 the last bit of `pow` shows in the result, so round the exact power instead.
         exact, square, bits = g.tensor(1, I64), x, g.cast(y, I64)
@@ -193,7 +194,7 @@ def _integer_power(g: Graph, x: Tensor, y: Tensor) -> Tensor:
     return result
 
 
-def _combine(g: Graph, op: str, operands: Sequence[Tensor], node: Node) -> Tensor:
+def _combine(g: Graph, op: Op, operands: Sequence[Tensor], node: Node) -> Tensor:
     if node.version < 8:  # no broadcasting yet
         operands = [g.with_shape(operand, operands[0].shape) for operand in operands]
     return functools.reduce(functools.partial(g.apply, op), operands)
@@ -201,22 +202,22 @@ def _combine(g: Graph, op: str, operands: Sequence[Tensor], node: Node) -> Tenso
 
 @lowers("Min", versions=(6, 8, 12, 13))
 def minimum(g: Graph, *operands: Tensor, node: Node) -> Tensor:
-    return _combine(g, "min", operands, node)
+    return _combine(g, ops.MIN, operands, node)
 
 
 @lowers("Max", versions=(6, 8, 12, 13))
 def maximum(g: Graph, *operands: Tensor, node: Node) -> Tensor:
-    return _combine(g, "max", operands, node)
+    return _combine(g, ops.MAX, operands, node)
 
 
 @lowers("Sum", versions=(6, 8, 13))
 def total(g: Graph, *operands: Tensor, node: Node) -> Tensor:
-    return _combine(g, "add", operands, node)
+    return _combine(g, ops.ADD, operands, node)
 
 
 @lowers("Mean", versions=(6, 8, 13))
 def mean(g: Graph, *operands: Tensor, node: Node) -> Tensor:
-    return _combine(g, "add", operands, node) * (1 / len(operands))
+    return _combine(g, ops.ADD, operands, node) * (1 / len(operands))
 
 
 def _single(g: Graph, x: Tensor, what: str) -> Tensor:

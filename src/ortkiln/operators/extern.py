@@ -11,7 +11,8 @@ from ortkiln.graph import dims, storage
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import I32, I64, Declined, Tensor, require
 from ortkiln.graph.dims import Dim, Shape
-from ortkiln.graph.extern import ExternCall, call_extern
+from ortkiln.graph.extern import call_extern
+from ortkiln.graph.ops import ExternCall
 from ortkiln.graph.source import DeclaredShape, SourceNode, TensorData
 from ortkiln.operators.rule import Family, Node
 
@@ -96,7 +97,7 @@ class _Scalars:
         self._g, self._operands = g, operands
         self.positions: set[int] = set()  # of the inputs that are passed by value
 
-    def workgroup_count(self, given: object) -> tuple[Dim, ...]:
+    def workgroup_count(self, given: object) -> tuple[Dim, Dim, Dim]:
         x, y, z = (self._read("workgroup_count", item, 0) for item in _triple("workgroup_count", given))
         # In two steps, so that the program's 64-bit arithmetic cannot overflow.
         fits = dims.all_of(dims.at_most(x * y, _INT32_MAX), dims.at_most(x * y * z, _INT32_MAX))

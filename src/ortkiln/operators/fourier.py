@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F64, DType, Tensor
 from ortkiln.graph.dims import Dim
@@ -49,8 +49,8 @@ def _extend(g: Graph, x: Tensor, length: Dim) -> Tensor:
 
 def _roots(g: Graph, turns: Tensor, period: Dim, sign: int, dtype: DType) -> tuple[Tensor, Tensor]:
     """The parts of `exp(sign * 2 pi i * turns / period)`. The integer remainder keeps the angle exact."""
-    angle = g.cast(g.apply("rem", turns, period), F64) * (sign * 2 * math.pi) / period
-    return g.cast(g.apply("cos", angle), dtype), g.cast(g.apply("sin", angle), dtype)
+    angle = g.cast(g.apply(ops.REM, turns, period), F64) * (sign * 2 * math.pi) / period
+    return g.cast(g.apply(ops.COS, angle), dtype), g.cast(g.apply(ops.SIN, angle), dtype)
 
 
 def _multiply(g: Graph, x: Tensor, real: Tensor, imaginary: Tensor) -> Tensor:

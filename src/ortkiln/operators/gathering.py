@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor, require
 from ortkiln.graph.dims import Shape
@@ -24,7 +24,7 @@ def gather(g: Graph, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
         inside = dims.all_of(dims.at_most(-size, index), dims.less(index, size))
         g.check(inside, "index {} is out of range for size {}", index, size)
         part = g.slice(x, axis, from_start(g, index, size), 1)
-    elif (indices.args[0] if indices.op == "reshape" else indices).op == "iota":
+    elif (indices.args[0] if indices.op is ops.RESHAPE else indices).op is ops.IOTA:
         g.check(dims.at_most(indices.size, size), "index {} is out of range for size {}", indices.size - 1, size)
         part = g.slice(x, axis, 0, indices.size)
     else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ortkiln.graph import flow
+from ortkiln.graph import flow, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import BOOL, I64, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -104,11 +104,11 @@ def det(g: Graph, x: Tensor) -> Tensor:
         row = g.iota(order, rows, x.rank)
         column = g.slice(matrix, columns, index, 1)
         magnitude = g.where(used, -1, abs(column))
-        is_largest = g.equal(magnitude, g.reduce("max", magnitude, [rows])) | ~g.equal(magnitude, magnitude)
-        chosen = g.reduce("min", g.where(is_largest, row, order), [rows])
-        pivot_row = g.reduce("add", g.where(g.equal(row, chosen), matrix, 0), [rows])
+        is_largest = g.equal(magnitude, g.reduce(ops.MAX, magnitude, [rows])) | ~g.equal(magnitude, magnitude)
+        chosen = g.reduce(ops.MIN, g.where(is_largest, row, order), [rows])
+        pivot_row = g.reduce(ops.ADD, g.where(g.equal(row, chosen), matrix, 0), [rows])
         pivot = g.slice(pivot_row, columns, index, 1)
-        swaps = g.reduce("add", g.cast(~used & (row < chosen), I64), [rows])
+        swaps = g.reduce(ops.ADD, g.cast(~used & (row < chosen), I64), [rows])
         product = product * g.where(g.equal(swaps & 1, 0), pivot, -pivot)
         factor = g.where(g.equal(pivot, 0), 0, column / pivot)
         return flow.Iteration([matrix - factor * pivot_row, used | g.equal(row, chosen), product])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import I64, Tensor, require
 from ortkiln.operators import common
@@ -32,12 +33,12 @@ def negative_log_likelihood(
     losses = g.where(ignored, 0, -g.gather(x, [places[0], label, *places[1:]]) * weights)
     if reduction == "none":
         return losses
-    total = g.reduce("add", losses, range(target.rank), keepdims=False)
+    total = g.reduce(ops.ADD, losses, range(target.rank), keepdims=False)
     if reduction == "sum":
         return total
     if weight is None and ignore_index is None:
         return total / g.maximum(g.tensor(target.size, x.dtype), 1)  # the CPU provider's mean of nothing is 0
-    return total / g.reduce("add", g.where(ignored, 0, weights), range(target.rank), keepdims=False)
+    return total / g.reduce(ops.ADD, g.where(ignored, 0, weights), range(target.rank), keepdims=False)
 
 
 @lowers("SoftmaxCrossEntropyLoss", versions=(12, 13))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ortkiln.graph import dims, fused, storage
+from ortkiln.graph import dims, fused, ops, storage
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import I32, I64, Tensor, require
 from ortkiln.graph.means import shifted_mean
@@ -43,7 +43,7 @@ def _layer(
         return [y, None, None]
     mean, variance = _moments(g, x, range(axis, x.rank), center=center)
     dtype = storage.compute_type(wanted[0])
-    return [y, g.cast(mean, dtype), g.cast(1 / g.apply("sqrt", variance + epsilon), dtype)]
+    return [y, g.cast(mean, dtype), g.cast(1 / g.apply(ops.SQRT, variance + epsilon), dtype)]
 
 
 # `stash_type` asks for a least precision of the statistics. They are never computed in less than float32.
@@ -135,7 +135,7 @@ def embed_layer_normalization(
         total = total + embedded(segments, g.with_shape(segment_ids, word_ids.shape))
     lengths = g.full([batch], 0, I32)
     if mask is not None:
-        lengths = g.reduce("add", g.cast(g.equal(g.with_shape(mask, word_ids.shape), 1), I32), [1], keepdims=False)
+        lengths = g.reduce(ops.ADD, g.cast(g.equal(g.with_shape(mask, word_ids.shape), 1), I32), [1], keepdims=False)
     return [_affine(g, _normalized(g, total, 2, epsilon), gain, bias), lengths, total]
 
 
@@ -170,8 +170,8 @@ def batch_normalization(
         mean, variance = _moments(g, x, [axis for axis in range(x.rank) if axis != 1])
         statistics = [old * momentum + new * (1 - momentum) for old, new in zip(earlier, (mean, variance), strict=True)]
         # As its saved variance, the CPU provider gives the inverse of the standard deviation.
-        statistics += [mean, 1 / g.apply("sqrt", variance + epsilon)]
-    factor = gain / g.apply("sqrt", variance + epsilon)
+        statistics += [mean, 1 / g.apply(ops.SQRT, variance + epsilon)]
+    factor = gain / g.apply(ops.SQRT, variance + epsilon)
     # The shorter form is the CPU provider's, but a constant channel's own statistics make its terms huge.
     y = (x - mean) * factor + bias if statistics else x * factor + (bias - mean * factor)
     return [y, *(g.cast(g.reshape(values, [values.size]), running_mean.dtype) for values in statistics)]
@@ -209,7 +209,7 @@ def group_normalization(
 def lp_normalization(g: Graph, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     require(p in (1, 2), f"p is {p}; it must be 1 or 2")
     axes = [common.normalize_axis(axis, x.rank)]
-    norm = g.reduce("add", abs(x), axes) if p == 1 else g.apply("sqrt", g.reduce("add", x * x, axes))
+    norm = g.reduce(ops.ADD, abs(x), axes) if p == 1 else g.apply(ops.SQRT, g.reduce(ops.ADD, x * x, axes))
     return g.where(g.equal(norm, 0), 0, x / norm)
 
 
@@ -222,5 +222,5 @@ def mean_variance_normalization(
     require(len(axes) > 0, "its list of axes is empty")
     mean, variance = _moments(g, x, [common.normalize_axis(axis, x.rank) for axis in axes])
     # The CPU provider leaves out the epsilon of ONNX's definition. Only constant data cannot do without it.
-    deviation = g.where(g.equal(variance, 0), 1e-9, g.apply("sqrt", variance))
+    deviation = g.where(g.equal(variance, 0), 1e-9, g.apply(ops.SQRT, variance))
     return (x - mean) / deviation if normalize_variance else x - mean

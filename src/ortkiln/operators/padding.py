@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import Operand, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -88,7 +88,7 @@ def _extend(g: Graph, x: Tensor, axis: int, low: Dim, high: Dim, mode: str, is_e
     if mode == "reflect":
         index = g.minimum(abs(index), 2 * (size - 1) - index)
     elif mode == "wrap":
-        index = g.apply("rem", index + low * size, size)
+        index = g.apply(ops.REM, index + low * size, size)
     return common.take(g, x, index, axis)
 
 

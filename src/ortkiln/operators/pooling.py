@@ -8,10 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import F32, Tensor, identity_of, require
+from ortkiln.graph.core import F32, Tensor, require
 from ortkiln.graph.dims import Dim
+from ortkiln.graph.meanings import identity_of
+from ortkiln.graph.op import Op
 from ortkiln.operators import common, windows
 from ortkiln.operators.rule import Family, Node
 from ortkiln.operators.windows import Sweep
@@ -73,7 +75,7 @@ class Pooling:
     def taps(self, x: Tensor, fill: float = 0) -> Tensor:
         return windows.slide(self.g, x, self.sweeps, fill)
 
-    def fold(self, kind: str, taps: Tensor) -> Tensor:
+    def fold(self, kind: Op, taps: Tensor) -> Tensor:
         return self.g.reduce(kind, taps, range(self.rank + 1, 2 * self.rank + 1), keepdims=False)
 
     def spread(self, y: Tensor) -> Tensor:
@@ -122,10 +124,10 @@ def max_pool(
     if x.dtype == F32 and len(node.source.outputs) == 1 and not dilated:
         return [windows.channels_first(g, _plain_max(g, pool))]
 
-    least = identity_of("max", x.dtype).item()
+    least = identity_of(ops.MAX, x.dtype).item()
     numbers = g.where(g.equal(pool.x, pool.x), pool.x, least) if x.dtype.kind == "f" else pool.x
     taps = pool.taps(numbers, least)
-    y = peak = pool.fold("max", taps)
+    y = peak = pool.fold(ops.MAX, taps)
     if x.dtype.kind == "f":
         # A running maximum starts at the first tap in the input. If that is NaN it stays; later ones are passed over.
         first = _first_taps(g, pool)
@@ -142,7 +144,7 @@ def _plain_max(g: Graph, pool: Pooling) -> Tensor:
     """The CPU provider's scalar kernel passes over NaN. Its vector kernels lose or keep it by position; we keep it."""
     scalar = pool.rank == 1 or pool.sweeps[-1].stride > 2
     x = g.where(pool.x > _LOWEST, pool.x, _LOWEST) if scalar else pool.x
-    return pool.fold("max", pool.taps(x, _LOWEST))
+    return pool.fold(ops.MAX, pool.taps(x, _LOWEST))
 
 
 def _first_taps(g: Graph, pool: Pooling) -> Tensor:
@@ -162,11 +164,11 @@ def _first_index(g: Graph, pool: Pooling, chosen: Tensor, storage_order: int) ->
         position = windows.positions(g, sweep, axis, axis + pool.rank, chosen.rank)
         chosen = chosen & (position >= 0) & (position < size)
         offsets.append(position * step)
-    found = index = pool.fold("min", g.where(chosen, functools.reduce(operator.add, offsets), plane))
+    found = index = pool.fold(ops.MIN, g.where(chosen, functools.reduce(operator.add, offsets), plane))
     if storage_order:
         column_steps = dims.strides(pool.sizes[::-1])[::-1]
         places = zip(pool.sizes, steps, column_steps, strict=True)
-        index = functools.reduce(operator.add, (g.apply("rem", found / a, size) * b for size, a, b in places))
+        index = functools.reduce(operator.add, (g.apply(ops.REM, found / a, size) * b for size, a, b in places))
         steps = column_steps
     if any(sweep.dilation > 1 for sweep in pool.sweeps):
         index = g.where(
@@ -191,7 +193,7 @@ def average_pool(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     pool = Pooling(g, x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    total = pool.fold("add", pool.taps(pool.x))
+    total = pool.fold(ops.ADD, pool.taps(pool.x))
     if count_include_pad and node.version < 19 and not ceil_mode:
         return windows.channels_first(g, total / dims.product(kernel_shape))
     return windows.channels_first(g, total / g.maximum(pool.count_taps(padding=bool(count_include_pad)), 1))
@@ -211,19 +213,19 @@ def lp_pool(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     pool = Pooling(g, x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return windows.channels_first(g, _root(g, pool.fold("add", pool.taps(_power(g, pool.x, p))), p))
+    return windows.channels_first(g, _root(g, pool.fold(ops.ADD, pool.taps(_power(g, pool.x, p))), p))
 
 
 def _power(g: Graph, x: Tensor, p: int) -> Tensor:
     require(p > 0, f"p is {p}; it must be positive")
-    return abs(x) if p == 1 else x * x if p == 2 else g.apply("pow", abs(x), p)
+    return abs(x) if p == 1 else x * x if p == 2 else g.apply(ops.POW, abs(x), p)
 
 
 def _root(g: Graph, x: Tensor, p: int) -> Tensor:
-    return x if p == 1 else g.apply("sqrt", x) if p == 2 else g.apply("pow", x, 1 / p)
+    return x if p == 1 else g.apply(ops.SQRT, x) if p == 2 else g.apply(ops.POW, x, 1 / p)
 
 
-def _fold_planes(g: Graph, kind: str, x: Tensor) -> Tensor:
+def _fold_planes(g: Graph, kind: Op, x: Tensor) -> Tensor:
     rank = windows.spatial_rank(x)
     _check_filled(g, x)
     return g.reduce(kind, windows.channels_last(g, x), range(1, rank + 1))
@@ -231,18 +233,18 @@ def _fold_planes(g: Graph, kind: str, x: Tensor) -> Tensor:
 
 @lowers("GlobalMaxPool", versions=(1, 22))
 def global_max_pool(g: Graph, x: Tensor) -> Tensor:
-    y = _fold_planes(g, "max", x)
+    y = _fold_planes(g, ops.MAX, x)
     return windows.channels_first(g, g.maximum(y, float(np.finfo(x.dtype).min)))
 
 
 @lowers("GlobalAveragePool", versions=(1, 22))
 def global_average_pool(g: Graph, x: Tensor) -> Tensor:
-    return windows.channels_first(g, _fold_planes(g, "add", x) / dims.product(x.shape[2:]))
+    return windows.channels_first(g, _fold_planes(g, ops.ADD, x) / dims.product(x.shape[2:]))
 
 
 @lowers("GlobalLpPool", versions=(2, 22))
 def global_lp_pool(g: Graph, x: Tensor, *, p: int = 2) -> Tensor:
-    return windows.channels_first(g, _root(g, _fold_planes(g, "add", _power(g, x, p)), p))
+    return windows.channels_first(g, _root(g, _fold_planes(g, ops.ADD, _power(g, x, p)), p))
 
 
 @lowers("LRN", versions=(1, 13))
@@ -253,8 +255,8 @@ def lrn(g: Graph, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.
     x = windows.channels_last(g, x)
     margin = (0, 0, 0, size // 2)
     neighbours = g.window(g.pad(x * x, margin, margin), [3], [size], [1], [1])
-    total = g.reduce("add", g.move_axis(neighbours, 4, 3), [3], keepdims=False)
-    return windows.channels_first(g, x * g.apply("pow", total * (alpha / size) + bias, -beta))
+    total = g.reduce(ops.ADD, g.move_axis(neighbours, 4, 3), [3], keepdims=False)
+    return windows.channels_first(g, x * g.apply(ops.POW, total * (alpha / size) + bias, -beta))
 
 
 @lowers("MaxUnpool", versions=(9, 11, 22))
@@ -324,4 +326,4 @@ def col2im(
     x = g.reshape(x, (batch, channels, *block, *counts))
     places = [windows.positions(g, sweep, axis + rank, axis, x.rank) for axis, sweep in enumerate(sweeps, 2)]
     zeros = g.full((batch, channels, *sizes), 0, x.dtype)
-    return g.scatter(zeros, [g.iota(batch, 0, x.rank), g.iota(channels, 1, x.rank), *places], x, "add")
+    return g.scatter(zeros, [g.iota(batch, 0, x.rank), g.iota(channels, 1, x.rank), *places], x, ops.ADD)

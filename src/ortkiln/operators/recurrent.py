@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
-from ortkiln.graph import dims, flow
+from ortkiln.graph import dims, flow, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import I64, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -24,15 +24,15 @@ _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, Tr
 # A function of the graph, x, alpha and beta, with the defaults of those two that it uses.
 _ACTIVATIONS: Mapping[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "sigmoid": (sigmoid, ()),
-    "tanh": (lambda g, x: g.apply("tanh", x), ()),
+    "tanh": (lambda g, x: g.apply(ops.TANH, x), ()),
     "relu": (lambda g, x: g.maximum(x, 0), ()),
     "softsign": (lambda g, x: x / (1 + abs(x)), ()),
-    "softplus": (lambda g, x: g.maximum(x, 0) + g.apply("log1p", g.apply("exp", -abs(x))), ()),
+    "softplus": (lambda g, x: g.maximum(x, 0) + g.apply(ops.LOG1P, g.apply(ops.EXP, -abs(x))), ()),
     "leakyrelu": (lambda g, x, alpha: g.where(x >= 0, x, x * alpha), (0.01,)),
     "thresholdedrelu": (lambda g, x, alpha: g.where(x > alpha, x, 0), (0.0,)),
-    "elu": (lambda g, x, alpha: g.where(x >= 0, x, g.apply("expm1", x) * alpha), (1.0,)),
+    "elu": (lambda g, x, alpha: g.where(x >= 0, x, g.apply(ops.EXPM1, x) * alpha), (1.0,)),
     "affine": (lambda g, x, alpha, beta: x * alpha + beta, (0.0, 0.0)),
-    "scaledtanh": (lambda g, x, alpha, beta: g.apply("tanh", x * beta) * alpha, (0.0, 0.0)),
+    "scaledtanh": (lambda g, x, alpha, beta: g.apply(ops.TANH, x * beta) * alpha, (0.0, 0.0)),
     "hardsigmoid": (lambda g, x, alpha, beta: g.minimum(g.maximum(x * alpha + beta, 0), 1), (0.2, 0.5)),
 }
 
@@ -199,7 +199,7 @@ def lstm(
         memory = keep * memory + admit * propose(clipped(layer.gates(sums, 3)))
         return [gate(1, memory) * emit(memory), memory]
 
-    return layer.run(cell, [initial_h, initial_c], g.reduce("add", layer.bias, [1]))
+    return layer.run(cell, [initial_h, initial_c], g.reduce(ops.ADD, layer.bias, [1]))
 
 
 @lowers("GRU", versions=(7, 14, 22))
@@ -266,4 +266,4 @@ def rnn(
     def cell(side: int, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
         return [functions[side](clipped(layer.recur(side, states[0], 0, 1) + projected))]
 
-    return layer.run(cell, [initial_h], g.reduce("add", layer.bias, [1]))
+    return layer.run(cell, [initial_h], g.reduce(ops.ADD, layer.bias, [1]))

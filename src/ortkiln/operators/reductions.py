@@ -7,9 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from ortkiln.graph import dims, flow
+from ortkiln.graph import dims, flow, ops
 from ortkiln.graph.builder import Graph, replaced
-from ortkiln.graph.core import BOOL, F64, DType, Tensor, identity_of, require
+from ortkiln.graph.core import BOOL, F64, DType, Tensor, require
+from ortkiln.graph.meanings import identity_of
+from ortkiln.graph.op import Op
 from ortkiln.operators import common
 from ortkiln.operators.arguments import axes_of, expect, single
 from ortkiln.operators.rule import Family
@@ -59,12 +61,12 @@ def _saturate(g: Graph, x: Tensor, dtype: DType) -> Tensor:
 
 @_reduction("ReduceSum", versions=(1, 11, 13))
 def reduce_sum(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return g.reduce("add", x if x.op == "dims" or not axes else _real(g, x), axes)
+    return g.reduce(ops.ADD, x if x.op is ops.DIMS or not axes else _real(g, x), axes)
 
 
 @_reduction("ReduceProd")
 def reduce_prod(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return g.reduce("mul", x if x.op == "dims" or not axes else _real(g, x), axes)
+    return g.reduce(ops.MUL, x if x.op is ops.DIMS or not axes else _real(g, x), axes)
 
 
 @_reduction("ReduceMean")
@@ -73,42 +75,42 @@ def reduce_mean(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
     results = dims.product(size for axis, size in enumerate(x.shape) if axis not in axes)
     if expect(g, dims.any_of(dims.less(0, count), dims.equal(results, 0))):
         return common.mean(g, _real(g, x), axes)
-    return g.reduce("add", _real(g, x), axes) / dims.maximum(count, 1)  # the CPU provider's mean of nothing is 0
+    return g.reduce(ops.ADD, _real(g, x), axes) / dims.maximum(count, 1)  # the CPU provider's mean of nothing is 0
 
 
 @_reduction("ReduceL1")
 def reduce_l1(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return g.reduce("add", abs(_real(g, x)), axes)
+    return g.reduce(ops.ADD, abs(_real(g, x)), axes)
 
 
 @_reduction("ReduceSumSquare")
 def reduce_sum_square(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
     x = _real(g, x)
-    return g.reduce("add", x * x, axes)
+    return g.reduce(ops.ADD, x * x, axes)
 
 
 @_reduction("ReduceL2")
 def reduce_l2(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return g.apply("sqrt", reduce_sum_square(g, x, axes))
+    return g.apply(ops.SQRT, reduce_sum_square(g, x, axes))
 
 
 @_reduction("ReduceLogSum", versions=(1, 11, 13, 18, 28))
 def reduce_log_sum(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return g.apply("log", g.reduce("add", _real(g, x), axes))
+    return g.apply(ops.LOG, g.reduce(ops.ADD, _real(g, x), axes))
 
 
 @_reduction("ReduceLogSumExp", versions=(1, 11, 13, 18, 28))
 def reduce_log_sum_exp(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
-    peak = g.reduce("max", x, axes)
+    peak = g.reduce(ops.MAX, x, axes)
     if x.dtype.kind == "f":
         peak = g.where(abs(peak) < np.inf, peak, 0)
-        terms = g.apply("exp", x - peak)
+        terms = g.apply(ops.EXP, x - peak)
     else:
         terms = g.cast(g.equal(x, peak), F64)  # the CPU provider rounds each power down to an integer
-    return g.apply("log", g.reduce("add", terms, axes)) + _real(g, peak)
+    return g.apply(ops.LOG, g.reduce(ops.ADD, terms, axes)) + _real(g, peak)
 
 
-def extreme(kind: str, g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
+def extreme(kind: Op, g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
     """The min or max, as found by comparing each element with the best so far: only a leading NaN counts."""
     if x.dtype == BOOL:
         count = dims.product(x.shape[axis] for axis in axes)
@@ -122,18 +124,18 @@ def extreme(kind: str, g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
     return g.apply(kind, g.reduce(kind, first, axes), g.reduce(kind, numbers, axes))
 
 
-_reduction("ReduceMax", versions=(1, 11, 12, 13, 18, 20))(partial(extreme, "max"))
-_reduction("ReduceMin", versions=(1, 11, 12, 13, 18, 20))(partial(extreme, "min"))
+_reduction("ReduceMax", versions=(1, 11, 12, 13, 18, 20))(partial(extreme, ops.MAX))
+_reduction("ReduceMin", versions=(1, 11, 12, 13, 18, 20))(partial(extreme, ops.MIN))
 
 
 @lowers("CumSum", versions=(11, 14))
 def cumulative_sum(g: Graph, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    return _along_given_axis(g, x, axis, lambda chosen: _accumulate(g, "add", x, chosen, exclusive, reverse))
+    return _along_given_axis(g, x, axis, lambda chosen: _accumulate(g, ops.ADD, x, chosen, exclusive, reverse))
 
 
 @lowers("CumProd", versions=(26,))
 def cumulative_product(g: Graph, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    return _along_given_axis(g, x, axis, lambda chosen: _accumulate(g, "mul", x, chosen, exclusive, reverse))
+    return _along_given_axis(g, x, axis, lambda chosen: _accumulate(g, ops.MUL, x, chosen, exclusive, reverse))
 
 
 def _along_given_axis(g: Graph, x: Tensor, axis: Tensor, build: Callable[[int], Tensor]) -> Tensor:
@@ -150,7 +152,7 @@ def _along_given_axis(g: Graph, x: Tensor, axis: Tensor, build: Callable[[int], 
     return from_axis(0)[0]
 
 
-def _accumulate(g: Graph, kind: str, x: Tensor, axis: int, exclusive: int, reverse: int) -> Tensor:
+def _accumulate(g: Graph, kind: Op, x: Tensor, axis: int, exclusive: int, reverse: int) -> Tensor:
     if reverse:
         return flip(g, _accumulate(g, kind, flip(g, x, axis), axis, exclusive, reverse=0), axis)
     if exclusive:

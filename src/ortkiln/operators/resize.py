@@ -9,7 +9,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import BOOL, F32, I32, I64, Declined, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -177,11 +177,11 @@ def _extrapolate(g: Graph, y: Tensor, axes: Mapping[int, ResizeAxis], method: _M
 def _nearest(g: Graph, source: Tensor, axis: ResizeAxis, rounding: str | None) -> Tensor:
     match rounding:
         case None:
-            whole = g.where(axis.scale < 1, g.apply("ceil", source), source)
+            whole = g.where(axis.scale < 1, g.apply(ops.CEIL, source), source)
         case "floor" | "ceil":
-            whole = g.apply(rounding, source)
+            whole = g.apply(ops.FLOOR if rounding == "floor" else ops.CEIL, source)
         case "round_prefer_ceil" | "round_prefer_floor":
-            below = g.apply("floor", source)
+            below = g.apply(ops.FLOOR, source)
             excess = source - below - 0.5
             up = excess >= -_TIE if rounding == "round_prefer_ceil" else excess > _TIE
             whole = g.where(up, below + 1, below)
@@ -200,7 +200,7 @@ def _linear_taps(g: Graph, source: Tensor, axis: ResizeAxis, one: int = 1) -> li
     before = g.cast(source, I64)
     after = g.minimum(before + 1, axis.size - 1)
     if one != 1:
-        source = g.apply("floor", source * one)
+        source = g.apply(ops.FLOOR, source * one)
     single = g.equal(before, after)
     return [
         Tap(place, g.where(single, one / 2, abs(source - g.cast(other * one, F32))))
@@ -209,7 +209,7 @@ def _linear_taps(g: Graph, source: Tensor, axis: ResizeAxis, one: int = 1) -> li
 
 
 def _cubic_taps(g: Graph, source: Tensor, axis: ResizeAxis, method: _Method) -> list[Tap]:
-    whole = g.apply("floor", source)
+    whole = g.apply(ops.FLOOR, source)
     places = [g.cast(whole, I64) + offset for offset in range(-1, 3)]
     weights = interpolation.cubic_weights(source - whole, method.cubic_a)
     if method.exclude_outside:
@@ -247,7 +247,7 @@ def _filter(g: Graph, x: Tensor, position: int, source: Tensor, axis: ResizeAxis
     radius = 1 if method.mode == "linear" else 2
     stretch = g.maximum(1 / axis.scale, 1) if method.antialias else g.constant(1, F32)
     center, support = common.unsqueeze(g, source + 0.5, 1), stretch * radius
-    first, end = (g.cast(g.apply("floor", edge + 0.5), I64) for edge in (center - support, center + support))
+    first, end = (g.cast(g.apply(ops.FLOOR, edge + 0.5), I64) for edge in (center - support, center + support))
     places = first + g.iota(_most_taps(axis, support, radius))
     distance = abs((g.cast(places, F32) - center + 0.5) * (1 / stretch))
     if method.mode == "linear":
@@ -260,7 +260,7 @@ def _filter(g: Graph, x: Tensor, position: int, source: Tensor, axis: ResizeAxis
     if not method.exclude_outside:
         # Taps outside add their weights to the edge's. Read one by one, an infinity there would meet both signs.
         for edge, outside in ((0, places < 0), (axis.size - 1, places >= axis.size)):
-            moved = g.reduce("add", g.where(outside, weights, 0), [1])
+            moved = g.reduce(ops.ADD, g.where(outside, weights, 0), [1])
             weights = g.where(g.equal(places, edge), weights + moved, weights)
     used = (places < end) & (places >= 0) & (places < axis.size)
     # The CPU provider leaves an axis alone if its size stays.
@@ -268,12 +268,12 @@ def _filter(g: Graph, x: Tensor, position: int, source: Tensor, axis: ResizeAxis
     places = g.where(stays, g.iota(axis.length, 0, 2), places)
     used = g.where(stays, g.equal(g.iota(places.shape[1]), 0), used)
     weights = g.where(used, g.where(stays, 1, weights), 0)
-    total = g.reduce("add", weights, [1])
+    total = g.reduce(ops.ADD, weights, [1])
     weights = g.cast(weights / g.where(g.equal(total, 0), 1, total), x.dtype)
 
     shape = places.shape + (1,) * (x.rank - 1 - position)
     values = g.where(g.reshape(used, shape), common.take(g, x, places, position), 0)
-    return g.reduce("add", values * g.reshape(weights, shape), [position + 1], keepdims=False)
+    return g.reduce(ops.ADD, values * g.reshape(weights, shape), [position + 1], keepdims=False)
 
 
 def _most_taps(axis: ResizeAxis, support: Tensor, radius: int) -> Dim:

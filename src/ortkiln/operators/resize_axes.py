@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import F32, F64, I64, Declined, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -86,7 +86,7 @@ def by_sizes(g: Graph, shape: Sequence[Dim], sizes: Tensor, policy: str) -> list
     require(policy in ("not_larger", "not_smaller"), f"keep_aspect_ratio_policy {policy!r} is not supported")
     scale = functools.reduce(g.minimum if policy == "not_larger" else g.maximum, [axis.scale for axis in axes])
     scaled = scale * g.cast(g.from_sizes(shape), F32)
-    whole = g.apply("floor", scaled)
+    whole = g.apply(ops.FLOOR, scaled)
     lengths = _read_lengths(g, g.where(scaled - whole >= 0.5, whole + 1, whole))
     [unscaled] = g.sizes(g.equal(scale, 1))
     return [ResizeAxis(size, length, scale, unscaled) for size, length in zip(shape, lengths, strict=True)]

@@ -7,7 +7,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import F32, I64, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -22,7 +22,7 @@ _FARTHEST = 2.0**62  # a coordinate beyond this has no int64 neighbours
 
 
 def _linear_taps(g: Graph, coordinate: Tensor) -> list[Tap]:
-    whole = g.apply("floor", coordinate)
+    whole = g.apply(ops.FLOOR, coordinate)
     place = g.cast(whole, I64)
     return [Tap(place, whole + 1 - coordinate), Tap(place + 1, coordinate - whole)]
 
@@ -78,10 +78,10 @@ def grid_sample(
 
 def _grid_taps(g: Graph, coordinate: Tensor, mode: str) -> list[Tap]:
     if mode == "nearest":
-        return [Tap(g.cast(g.apply("round", coordinate), I64), g.constant(1, coordinate.dtype))]
+        return [Tap(g.cast(g.apply(ops.ROUND, coordinate), I64), g.constant(1, coordinate.dtype))]
     if mode == "linear":
         return _linear_taps(g, coordinate)
-    whole = g.apply("floor", coordinate)
+    whole = g.apply(ops.FLOOR, coordinate)
     weights = interpolation.cubic_weights(coordinate - whole, -0.75)
     return [Tap(g.cast(whole, I64) + offset, weight) for offset, weight in enumerate(weights, -1)]
 
@@ -90,7 +90,7 @@ def _reflect(g: Graph, place: Tensor, size: Dim, align_corners: bool) -> Tensor:
     """Mirrors at the centres of the outer elements, or without `align_corners`, at their outer edges."""
     repeated = 0 if align_corners else 1
     period = 2 * (size - 1 + repeated)
-    folded = g.apply("rem", g.where(place < 0, -repeated - place, place), period)
+    folded = g.apply(ops.REM, g.where(place < 0, -repeated - place, place), period)
     return g.minimum(folded, period - repeated - folded)
 
 
@@ -156,10 +156,10 @@ def roi_align(
     terms = _corners(taps, lambda places: _read(g, x, batch, places, channel, zeros=False))
     total = samples[0] * samples[1]
     if mode == "avg":
-        y = g.reduce("add", g.where(used[0] & used[1], add_up(terms), 0), [3, 4]) / g.maximum(total, 1)
+        y = g.reduce(ops.ADD, g.where(used[0] & used[1], add_up(terms), 0), [3, 4]) / g.maximum(total, 1)
     else:
         peaks = g.where(used[0] & used[1], functools.reduce(g.maximum, terms), float("-inf"))
-        y = g.where(total > 0, g.reduce("max", peaks, [3, 4]), 0)
+        y = g.where(total > 0, g.reduce(ops.MAX, peaks, [3, 4]), 0)
     return windows.channels_first(g, g.reshape(y, (count, output_height, output_width, x.shape[-1])))
 
 
@@ -167,10 +167,10 @@ def _samples_per_bin(g: Graph, step: Tensor, sampling_ratio: int) -> tuple[Tenso
     """How many samples each region takes along an axis of a bin, and a size that holds them all."""
     if sampling_ratio:
         return g.constant(sampling_ratio, step.dtype), sampling_ratio
-    per_bin = g.maximum(g.apply("ceil", step), 0)
+    per_bin = g.maximum(g.apply(ops.CEIL, step), 0)
     countable = per_bin < 2**31
     g.verify(~countable, "a region is too large or not finite")
-    largest = g.reduce("max", g.cast(g.where(countable, per_bin, 0), I64), [0])
+    largest = g.reduce(ops.MAX, g.cast(g.where(countable, per_bin, 0), I64), [0])
     return per_bin, g.sizes(g.maximum(largest, 1), 1, 2**31)[0]
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, replaced
-from ortkiln.graph.core import BOOL, I64, Tensor, identity_of, require
+from ortkiln.graph.core import BOOL, I64, Tensor, require
+from ortkiln.graph.meanings import identity_of
+from ortkiln.graph.op import Op
 from ortkiln.operators import common
 from ortkiln.operators.arguments import spanning_indices
 from ortkiln.operators.gathering import element_places, tuple_places
@@ -34,18 +36,18 @@ def _scatter(g: Graph, x: Tensor, places: Sequence[Tensor], updates: Tensor, red
         return g.scatter(x, places, updates)
     if x.dtype == BOOL:
         require(reduction in ("add", "mul"), f"the reduction is {reduction!r}; for bool it must be add or mul")
-        return g.scatter(x, places, updates, "max" if reduction == "add" else "min")
+        return g.scatter(x, places, updates, ops.MAX if reduction == "add" else ops.MIN)
     require(reduction in ("add", "mul", "min", "max"), f"the reduction {reduction!r} is unknown")
     if x.dtype.kind == "f" and reduction in ("min", "max"):
-        return _scatter_extreme(g, x, places, updates, reduction)
-    return g.scatter(x, places, updates, reduction)
+        return _scatter_extreme(g, x, places, updates, ops.BY_NAME[reduction])
+    return g.scatter(x, places, updates, ops.BY_NAME[reduction])
 
 
-def _scatter_extreme(g: Graph, x: Tensor, places: Sequence[Tensor], updates: Tensor, kind: str) -> Tensor:
+def _scatter_extreme(g: Graph, x: Tensor, places: Sequence[Tensor], updates: Tensor, kind: Op) -> Tensor:
     """On the CPU provider a NaN displaces what came before it, and the next update displaces the NaN."""
     neutral = g.constant(identity_of(kind, x.dtype))
     turn = g.reshape(g.iota(updates.size), updates.shape)
-    last_nan = g.scatter(g.full(x.shape, -1, I64), places, g.where(g.equal(updates, updates), -1, turn), "max")
+    last_nan = g.scatter(g.full(x.shape, -1, I64), places, g.where(g.equal(updates, updates), -1, turn), ops.MAX)
     start = g.where(g.equal(x, x) & (last_nan < 0), x, neutral)
     extreme = g.scatter(start, places, g.where(turn > g.gather(last_nan, places), updates, neutral), kind)
     last = g.scatter(x, places, updates)
@@ -71,5 +73,5 @@ def tensor_scatter(
             g.verify(starts > capacity - length, "an update reaches beyond the end of the cache")
             places[axis] = starts + places[axis]
         else:
-            places[axis] = g.apply("rem", g.apply("rem", starts, capacity) + places[axis], capacity)
+            places[axis] = g.apply(ops.REM, g.apply(ops.REM, starts, capacity) + places[axis], capacity)
     return g.scatter(cache, places, update)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, replaced, scalar_value
 from ortkiln.graph.core import BOOL, I64, Tensor, require
 from ortkiln.graph.dims import Dim
+from ortkiln.graph.op import Op
 from ortkiln.operators import common
 from ortkiln.operators.arguments import single, spanning_indices
 from ortkiln.operators.reductions import extreme
@@ -20,33 +21,33 @@ _MOST_SORT_KEYS = 16  # Unique sorts once for each element of a slice
 
 @lowers("ArgMax", versions=(1, 11, 12, 13))
 def arg_max(g: Graph, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
-    return _arg_extreme(g, "max", x, axis, keepdims, select_last_index)
+    return _arg_extreme(g, ops.MAX, x, axis, keepdims, select_last_index)
 
 
 @lowers("ArgMin", versions=(1, 11, 12, 13))
 def arg_min(g: Graph, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
-    return _arg_extreme(g, "min", x, axis, keepdims, select_last_index)
+    return _arg_extreme(g, ops.MIN, x, axis, keepdims, select_last_index)
 
 
-def _arg_extreme(g: Graph, kind: str, x: Tensor, axis: int, keepdims: int, last: int) -> Tensor:
+def _arg_extreme(g: Graph, kind: Op, x: Tensor, axis: int, keepdims: int, last: int) -> Tensor:
     axis = common.normalize_axis(axis, x.rank)
     size, others = x.shape[axis], x.shape[:axis] + x.shape[axis + 1 :]
     possible = dims.any_of(dims.less(0, size), dims.equal(dims.product(others), 0))
     g.check(possible, "it searches an empty axis of shape {}", x.shape)
     if last:
         is_best = g.equal(x, extreme(kind, g, x, [axis]))
-        index = g.reduce("max", g.where(is_best, g.iota(size, axis, x.rank), 0), [axis])
+        index = g.reduce(ops.MAX, g.where(is_best, g.iota(size, axis, x.rank), 0), [axis])
     else:
         index = _first_extreme(g, kind, x, axis)
         index = g.where(index < size, index, 0)
     return index if keepdims else g.reshape(index, others)
 
 
-def _first_extreme(g: Graph, kind: str, x: Tensor, axis: int) -> Tensor:
+def _first_extreme(g: Graph, kind: Op, x: Tensor, axis: int) -> Tensor:
     """Where the min or max first occurs. After a leading NaN that is past the end."""
     size = x.shape[axis]
     is_best = g.equal(x, extreme(kind, g, x, [axis]))
-    return g.reduce("min", g.where(is_best, g.iota(size, axis, x.rank), size), [axis])
+    return g.reduce(ops.MIN, g.where(is_best, g.iota(size, axis, x.rank), size), [axis])
 
 
 @lowers("Hardmax", versions=(13,))
@@ -55,7 +56,7 @@ def hardmax(g: Graph, x: Tensor, *, axis: int = -1) -> Tensor:
 
 
 def _mark_first_max(g: Graph, x: Tensor, axis: int) -> Tensor:
-    return g.cast(g.equal(g.iota(x.shape[axis], axis, x.rank), _first_extreme(g, "max", x, axis)), x.dtype)
+    return g.cast(g.equal(g.iota(x.shape[axis], axis, x.rank), _first_extreme(g, ops.MAX, x, axis)), x.dtype)
 
 
 @lowers("Hardmax", versions=(1, 11))
@@ -90,8 +91,8 @@ def _true_positions(g: Graph, mask: Tensor) -> Tensor:
     if scalar_value(mask):  # old exporters spell a range as the NonZero of ones
         return g.iota(mask.size)
     ones = g.cast(mask, I64)
-    [count] = g.sizes(g.reduce("add", ones, [0]), 0, dims.MAX_SIZE)
-    slots = g.where(mask, g.scan("add", ones, 0) - 1, -1)
+    [count] = g.sizes(g.reduce(ops.ADD, ones, [0]), 0, dims.MAX_SIZE)
+    slots = g.where(mask, g.scan(ops.ADD, ones, 0) - 1, -1)
     return g.scatter(g.full([count], 0, I64), [slots], g.iota(mask.size))
 
 
@@ -100,7 +101,7 @@ def non_zero(g: Graph, x: Tensor) -> Tensor:
     flat = common.unsqueeze(g, _true_positions(g, g.reshape(g.cast(x, BOOL), [x.size])), 0)
     if x.rank < 2:
         return flat
-    rows = [g.apply("rem", flat / stride, size) for size, stride in zip(x.shape, dims.strides(x.shape), strict=True)]
+    rows = [g.apply(ops.REM, flat / stride, size) for size, stride in zip(x.shape, dims.strides(x.shape), strict=True)]
     return g.concat(rows, 0)
 
 
@@ -122,14 +123,14 @@ def unique(g: Graph, x: Tensor, *, axis: int | None = None, sorted: int = 1) -> 
     length = x.shape[axis]
     order, is_new = _sorted_runs(g, _sort_keys(g, g.move_axis(x, axis, 0)))
     firsts = common.take(g, order, _true_positions(g, is_new), 0)
-    groups = g.scan("add", g.cast(is_new, I64), 0) - 1
+    groups = g.scan(ops.ADD, g.cast(is_new, I64), 0) - 1
     inverse = g.scatter(g.full([length], 0, I64), [order], groups)
     zeros = g.full(firsts.shape, 0, I64)
     if not sorted:
         by_appearance = g.argsort(firsts, firsts.size)
         inverse = common.take(g, g.scatter(zeros, [by_appearance], g.iota(firsts.size)), inverse, 0)
         firsts = common.take(g, firsts, by_appearance, 0)
-    counts = g.scatter(zeros, [inverse], g.full([length], 1, I64), "add")
+    counts = g.scatter(zeros, [inverse], g.full([length], 1, I64), ops.ADD)
     return [common.take(g, x, firsts, axis), firsts, inverse, counts]
 
 
@@ -141,11 +142,11 @@ def _sort_keys(g: Graph, x: Tensor) -> list[Tensor]:
     if x.dtype.kind == "f" and width == 1:
         # In the CPU provider's search tree a NaN equals the least value so far, and everything equals a leading NaN.
         is_number = g.equal(x, x)
-        least = g.scan("min", g.where(is_number, x, np.inf), 0)
-        leads = g.reduce("min", g.slice(is_number, 0, 0, dims.minimum(length, 1)), [0])
+        least = g.scan(ops.MIN, g.where(is_number, x, np.inf), 0)
+        leads = g.reduce(ops.MIN, g.slice(is_number, 0, 0, dims.minimum(length, 1)), [0])
         x = g.where(leads, g.where(is_number, x, least), 0)
     elif x.dtype.kind == "f":
-        [all_numbers] = g.sizes(g.reduce("min", g.equal(x, x), [0, 1]))
+        [all_numbers] = g.sizes(g.reduce(ops.MIN, g.equal(x, x), [0, 1]))
         require(g.assume(all_numbers), "it compares slices that may hold NaN, which have no order")
     return [g.reshape(g.slice(x, 1, column, 1), [length]) for column in range(width)]
 

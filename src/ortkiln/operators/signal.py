@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, F64, Declined, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -106,8 +106,8 @@ def _cosine_window(g: Graph, size: Tensor, coefficients: Sequence[float], dataty
     count = _scalar_size(g, size, "its size")
     angle = g.cast(g.iota(count), F64) * (2 * math.pi / g.tensor(count if periodic else count - 1, F64))
     mean, first, second = (float(F32.type(coefficient)) for coefficient in coefficients)
-    y = mean - first * g.apply("cos", angle)
-    return g.cast(y + second * g.apply("cos", 2 * angle) if second else y, dtype)
+    y = mean - first * g.apply(ops.COS, angle)
+    return g.cast(y + second * g.apply(ops.COS, 2 * angle) if second else y, dtype)
 
 
 @lowers("HannWindow", versions=(17,))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ortkiln.graph import dims, fused
+from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
 from ortkiln.operators import common
@@ -30,5 +30,5 @@ def log_softmax(g: Graph, x: Tensor, *, axis: int, node: Node) -> Tensor:
 
 
 def log_softmax_over(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
-    shifted = x - g.reduce("max", x, axes)
-    return shifted - g.apply("log", g.reduce("add", g.apply("exp", shifted), axes))
+    shifted = x - g.reduce(ops.MAX, x, axes)
+    return shifted - g.apply(ops.LOG, g.reduce(ops.ADD, g.apply(ops.EXP, shifted), axes))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 
 from ortkiln.errors import CompileError
+from ortkiln.graph import cost, ops
 from ortkiln.graph.source import ElementType, SourceGraph, SourceNode
 from ortkiln.graph.structure import describe_structure
 from ortkiln.operators.phases import find_phases
@@ -91,7 +92,7 @@ def _find_groups(
         if not declines and not nested:
             return [(whole, overall)] if whole.nodes else []
         claimed = {node.id for node in graph.nodes} - declines.keys()
-        free = {id_ for id_ in claimed if all(node.op in ("dims", "check") for node in overall.nodes[id_])}
+        free = {id_ for id_ in claimed if all(node.op in (ops.DIMS, ops.CHECK) for node in overall.nodes[id_])}
         extractor, known = Extractor(graph, overall.shapes, overall.names), len(declines)
         groups, passed_over = _choose(group_nodes(graph, claimed, free), overall, extractor, settings)
         for source, traced in groups:
@@ -114,7 +115,7 @@ def _choose(
     programs: set[object] = set()
     for rank, at in enumerate(sorted(range(len(groups)), key=lambda at: -work[at])):
         nodes, may_leave = groups[at], not worth.is_indispensable(groups[at])
-        if settings.allow_fallback and work[at] < worth.WORTHWHILE_WORK:
+        if settings.allow_fallback and work[at] < cost.WORTHWHILE_WORK:
             passed_over |= _decline(nodes, worth.TOO_SMALL, TooSmall)
             continue
         if rank < worth.MOST_PARTITIONS or not may_leave:

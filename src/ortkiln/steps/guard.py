@@ -9,8 +9,9 @@ from typing import TypeAlias
 from ortkiln.dim_specs import SizeRange
 from ortkiln.forks import cached_property
 from ortkiln.graph import dims
-from ortkiln.graph.core import Check, Failure
+from ortkiln.graph.core import Failure
 from ortkiln.graph.dims import Atom, Dim, Shape
+from ortkiln.graph.ops import SizeCheck
 from ortkiln.graph.recorder import describe
 from ortkiln.graph.refusals import FailedCheck
 
@@ -31,7 +32,7 @@ class Guard:
     symbols: Sequence[Atom]
     input_shapes: Sequence[Shape]
     ranges: Mapping[Place, SizeRange]  # of a program that `dim_specs` asked for
-    checks: Sequence[Check]  # those that can be made before the program starts
+    checks: Sequence[SizeCheck]  # those that can be made before the program starts
     failures: Sequence[Failure]
     may_be_wrong: bool  # whether the program itself can find an assumption wrong
     in_place: Mapping[int, Shape]  # the outputs that the caller allocates, by position

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from ortkiln.graph import core, dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Block, Tensor
 from ortkiln.graph.dims import Dim, Shape
@@ -83,7 +83,7 @@ class _Lowering:
         targets = [(results[at], Buffer(Memory.OUTPUT, at)) for at in guard.in_place]
         # The caller may have bound one output to the memory of an input that is another.
         late = {at: result for at, result in enumerate(results) if at not in guard.in_place}
-        copies = {at: next(self._slots) for at, result in late.items() if underlying(result).op == "input"}
+        copies = {at: next(self._slots) for at, result in late.items() if underlying(result).op is ops.INPUT}
         yield from self._block(self._main, [*targets, *((results[at], slot) for at, slot in copies.items())])
         for at, result in late.items():
             yield Output(at, copies.get(at) or self._buffer(result), output_shapes[at], length_of(result))
@@ -94,7 +94,7 @@ class _Lowering:
     def _block(self, block: Block, targets: Sequence[tuple[Tensor, Buffer]]) -> Iterator[Step]:
         """Leaves tensors in their targets: by computing them there, or else by copying."""
         nodes = [node for node in block.nodes if node in self._stored and not node.is_constant]
-        computed = {node for node in nodes if node.op != "result"}
+        computed = {node for node in nodes if node.op is not ops.RESULT}
         for tensor, target in targets:
             if underlying(tensor) in computed:
                 self._buffers.setdefault(underlying(tensor), target)
@@ -109,20 +109,20 @@ class _Lowering:
             yield Copy(self._buffer(tensor), target, length_of(tensor))
 
     def _node(self, node: Tensor) -> Iterator[Step]:
-        if node.op == "check":
-            yield Check(node.attrs["check"].condition, node.attrs["check"].failure)
-        elif node.op == "read":
-            yield Read(self._buffer(node.args[0]), node.attrs["symbols"])
-        elif node.op == "if":
-            yield self._branch(node, node.attrs["flow"])
-        elif node.op == "loop":
-            yield from self._loop(node, node.attrs["flow"])
-        elif node.op == "result":
-            self._buffers[node] = self._results[node.args[0]][node.attrs["position"]]
-        elif node.op == "verify":
+        if node.op is ops.CHECK:
+            yield Check(*node.get(ops.SizeCheck))
+        elif node.op is ops.READ:
+            yield Read(self._buffer(node.args[0]), node.get(ops.ReadAttrs).symbols)
+        elif node.op is ops.IF:
+            yield self._branch(node, node.get(ops.BranchFlow))
+        elif node.op is ops.LOOP:
+            yield from self._loop(node, node.get(ops.LoopFlow))
+        elif node.op is ops.RESULT:
+            self._buffers[node] = self._results[node.args[0]][node.get(ops.ResultAttrs).position]
+        elif node.op is ops.VERIFY:
             yield from self._dispatch(node, [])
-        elif node.op == "extern":
-            outputs = node.attrs["call"].outputs
+        elif node.op is ops.EXTERN:
+            outputs = node.get(ops.ExternCall).outputs
             slots = self._results[node] = [next(self._slots) for _ in outputs]
             for slot, (shape, dtype) in zip(slots, outputs, strict=True):
                 yield Reserve(slot, dims.product(shape) * dtype.itemsize)
@@ -149,7 +149,7 @@ class _Lowering:
                 x = dims.select(self._updates[node].is_bound.dim, 0, x)
             yield Dispatch(call.kernel, (x, y, z), call.sizes, buffers, writes, self._numbers[node], call.work)
 
-    def _branch(self, node: Tensor, flow: core.Branch) -> Branch:
+    def _branch(self, node: Tensor, flow: ops.BranchFlow) -> Branch:
         slots = self._results[node] = [next(self._slots) for _ in flow.bodies[0].results]
         then, otherwise = (list(self._block(body, list(zip(body.results, slots, strict=True)))) for body in flow.bodies)
         exports = []
@@ -158,7 +158,7 @@ class _Lowering:
             exports.append(BranchSize(size.outer, (first, second)))
         return Branch(flow.condition, (then, otherwise), exports)
 
-    def _loop(self, node: Tensor, flow: core.Loop) -> Iterator[Step]:
+    def _loop(self, node: Tensor, flow: ops.LoopFlow) -> Iterator[Step]:
         [body], initial = flow.bodies, node.args
         slots = self._results[node] = [next(self._slots) for _ in body.results]
         carried, stacked = body.results[: len(initial)], body.results[len(initial) :]

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
+from typing import Any
 
-from ortkiln.graph import dims
+from ortkiln.graph import cost, dims, ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import ELEMENTWISE, FUSIBLE, TRANSCENDENTAL, VIEWS, Tensor
+from ortkiln.graph.core import Tensor
 from ortkiln.graph.folding import SMALL
-from ortkiln.graph.fused import extras_of
 from ortkiln.graph.indexing import beneath_views, keeps_order, reshape_groups, underlying
+from ortkiln.steps.kernels import Kernels, is_literal
 
-_FREE = VIEWS | {"iota", "dims"}
+_READ_BY_THE_HOST = (ops.READ, ops.LOOP, ops.EXTERN)
 
 # Chains of up to this many simple operations are computed again for each reader, and longer ones if they are small.
 _CHEAP, _CHEAP_IF_SMALL = 3, 24
@@ -21,14 +22,11 @@ _MOST_TESTS = 12  # for each element
 _REPEATEDLY = "repeatedly"
 
 
-def _is_literal(tensor: Tensor) -> bool:
-    return tensor.is_constant and tensor.size == 1
-
-
 class Schedule:
-    def __init__(self, g: Graph) -> None:
+    def __init__(self, g: Graph, kernels: Kernels[Any, Any]) -> None:
+        self._kernels = kernels
         self._nodes = list(g.main.walk())
-        self._cost = _costs(self._nodes)
+        self._cost = cost.element_costs(self._nodes)
         self._loaded = _loaded_constants(self._nodes)
         self.stored: set[Tensor] = {parameter for block in g.main.blocks() for parameter in block.parameters}
         self.stored.update(underlying(result) for block in g.main.blocks() for result in block.results)
@@ -54,28 +52,40 @@ class Schedule:
         ways: dict[Tensor, set[Hashable]] = defaultdict(set)
         computed = []
         for node in reversed(self._nodes):
-            if node.is_constant and (not ways[node] or _is_literal(node)):
+            if node.is_constant and (not ways[node] or is_literal(node)):
                 continue
             cheap = self._cost[node] <= (_CHEAP_IF_SMALL if dims.estimate(node.size) <= SMALL else _CHEAP)
             shared = len(ways[node]) > 1 or _REPEATEDLY in ways[node]
-            if node.op not in FUSIBLE or node in self._loaded or (shared and not cheap and node.op not in _FREE):
+            if not node.op.is_fusible or node in self._loaded or (shared and not cheap and node.op.cost > 0):
                 self.stored.add(node)
             if node.is_constant and node in self.stored:
                 continue
             computed.append(node)
-            self.stored.update(_must_be_stored(node))
-            if _has_many_taps(node) and (padded := beneath_views(node.args[0])).op == "pad":
+            if node.op in _READ_BY_THE_HOST:
+                self.stored.update(map(underlying, node.args))
+            elif spec := self._kernels.get(node.op):
+                self.stored.update(spec.stores(node))
+            if _has_many_taps(node) and (padded := beneath_views(node.args[0])).op is ops.PAD:
                 self.stored.add(padded)
             own = {node} if node in self.stored else ways[node]
             for position, arg in enumerate(node.args):
-                if arg.op == "constant":
-                    if not _is_literal(arg):
+                if arg.op is ops.CONSTANT:
+                    if not is_literal(arg):
                         self.stored.add(arg)
-                elif _repeats(node, position) or _REPEATEDLY in own or len(own) > 1:
+                elif self._repeats(node, position) or _REPEATEDLY in own or len(own) > 1:
                     ways[arg].add(_REPEATEDLY)
                 else:
-                    ways[arg] |= own if node.op in ELEMENTWISE else {(node, position)}
+                    ways[arg] |= own if node.op.is_elementwise else {(node, position)}
         return computed[::-1]
+
+    def _repeats(self, node: Tensor, position: int) -> bool:
+        """Whether computing each element of `node` once reads elements of this operand several times."""
+        arg = node.args[position]
+        if node.op is ops.GATHER and position == 0:
+            return dims.estimate(node.size) > dims.estimate(arg.size)
+        if node.op.is_elementwise or node.op in (ops.BROADCAST, ops.WINDOW, ops.GATHER):
+            return arg.size != node.size
+        return node.op in self._kernels and self._kernels[node.op].rereads(node, position)
 
     def _split_expressions(self, computed: Iterable[Tensor]) -> None:
         """Stores more wherever an expression would be too large, or would have to divide to find its elements."""
@@ -86,15 +96,15 @@ class Schedule:
             return tensor in self.stored or tensor in flat or tensor.size == 1
 
         for node in computed:
-            if node.op == "reshape" and _merges_last_axis(node) and not is_flat(node.args[0]):
+            if node.op is ops.RESHAPE and _merges_last_axis(node) and not is_flat(node.args[0]):
                 self.stored.add(node.args[0])
-            fused = [arg for arg in node.args if arg not in self.stored and arg.op in FUSIBLE and not _is_literal(arg)]
+            fused = [arg for arg in node.args if arg not in self.stored and arg.op.is_fusible and not is_literal(arg)]
             if len(self.reads(node)) > _MAX_BUFFERS or any(depths[arg] >= _MAX_DEPTH for arg in fused):
                 self.stored.update(fused)
             self._sources[node] = self.reads(node)
             depths[node] = _levels(node) + max((depths[arg] for arg in fused if arg not in self.stored), default=0)
             in_order = keeps_order(node) or (
-                node.op in ELEMENTWISE and all(a.size in (1, node.size) for a in node.args)
+                node.op.is_elementwise and all(a.size in (1, node.size) for a in node.args)
             )
             if in_order and all(map(is_flat, node.args)):
                 flat.add(node)
@@ -102,26 +112,9 @@ class Schedule:
 
 def _levels(node: Tensor) -> int:
     """How deeply a node nests its operands in an expression. Kernels are generated by recursion."""
-    if node.op == "concat":
+    if node.op is ops.CONCAT:
         return len(node.args).bit_length()
-    return max(node.rank, 1) if node.op == "pad" else 3 if node.op == "gather" else 1
-
-
-def _costs(nodes: Iterable[Tensor]) -> dict[Tensor, int]:
-    """What an element would cost if nothing that can be fused were stored."""
-    costs: dict[Tensor, int] = {}
-    for node in nodes:
-        inherited = sum(costs.get(arg, 0) for arg in node.args if not arg.is_constant)
-        costs[node] = min(_own_cost(node) + inherited, 100) if node.op in FUSIBLE else 0
-    return costs
-
-
-def _own_cost(node: Tensor) -> int:
-    if node.op == "pad" and node.shape[-1:] == node.args[0].shape[-1:]:
-        return 2  # whole vectors are inside or outside
-    if node.op in ELEMENTWISE:
-        return 12 if node.op in TRANSCENDENTAL else 1
-    return 0 if node.op in _FREE else 100 if node.op == "fold" else 4
+    return max(node.rank, 1) if node.op is ops.PAD else 3 if node.op is ops.GATHER else 1
 
 
 def _loaded_constants(nodes: Iterable[Tensor]) -> set[Tensor]:
@@ -135,51 +128,15 @@ def _loaded_constants(nodes: Iterable[Tensor]) -> set[Tensor]:
     for node in nodes:
         if node.is_constant:
             source_bytes[node] = max((source_bytes.get(arg, size(arg)) for arg in node.args), default=0)
-            worthwhile = node.op == "transpose" or (node.op not in _FREE and not _is_literal(node))
+            worthwhile = node.op is ops.TRANSPOSE or (node.op.cost > 0 and not is_literal(node))
             if worthwhile and size(node) <= max(2 * source_bytes[node], 2**20):
                 loaded.add(node)
     return loaded
 
 
-def _must_be_stored(node: Tensor) -> Iterator[Tensor]:
-    """What kernels and the host read by address."""
-    if node.op in ("read", "loop", "extern"):
-        yield from map(underlying, node.args)
-    elif node.op in ("dense", "attention", "argsort"):
-        strided = node.args[1:3] if node.op == "attention" else node.args[:1]
-        yield from (source for source in map(beneath_views, strided) if not _is_literal(source))
-    if node.op == "dense":
-        yield node.args[1]
-    elif node.op == "block_dense":
-        yield from (source for source in map(underlying, node.args[:4]) if not _is_literal(source))
-    elif node.op == "attention":
-        yield from (extra for extra in extras_of(node) if 1 not in extra.shape[-2:] and _reads_matrix(extra))
-
-
 def _has_many_taps(node: Tensor) -> bool:
     """Whether testing each tap of a window for padding would cost more than a padded copy."""
-    return node.op == "window" and dims.estimate(node.size) > _MOST_TESTS * dims.estimate(node.args[0].size)
-
-
-def _reads_matrix(tensor: Tensor, budget: int = 8) -> bool:
-    """Whether a mask is more than a few operations on rows and columns, as a causal mask is."""
-    if sum(size != 1 for size in tensor.shape[-2:]) < 2:
-        return False
-    if tensor.op not in ELEMENTWISE | {"broadcast", "transpose"} or not budget:
-        return True
-    return any(_reads_matrix(arg, budget - 1) for arg in tensor.args)
-
-
-def _repeats(node: Tensor, position: int) -> bool:
-    """Whether computing each element of `node` once reads elements of this operand several times."""
-    arg = node.args[position]
-    if node.op == "gather" and position == 0:
-        return dims.estimate(node.size) > dims.estimate(arg.size)
-    if node.op in ELEMENTWISE | {"broadcast", "window", "gather"}:
-        return arg.size != node.size
-    if node.op in ("dense", "block_dense", "normalize"):
-        return arg in extras_of(node) and arg.size != node.size
-    return node.op == "to_winograd" or (node.op in ("attention", "from_winograd") and position > 0)
+    return node.op is ops.WINDOW and dims.estimate(node.size) > _MOST_TESTS * dims.estimate(node.args[0].size)
 
 
 def _merges_last_axis(reshape: Tensor) -> bool:

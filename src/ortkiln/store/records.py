@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from ortkiln.backends.interface import Backend, StoredProgram
 from ortkiln.dim_specs import SizeRange
 from ortkiln.graph import dims
-from ortkiln.graph.core import Check, Failure
+from ortkiln.graph.core import Failure
 from ortkiln.graph.encoding import Decoder, Encoder, Json
+from ortkiln.graph.ops import SizeCheck
 from ortkiln.steps.guard import Guard
 from ortkiln.variants.variant import Variant
 
@@ -69,7 +70,7 @@ def _decode_guard(record: Json, decoder: Decoder) -> Guard:
         symbols=[atom for size in decoder.shape(record["symbols"]) for atom in dims.atoms_of(size)],
         input_shapes=[decoder.shape(shape) for shape in record["input_shapes"]],
         ranges={(value, axis): SizeRange(*sizes) for value, axis, *sizes in record["ranges"]},
-        checks=[Check(decoder.dim(condition), failure) for condition, failure in record["checks"]],
+        checks=[SizeCheck(decoder.dim(condition), failure) for condition, failure in record["checks"]],
         failures=[decode_failure(*failure) for failure in record["failures"]],
         may_be_wrong=record["may_be_wrong"],
         in_place={position: decoder.shape(shape) for position, shape in record["in_place"]},

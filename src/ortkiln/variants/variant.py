@@ -10,12 +10,14 @@ from ortkiln.backends.interface import Compiled, Program
 from ortkiln.dim_specs import DimSpec
 from ortkiln.errors import CompileError
 from ortkiln.fusions import fuse
+from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.indexing import underlying
 from ortkiln.graph.source import DeclaredShape, SourceGraph
 from ortkiln.operators.tracer import Trace, trace
 from ortkiln.steps.guard import Guard
+from ortkiln.steps.reuse import is_update
 from ortkiln.variants.settings import Settings
 
 
@@ -67,7 +69,7 @@ def draft_guard(source: SourceGraph, traced: Trace, settings: Settings, spec: Di
     """The guard that the trace's program will have."""
     g = traced.graph
     early = {node: None for node in g.main.nodes if _is_early_check(g, node)}
-    late = (node.attrs["check"] for node in g.main.walk() if node.op == "check" and node not in early)
+    late = (node.get(ops.SizeCheck) for node in g.main.walk() if node.op is ops.CHECK and node not in early)
     # An output cannot change its shape once it is allocated. If the program finds an assumption wrong, another will
     # run, with other shapes. So may the CPU provider, if a size from data is not the one that the rules put for it.
     may_be_wrong = any(g.failures[check.failure].assumed for check in late)
@@ -76,7 +78,7 @@ def draft_guard(source: SourceGraph, traced: Trace, settings: Settings, spec: Di
         position: traced.shapes[name]
         for position, name in enumerate(source.outputs)
         if settings.options.enable_inplace_outputs and not may_be_wrong and g.is_early(*traced.shapes[name])
-        if not replaces_size or "update" in underlying(g.main.results[position]).attrs
+        if not replaces_size or is_update(underlying(g.main.results[position]))
     }
     return Guard(
         symbols=g.input_symbols,
@@ -87,7 +89,7 @@ def draft_guard(source: SourceGraph, traced: Trace, settings: Settings, spec: Di
             for axis, size in enumerate(source.values[name].shape or ())
             if spec and isinstance(size, str) and size in spec
         },
-        checks=[node.attrs["check"] for node in early],
+        checks=[node.get(ops.SizeCheck) for node in early],
         failures=g.failures,
         may_be_wrong=may_be_wrong,
         in_place=in_place,
@@ -96,4 +98,4 @@ def draft_guard(source: SourceGraph, traced: Trace, settings: Settings, spec: Di
 
 def _is_early_check(g: Graph, node: Tensor) -> bool:
     """Whether it is one that can be made before the program starts."""
-    return node.op == "check" and g.is_early(node.attrs["check"].condition)
+    return node.op is ops.CHECK and g.is_early(node.get(ops.SizeCheck).condition)

@@ -131,7 +131,9 @@ def test_bf16_operands_are_narrowed_by_the_kernels_that_make_them(rng, monkeypat
         down=normal(rng, 70, 5),
     )
     kernels, generate = [], CpuLibrary._generate
-    monkeypatch.setattr(CpuLibrary, "_generate", lambda self, node: kernels.append(node.op) or generate(self, node))
+    monkeypatch.setattr(
+        CpuLibrary, "_generate", lambda self, node: kernels.append(node.op.name) or generate(self, node)
+    )
     session = our_session(model, precision="bf16", cache=0, **target_options(monkeypatch, "x86-64-v4-bf16"))
     x = normal(rng, 13, 38)
     x[4, 7] = np.uint32(0x7FFFFFFF).view(np.float32)  # a NaN that rounding would carry into the sign

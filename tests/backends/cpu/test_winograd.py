@@ -6,6 +6,7 @@ import pytest
 from helpers import assert_matches_reference, assert_same, cpu_session, normal, our_session, parse
 from ortkiln.backends.cpu import backend as cpu
 from ortkiln.backends.cpu import module
+from ortkiln.backends.cpu.kernels.winograd import FROM_WINOGRAD
 from ortkiln.targets import TARGETS
 
 TUNED = [target.name for target in TARGETS if target.runs_here and target.name in ("x86-64-v4", "x86-64-v3", "aarch64")]
@@ -25,7 +26,7 @@ def transformed(monkeypatch, request):
 
     def counting(g, *args):
         prepare(g, *args)
-        counts.append(sum(node.op == "from_winograd" for node in g.main.walk()))
+        counts.append(sum(node.op is FROM_WINOGRAD for node in g.main.walk()))
 
     monkeypatch.setattr(module, "prepare", counting)
     return counts

@@ -7,37 +7,39 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ortkiln.graph import ops
 from ortkiln.graph.core import BOOL, F16, F32, F64, I32, I64, DType
+from ortkiln.graph.op import Op
 
 if TYPE_CHECKING:
     from ortkiln.backends.codegen.mlir import Code, Scalar, Value
 
 # For floats, signed integers, and unsigned integers and bools.
 _INSTRUCTIONS = {
-    "add": ("arith.addf", "arith.addi", "arith.addi"),
-    "sub": ("arith.subf", "arith.subi", "arith.subi"),
-    "mul": ("arith.mulf", "arith.muli", "arith.muli"),
-    "div": ("arith.divf", "arith.divsi", "arith.divui"),
-    "rem": ("", "arith.remsi", "arith.remui"),
-    "min": ("arith.minimumf", "arith.minsi", "arith.minui"),
-    "max": ("arith.maximumf", "arith.maxsi", "arith.maxui"),
-    "and": ("", "arith.andi", "arith.andi"),
-    "or": ("", "arith.ori", "arith.ori"),
-    "xor": ("", "arith.xori", "arith.xori"),
-    "shl": ("", "arith.shli", "arith.shli"),
-    "shr": ("", "arith.shrsi", "arith.shrui"),
-    "neg": ("arith.negf", "", ""),
-    "abs": ("math.absf", "", ""),
-    "sqrt": ("math.sqrt", "", ""),
-    "floor": ("math.floor", "", ""),
-    "ceil": ("math.ceil", "", ""),
-    "equal": ("arith.cmpf oeq,", "arith.cmpi eq,", "arith.cmpi eq,"),
-    "less": ("arith.cmpf olt,", "arith.cmpi slt,", "arith.cmpi ult,"),
-    "at_most": ("arith.cmpf ole,", "arith.cmpi sle,", "arith.cmpi ule,"),
+    ops.ADD: ("arith.addf", "arith.addi", "arith.addi"),
+    ops.SUB: ("arith.subf", "arith.subi", "arith.subi"),
+    ops.MUL: ("arith.mulf", "arith.muli", "arith.muli"),
+    ops.DIV: ("arith.divf", "arith.divsi", "arith.divui"),
+    ops.REM: ("", "arith.remsi", "arith.remui"),
+    ops.MIN: ("arith.minimumf", "arith.minsi", "arith.minui"),
+    ops.MAX: ("arith.maximumf", "arith.maxsi", "arith.maxui"),
+    ops.AND: ("", "arith.andi", "arith.andi"),
+    ops.OR: ("", "arith.ori", "arith.ori"),
+    ops.XOR: ("", "arith.xori", "arith.xori"),
+    ops.SHL: ("", "arith.shli", "arith.shli"),
+    ops.SHR: ("", "arith.shrsi", "arith.shrui"),
+    ops.NEG: ("arith.negf", "", ""),
+    ops.ABS: ("math.absf", "", ""),
+    ops.SQRT: ("math.sqrt", "", ""),
+    ops.FLOOR: ("math.floor", "", ""),
+    ops.CEIL: ("math.ceil", "", ""),
+    ops.EQUAL: ("arith.cmpf oeq,", "arith.cmpi eq,", "arith.cmpi eq,"),
+    ops.LESS: ("arith.cmpf olt,", "arith.cmpi slt,", "arith.cmpi ult,"),
+    ops.AT_MOST: ("arith.cmpf ole,", "arith.cmpi sle,", "arith.cmpi ule,"),
 }
 
 
-def instruction(code: Code, op: str, *operands: Scalar) -> Value:
+def instruction(code: Code, op: Op, *operands: Scalar) -> Value:
     """The bare instruction, for operands that are known to be harmless."""
     args = code.unify(operands)
     first = args[0]
@@ -47,43 +49,43 @@ def instruction(code: Code, op: str, *operands: Scalar) -> Value:
     return code.pure(f"{name} {', '.join(map(str, args))} : {first.type}", dtype, first.lanes)
 
 
-def apply(code: Code, op: str, operands: Sequence[Scalar]) -> Value:
+def apply(code: Code, op: Op, operands: Sequence[Scalar]) -> Value:
     args = code.unify(operands)
     x = args[0]
     if x.dtype.kind == "f":
         return _float(code, op, args)
-    if op == "neg":
+    if op is ops.NEG:
         return 0 - x
-    if op == "abs":
+    if op is ops.ABS:
         return code.where(x < 0, -x, x) if x.dtype.kind == "i" else x
-    if op == "not":
+    if op is ops.NOT:
         return x ^ -1
-    if op in ("div", "rem") and not (isinstance(operands[1], int) and operands[1] > 0):
+    if op in (ops.DIV, ops.REM) and not (isinstance(operands[1], int) and operands[1] > 0):
         divisor = args[1]
         # The least value divided by -1 traps, like a division by zero.
         flips = code.equal(divisor, -1) if x.dtype.kind == "i" else code.equal(divisor, 0) & False
         result = instruction(code, op, x, code.where(code.equal(divisor, 0) | flips, 1, divisor))
         return code.where(flips, -result, result)
-    if op in ("shl", "shr") and not (isinstance(operands[1], int) and 0 <= operands[1] < 8 * x.dtype.itemsize):
+    if op in (ops.SHL, ops.SHR) and not (isinstance(operands[1], int) and 0 <= operands[1] < 8 * x.dtype.itemsize):
         last = 8 * x.dtype.itemsize - 1
         fits = code.bitcast(args[1], f"u{x.dtype.itemsize}") <= last
         result = instruction(code, op, x, code.where(fits, args[1], last))
-        return result if op == "shr" and x.dtype.kind == "i" else code.where(fits, result, 0)
+        return result if op is ops.SHR and x.dtype.kind == "i" else code.where(fits, result, 0)
     return instruction(code, op, *args)
 
 
-def _float(code: Code, op: str, args: Sequence[Value]) -> Value:
+def _float(code: Code, op: Op, args: Sequence[Value]) -> Value:
     x = args[0]
-    if op == "mul":
+    if op is ops.MUL:
         # IREE lets LLVM merge any `mulf` into a following addition, which moves results across rounding ties.
         # LLVM turns this into a plain multiplication that it may not merge.
         return code.multiply_add(x, args[1], -0.0)
-    if op in ("min", "max"):
+    if op in (ops.MIN, ops.MAX):
         if args[1].literal is not None and not np.isnan(args[1].literal):
-            return code.where(x >= args[1] if op == "min" else x <= args[1], args[1], x)
-        wins = x < args[1] if op == "min" else x > args[1]
+            return code.where(x >= args[1] if op is ops.MIN else x <= args[1], args[1], x)
+        wins = x < args[1] if op is ops.MIN else x > args[1]
         return code.where(code.equal(x, x), code.where(wins, x, args[1]), x)
-    if op == "round":
+    if op is ops.ROUND:
         # Adding this leaves no fraction bits. Processors without a rounding instruction need no library for it.
         whole = 2.0 ** np.finfo(x.dtype).nmant
         size = abs(x)

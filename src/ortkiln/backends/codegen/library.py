@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
 from ortkiln.errors import CompileError
+from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import EFFECTS, Tensor
+from ortkiln.graph.core import Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.steps.calls import BufferKey, KernelCall
@@ -40,13 +41,13 @@ class Library(ABC):
     def require_room(self, g: Graph) -> None:
         """Refuses at once what the compiler would give up on only after its timeout."""
         stored = (node for node in g.main.walk() if node in self._stored and not node.is_constant)
-        nodes = [node for node in stored if node.op not in EFFECTS | {"result"}]
+        nodes = [node for node in stored if not node.op.is_effect and node.op is not ops.RESULT]
         if len(nodes) > MOST_KERNELS and (count := len({self._signature(node)[0] for node in nodes})) > MOST_KERNELS:
             raise CompileError(f"it needs {count} distinct kernels; the limit is {MOST_KERNELS}")
 
     def calls(self, node: Tensor) -> list[KernelCall]:
         """The calls that compute a node. A model's repeated layers are generated and compiled once."""
-        if node.op == "extern":
+        if node.op is ops.EXTERN:
             return [self._call_extern(node)]
         signature, operands = self._signature(node)
         if signature not in self._generated:
@@ -79,7 +80,7 @@ class Library(ABC):
                     how = constant_value(tensor).tobytes()
                 else:
                     sizes = () if tensor.content is None else tuple(tensor.content.flat)
-                    how = tensor.op, tuple(tensor.attrs.items()), sizes, tuple(map(visit, tensor.args))
+                    how = tensor.op, tensor.attrs, tensor.epilogue, sizes, tuple(map(visit, tensor.args))
                 numbers[tensor] = len(parts)
                 parts.append((how, tensor.shape, tensor.dtype))
             return numbers[tensor]

@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ortkiln.backends.codegen import arithmetic
+from ortkiln.graph import ops
 from ortkiln.graph.core import BOOL, I64, DType
+from ortkiln.graph.op import Op
 
 
 @cache
@@ -27,7 +29,7 @@ def object_attribute(code: bytes, suffix: str) -> str:
     return f'#hal.executable.object<{{path = "kernel{suffix}", data = {data}}}>'
 
 
-def _binary(op: str, *, swap: bool = False) -> Callable[[Value, Scalar], Value]:
+def _binary(op: Op, *, swap: bool = False) -> Callable[[Value, Scalar], Value]:
     return lambda self, other: self.code.apply(op, *((other, self) if swap else (self, other)))
 
 
@@ -49,23 +51,23 @@ class Value:
     def __str__(self) -> str:
         return self.name
 
-    __add__, __radd__ = _binary("add"), _binary("add", swap=True)
-    __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
-    __mul__, __rmul__ = _binary("mul"), _binary("mul", swap=True)
-    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swap=True)
-    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
-    __lshift__, __rshift__ = _binary("shl"), _binary("shr")
-    __lt__, __gt__ = _binary("less"), _binary("less", swap=True)
-    __le__, __ge__ = _binary("at_most"), _binary("at_most", swap=True)
+    __add__, __radd__ = _binary(ops.ADD), _binary(ops.ADD, swap=True)
+    __sub__, __rsub__ = _binary(ops.SUB), _binary(ops.SUB, swap=True)
+    __mul__, __rmul__ = _binary(ops.MUL), _binary(ops.MUL, swap=True)
+    __truediv__, __rtruediv__ = _binary(ops.DIV), _binary(ops.DIV, swap=True)
+    __and__, __or__, __xor__ = _binary(ops.AND), _binary(ops.OR), _binary(ops.XOR)
+    __lshift__, __rshift__ = _binary(ops.SHL), _binary(ops.SHR)
+    __lt__, __gt__ = _binary(ops.LESS), _binary(ops.LESS, swap=True)
+    __le__, __ge__ = _binary(ops.AT_MOST), _binary(ops.AT_MOST, swap=True)
 
     def __neg__(self) -> Value:
-        return self.code.apply("neg", self)
+        return self.code.apply(ops.NEG, self)
 
     def __invert__(self) -> Value:
-        return self.code.apply("not", self)
+        return self.code.apply(ops.NOT, self)
 
     def __abs__(self) -> Value:
-        return self.code.apply("abs", self)
+        return self.code.apply(ops.ABS, self)
 
 
 Scalar: TypeAlias = Value | int | float
@@ -129,7 +131,7 @@ class Code:
         lanes = max([lanes, *(value.lanes for value in values)])
         return [self.spread(operand, lanes, values[0].dtype if values else I64) for operand in operands]
 
-    def apply(self, op: str, *operands: Scalar) -> Value:
+    def apply(self, op: Op, *operands: Scalar) -> Value:
         """A core elementwise operator that is not transcendental. Scalars and Python numbers adapt."""
         return arithmetic.apply(self, op, operands)
 
@@ -139,7 +141,7 @@ class Code:
         return self.pure(f"arith.select {condition}, {a}, {b} : {types}", a.dtype, a.lanes)
 
     def equal(self, a: Scalar, b: Scalar) -> Value:
-        return self.apply("equal", a, b)
+        return self.apply(ops.EQUAL, a, b)
 
     def multiply_add(self, a: Scalar, b: Scalar, c: Scalar) -> Value:
         """`a * b + c` in floats, rounded once where the processor has such an instruction and twice elsewhere."""

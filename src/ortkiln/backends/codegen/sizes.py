@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ortkiln.backends.codegen.arithmetic import instruction
 from ortkiln.backends.codegen.mlir import Code, Value
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.core import I32, I64
 from ortkiln.graph.dims import Atom, Dim
 
@@ -55,9 +55,9 @@ class Sizes:
         assert atom.kind != "symbol", f"{atom} is not bound"
         args = [self(arg) for arg in atom.args]
         if atom.kind in ("min", "max"):
-            return code.apply(atom.kind, *args)
+            return code.apply(ops.BY_NAME[atom.kind], *args)
         if atom.kind in ("less", "equal"):
-            return code.cast(code.apply(atom.kind, *args), I64)
+            return code.cast(code.apply(ops.BY_NAME[atom.kind], *args), I64)
         if atom.kind == "select":
             return code.where(args[0] > 0, args[1], args[2])
         if atom.kind == "wrap":  # int64 has wrapped by itself
@@ -70,10 +70,10 @@ class Sizes:
         a, b = args
         least_a, least_b = (dims.bounds(arg)[0] for arg in atom.args)
         if least_b == 0:
-            b = code.apply("max", b, 1)
+            b = code.apply(ops.MAX, b, 1)
         if least_a >= 0 and least_b >= 0:
-            return code.bitcast(instruction(code, "div", code.bitcast(a, "u8"), code.bitcast(b, "u8")), I64)
-        quotient = instruction(code, "div", a, b) if least_b >= 0 else a / b
+            return code.bitcast(instruction(code, ops.DIV, code.bitcast(a, "u8"), code.bitcast(b, "u8")), I64)
+        quotient = instruction(code, ops.DIV, a, b) if least_b >= 0 else a / b
         remainder = a - quotient * b
         rounded_up = remainder < 0 if least_b >= 0 else ~code.equal(remainder, 0) & ((remainder ^ b) < 0)
         return quotient - code.cast(rounded_up, I64)

@@ -8,11 +8,12 @@ from typing import NamedTuple
 from ortkiln.backends.codegen.library import GRID_CONFIGURATION, GRID_COUNT, Entry, Library, call_of
 from ortkiln.backends.codegen.mlir import object_attribute
 from ortkiln.backends.cpu.kernels.extern import Import, call_function
-from ortkiln.backends.cpu.kernels.generators import GENERATORS
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.subnormals import subnormal_mode
 from ortkiln.backends.cpu.plain import MOST_SCRATCH_BYTES
+from ortkiln.backends.cpu.prepare import KERNELS
 from ortkiln.backends.iree.commands import loader
+from ortkiln.graph import ops
 from ortkiln.graph.core import Tensor
 from ortkiln.steps.calls import KernelCall
 from ortkiln.targets import Target
@@ -38,17 +39,17 @@ class CpuLibrary(Library):
         self._linked: dict[Import, dict[str, Entry]] = {}  # the kernels that call a user's function
 
     def _generate(self, node: Tensor) -> Iterator[KernelCall]:
-        for make in GENERATORS[node.op]:
+        for make in KERNELS[node.op].generators:
             k = CpuKernel(self.target, self._stored)
             with subnormal_mode(k.code, self.target.architecture, flush=self.target.flushes_subnormals):
                 make(k, node)
             assert k.scratch_bytes <= MOST_SCRATCH_BYTES
             self.scratch_bytes = max(self.scratch_bytes, k.scratch_bytes)
-            yield call_of(k, self.add(node.op, k), (k.groups, 1, 1))._replace(work=k.grains)
+            yield call_of(k, self.add(node.op.name, k), (k.groups, 1, 1))._replace(work=k.grains)
 
     def _call_extern(self, node: Tensor) -> KernelCall:
         """Objects may define the same symbols, so each gets its own executable."""
-        k, call = CpuKernel(self.target, ()), node.attrs["call"]
+        k, call = CpuKernel(self.target, ()), node.get(ops.ExternCall)
         entries = self._linked.setdefault(call_function(k, call, len(node.args) + len(call.outputs)), {})
         name = f"extern.{sum(map(len, self._linked.values()))}"  # no C function has such a name
         entry = entries.setdefault(k.text(), Entry(name, k.layout))

@@ -9,7 +9,7 @@ from functools import partial
 from ortkiln.backends.cpu.encoding import encode_program
 from ortkiln.backends.cpu.library import CpuLibrary
 from ortkiln.backends.cpu.plain import FLAGS, HOST_STYLE
-from ortkiln.backends.cpu.prepare import prepare
+from ortkiln.backends.cpu.prepare import KERNELS, prepare
 from ortkiln.backends.cpu.profiler import notes_on
 from ortkiln.backends.cpu.standalone import Standalone, make_standalone
 from ortkiln.backends.interface import Program, StoredProgram
@@ -33,7 +33,7 @@ class CpuModule:
 
     def __init__(self, program: Program, target: Target, options: Options) -> None:
         prepare(program.graph, target, options)
-        self._program, self._options, self._schedule = program, options, Schedule(program.graph)
+        self._program, self._options, self._schedule = program, options, Schedule(program.graph, KERNELS)
         self._library = CpuLibrary(target, self._schedule.stored)
 
     def compile(self, warn: Callable[[str], None], *, for_executor: bool) -> tuple[StoredProgram, bool]:

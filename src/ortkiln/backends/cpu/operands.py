@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from ortkiln.graph import dims, storage
+from ortkiln.graph import dims, fused, ops, storage
 from ortkiln.graph.builder import Graph, replaced
-from ortkiln.graph.core import F32, I8, I32, U8, VIEWS, Tensor
+from ortkiln.graph.convolution import as_convolution
+from ortkiln.graph.core import F32, I8, I32, U8, Tensor
 from ortkiln.graph.indexing import beneath_views, ravel, source_index
 from ortkiln.graph.source import ElementType
 from ortkiln.targets import Dot, InstructionSet
@@ -30,9 +31,9 @@ def choose_dot(node: Tensor, isa: InstructionSet, *, bfloat16: bool) -> Dot:
 def convert_operands(g: Graph, node: Tensor, dot: Dot) -> Tensor:
     """The same node with the attribute `dot`. Its depth is padded to whole words, which are contiguous."""
     a, b, *extras = node.args
-    attrs = {**node.attrs, "dot": dot}
+    attrs = node.get(ops.ContractAttrs)._replace(dot=dot)
     if dot is Dot.FLOAT:
-        return g.node("dense", node.args, node.shape, node.dtype, **attrs)
+        return g.like(node, node.args, attrs)
 
     def convert(x: Tensor) -> Tensor:
         if dot is Dot.BFLOAT16:
@@ -41,15 +42,16 @@ def convert_operands(g: Graph, node: Tensor, dot: Dot) -> Tensor:
             return g.bitcast(x ^ 128, I8)
         return g.cast(x, dot.left) if dot is Dot.INT16 else x
 
+    epilogue = node.epilogue
     if dot is Dot.INT8:  # the left operand is now 128 too small
-        batch = attrs["batch"]
-        columns = g.reduce("add", g.cast(b, I32), range(batch, b.rank - 1)) * 128
-        attrs["formula"] = attrs["formula"].after_adding(len(extras), I32)
-        extras.append(g.reshape(columns, (*b.shape[:batch], *[1] * (node.rank - 1 - batch), b.shape[-1])))
+        batch = attrs.batch
+        columns = g.reduce(ops.ADD, g.cast(b, I32), range(batch, b.rank - 1)) * 128
+        epilogue = epilogue.after_adding(len(extras), I32)
+        extras.insert(0, g.reshape(columns, (*b.shape[:batch], *[1] * (node.rank - 1 - batch), b.shape[-1])))
     missing = dims.maximum(-a.shape[-1] % dot.group, 0)
     a = _left_operand(g, a, missing, convert)
     b = g.pad(convert(b), [0] * b.rank, [0] * (b.rank - 2) + [missing, 0])
-    return g.node("dense", [a, b, *extras], node.shape, node.dtype, **attrs)
+    return g.node(fused.DENSE, [a, b, *extras], node.shape, node.dtype, attrs, epilogue)
 
 
 def convert_attention(g: Graph, node: Tensor, isa: InstructionSet, *, bfloat16: bool) -> Tensor:
@@ -59,18 +61,23 @@ def convert_attention(g: Graph, node: Tensor, isa: InstructionSet, *, bfloat16: 
     # A few queries would not pay for converting a cache of keys.
     many = queries == count or dims.bounds(queries)[0] >= _LEAST_QUERIES
     if not (bfloat16 and Dot.BFLOAT16 in isa.dots and many and head % 2 == 0):
-        return g.node("attention", node.args, node.shape, node.dtype, **node.attrs, dot=Dot.FLOAT)
+        return node
     narrow = partial(_to_bfloat16, g)
     axis, pairs = values.rank - 2, dims.ceil_div(count, 2)
     values = g.pad(values, [0] * values.rank, [0] * axis + [dims.maximum(2 * pairs - count, 0), 0])
     shape = (*values.shape[:axis], pairs, values.shape[-1])
     steps = (*[1] * axis, 2, 1)
     low, high = (
-        g.cast(narrow(g.node("slice", [values], shape, F32, starts=(*[0] * axis, first, 0), steps=steps)), I32)
+        g.cast(
+            narrow(
+                g.node(ops.SLICE, [values], shape, F32, ops.SliceAttrs(starts=(*[0] * axis, first, 0), steps=steps))
+            ),
+            I32,
+        )
         for first in (0, 1)
     )
     operands = [q, _left_operand(g, keys, 0, narrow), low | high << 16, *extras]
-    return g.node("attention", operands, node.shape, node.dtype, **node.attrs, dot=Dot.BFLOAT16)
+    return g.like(node, operands, node.get(fused.AttentionAttrs)._replace(dot=Dot.BFLOAT16))
 
 
 def _to_bfloat16(g: Graph, x: Tensor) -> Tensor:
@@ -87,19 +94,17 @@ def _left_operand(g: Graph, a: Tensor, missing: dims.Dim, convert: Callable[[Ten
     windows = _windows_of(a)
     [x] = [a] if windows is None else windows.args
     padded = g.pad(convert(x), [0] * x.rank, [0] * (x.rank - 1) + [missing])
-    stored = g.node("cast", [padded], padded.shape, padded.dtype)  # no view, so it is stored as it stands
+    stored = g.node(ops.CAST, [padded], padded.shape, padded.dtype)  # no view, so it is stored as it stands
     if windows is None:
         return stored
     shape = replaced(windows.shape, x.rank - 1, stored.shape[-1])
-    return g.transpose(g.node("window", [stored], shape, stored.dtype, **windows.attrs), a.attrs["perm"])
+    return g.transpose(g.node(ops.WINDOW, [stored], shape, stored.dtype, windows.attrs), a.get(ops.TransposeAttrs).perm)
 
 
 def _windows_of(a: Tensor) -> Tensor | None:
-    """The `window` node, if `a` is an image's windows with its channels last."""
-    if a.op != "transpose" or (windows := a.args[0]).op != "window":
-        return None
-    channels = windows.args[0].rank - 1
-    return windows if a.attrs["perm"][-1] == channels and channels not in windows.attrs["axes"] else None
+    """The `window` node, if `a` is all of a convolution's windows."""
+    convolution = as_convolution(a)
+    return convolution.windows if convolution and convolution.used is convolution.windows else None
 
 
 def _is_in_words(x: Tensor, dot: Dot) -> bool:
@@ -110,6 +115,6 @@ def _is_contiguous(x: Tensor) -> bool:
     """Whether the last axis runs through neighbouring elements of the tensor beneath the views."""
     counters = [dims.symbol(f"axis{axis}") for axis in range(x.rank)]
     index: dims.Shape = tuple(counter.dim for counter in counters)
-    while x.op in VIEWS:
+    while x.op.is_view:
         x, index = x.args[0], source_index(x, index)
     return counters[-1] not in dims.symbols_of([ravel(index, x.shape) - counters[-1].dim])

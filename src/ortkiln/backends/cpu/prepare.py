@@ -1,98 +1,168 @@
-"""Fits the fused operators to the kernels that a target has."""
+"""The CPU's table of kernels, and the fitting of a graph to it."""
 
 from __future__ import annotations
 
+from collections.abc import Container
 from functools import partial
+from typing import NamedTuple
 
-from ortkiln.backends.cpu.kernels import attention, block_dense, dense, winograd
+from ortkiln.backends.cpu.kernels import attention, block_dense, dense, loops, rows, sorting, winograd
 from ortkiln.backends.cpu.kernels.exactness import sensitive_nodes
+from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.operands import choose_dot, convert_attention, convert_operands
 from ortkiln.fusions.epilogues import extend_epilogues
-from ortkiln.graph import dims
+from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import ELEMENTWISE, VIEWS, Tensor
-from ortkiln.graph.fused import PORTABLE, Formula, has_fused_type
-from ortkiln.graph.rewriting import Uses, prune, rewrite
+from ortkiln.graph.core import Tensor
+from ortkiln.graph.fused import has_fused_type
+from ortkiln.graph.rewriting import prune
 from ortkiln.options import Options
-from ortkiln.targets import Target
+from ortkiln.steps.kernels import (
+    Kernels,
+    KernelSpec,
+    broadcasts_extra,
+    by_operator,
+    expand_fused,
+    pack_operands,
+    read_in_order,
+    read_with_strides,
+)
+from ortkiln.targets import InstructionSet, Target
 
 _MOST_TAPS = 49
 _LONG_ROW, _LONG_FOLD = 64, 16384  # elements
 
 
+class CpuTuning(NamedTuple):
+    isa: InstructionSet | None
+    bfloat16: bool
+    winograd: bool
+    sensitive: Container[Tensor] = ()  # the convolutions that must be summed directly
+
+
 def prepare(g: Graph, target: Target, options: Options) -> None:
     """Afterwards there is no `contract`, and each fused operator has a kernel and its operands' layout for it."""
-    isa, bfloat16 = target.isa, options.precision == "bf16"
+    tuning = CpuTuning(target.isa, options.precision == "bf16", options.winograd)
+    expand_fused(g, KERNELS, tuning)
+    if any(isinstance(node.attrs, ops.ContractAttrs) and node.attrs.depth == 3 for node in g.main.walk()):
+        tuning = tuning._replace(sensitive=sensitive_nodes(g))
+    pack_operands(g, KERNELS, tuning)
+    # So that whatever makes a product's operand writes it in the narrow type.
+    extend_epilogues(g, (fused.DENSE, fused.NORMALIZE, winograd.FROM_WINOGRAD))
+    prune(g)
 
-    def has_kernel(node: Tensor) -> bool:
-        return bool(isa) and has_fused_type(node) and all(x.size != 0 for x in (node, *node.args))
 
-    def expand(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
-        return PORTABLE[node.op](g, node) if node.op in PORTABLE and not has_kernel(node) else None
+def _is_tuned(node: Tensor, tuning: CpuTuning) -> bool:
+    return bool(tuning.isa) and has_fused_type(node) and all(x.size != 0 for x in (node, *node.args))
 
-    def pack_dense(node: Tensor, *, bfloat16: bool) -> Tensor:
-        assert isa
+
+def _pack_contract(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
+    if not _is_tuned(node, tuning):
+        return _sum_of_products(g, node)
+    tuning = tuning._replace(winograd=tuning.winograd and node not in tuning.sensitive)
+    return _pack_dense(g, g.node(fused.DENSE, node.args, node.shape, node.dtype, node.attrs), tuning)
+
+
+def _pack_dense(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
+    isa = tuning.isa
+    assert isa
+
+    def pack(node: Tensor, *, bfloat16: bool) -> Tensor:
         return dense.pack(g, convert_operands(g, node, choose_dot(node, isa, bfloat16=bfloat16)), isa)
 
-    def pack(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
-        may_transform = options.winograd and node not in sensitive
-        if node.op == "contract" and not node.is_constant:
-            if not has_kernel(node):
-                return _sum_of_products(g, node)
-            node = g.node("dense", node.args, node.shape, node.dtype, **node.attrs, formula=Formula())
-        if isa and node.op == "dense":
-            # Winograd's transforms would multiply bfloat16's rounding errors, and it gains more than bfloat16 does.
-            exactly = partial(pack_dense, bfloat16=False)
-            fewer = winograd.rewrite_convolution(g, node, isa.lanes, exactly) if may_transform else None
-            return pack_dense(node, bfloat16=bfloat16) if fewer is None else fewer
-        if node.op == "reduce" and _has_few_long_folds(node):
-            return _reduce_rows_first(g, node)
-        if node.op == "reduce" and _folds_small_windows(node):
-            return g.node("fold", node.args, node.shape, node.dtype, **node.attrs)
-        if isa and node.op == "block_dense":
-            return block_dense.pack(g, node, isa)
-        if isa and node.op == "attention":
-            return attention.pack(g, convert_attention(g, node, isa, bfloat16=bfloat16))
-        return None
+    if tuning.winograd and node not in tuning.sensitive:
+        # Winograd's transforms would multiply bfloat16's rounding errors, and it gains more than bfloat16 does.
+        fewer = winograd.rewrite_convolution(g, node, isa.lanes, partial(pack, bfloat16=False))
+        if fewer is not None:
+            return fewer
+    return pack(node, bfloat16=tuning.bfloat16)
 
-    rewrite(g, expand)
-    convolves = any(node.attrs.get("depth") == 3 for node in g.main.walk())
-    sensitive = sensitive_nodes(g) if convolves else set()
-    rewrite(g, pack)
-    # So that whatever makes a product's operand writes it in the narrow type.
-    extend_epilogues(g, {"dense": 2, "normalize": 1, "from_winograd": winograd.MAIN_OPERANDS})
-    prune(g)
+
+def _pack_block_dense(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
+    assert tuning.isa
+    return block_dense.pack(g, node, tuning.isa)
+
+
+def _pack_attention(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
+    assert tuning.isa
+    return attention.pack(g, convert_attention(g, node, tuning.isa, bfloat16=tuning.bfloat16))
+
+
+def _pack_reduce(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor | None:
+    if _has_few_long_folds(node):
+        return _reduce_rows_first(g, node)
+    return g.node(ops.FOLD, node.args, node.shape, node.dtype, node.attrs) if _folds_small_windows(node) else None
 
 
 def _folds_small_windows(node: Tensor) -> bool:
     """Pooling and depthwise convolution. Spelled out, they fuse with the padding before and the steps after."""
     [x] = node.args
-    taps = dims.product(x.shape[axis] for axis in node.attrs["axes"])
-    if node.is_constant or not isinstance(taps, int) or not 0 < taps <= _MOST_TAPS:
+    taps = dims.product(x.shape[axis] for axis in node.get(ops.ReduceAttrs).axes)
+    if not isinstance(taps, int) or not 0 < taps <= _MOST_TAPS:
         return False
-    while x.op != "window" and x.op in VIEWS | ELEMENTWISE:
+    while x.op is not ops.WINDOW and (x.op.is_view or x.op.is_elementwise):
         x = max(x.args, key=lambda arg: dims.estimate(arg.size))
-    return x.op == "window"
+    return x.op is ops.WINDOW
 
 
 def _has_few_long_folds(node: Tensor) -> bool:
     """Workers divide a reduction's results among them, so one result would occupy only one."""
-    [x], axes = node.args, node.attrs["axes"]
-    if node.is_constant or node.size != 1 or x.rank - 1 not in axes:
+    [x], axes = node.args, node.get(ops.ReduceAttrs).axes
+    if node.size != 1 or x.rank - 1 not in axes:
         return False
-    rows, length = dims.estimate(dims.product(x.shape[:-1])), dims.estimate(x.shape[-1])
-    return rows > 1 and length >= _LONG_ROW and rows * length >= _LONG_FOLD
+    count, length = dims.estimate(dims.product(x.shape[:-1])), dims.estimate(x.shape[-1])
+    return count > 1 and length >= _LONG_ROW and count * length >= _LONG_FOLD
 
 
 def _reduce_rows_first(g: Graph, node: Tensor) -> Tensor:
     [x] = node.args
-    rows = g.node("reduce", [x], (*x.shape[:-1], 1), node.dtype, **{**node.attrs, "axes": (x.rank - 1,)})
-    return g.node("reduce", [rows], node.shape, node.dtype, **node.attrs)
+    attrs = node.get(ops.ReduceAttrs)._replace(axes=(x.rank - 1,))
+    return g.like(node, [g.node(ops.REDUCE, [x], (*x.shape[:-1], 1), node.dtype, attrs)])
 
 
 def _sum_of_products(g: Graph, node: Tensor) -> Tensor:
-    (a, b), batch, depth = node.args, node.attrs["batch"], node.attrs["depth"]
-    rows = a.rank - batch - depth
+    (a, b), (batch, depth, *_) = node.args, node.get(ops.ContractAttrs)
+    outer = a.rank - batch - depth
     a, b = g.cast(a, node.dtype), g.cast(b, node.dtype)
-    products = g.reshape(a, (*a.shape, 1)) * g.reshape(b, b.shape[:batch] + (1,) * rows + b.shape[batch:])
-    return g.reduce("add", products, range(a.rank - depth, a.rank), keepdims=False)
+    products = g.reshape(a, (*a.shape, 1)) * g.reshape(b, b.shape[:batch] + (1,) * outer + b.shape[batch:])
+    return g.reduce(ops.ADD, products, range(a.rank - depth, a.rank), keepdims=False)
+
+
+KERNELS: Kernels[CpuTuning, CpuKernel] = by_operator(
+    *(KernelSpec(op, [loops.materialize]) for op in ops.BY_NAME.values() if op.is_fusible),
+    KernelSpec(ops.VERIFY, [loops.verify]),
+    KernelSpec(ops.REDUCE, [loops.reduce], pack=_pack_reduce),
+    KernelSpec(ops.SCAN, [loops.scan]),
+    KernelSpec(ops.SCATTER, [loops.start_scatter, loops.scatter]),
+    KernelSpec(ops.ARGSORT, [sorting.argsort], stores=lambda node: read_with_strides(*node.args)),
+    KernelSpec(ops.CONTRACT, pack=_pack_contract),
+    KernelSpec(fused.SOFTMAX, [rows.softmax], accepts=_is_tuned),
+    KernelSpec(fused.NORMALIZE, [rows.normalize], accepts=_is_tuned, rereads=broadcasts_extra),
+    KernelSpec(
+        fused.DENSE,
+        [dense.dense],
+        accepts=_is_tuned,
+        pack=_pack_dense,
+        stores=lambda node: [*read_with_strides(node.args[0]), node.args[1]],
+        rereads=broadcasts_extra,
+    ),
+    KernelSpec(winograd.TO_WINOGRAD, [winograd.to_winograd], rereads=lambda node, position: True),
+    KernelSpec(winograd.FROM_WINOGRAD, [winograd.from_winograd], rereads=lambda node, position: position > 0),
+    KernelSpec(block_dense.QUANTIZE_BLOCKS, [block_dense.quantize_blocks]),
+    KernelSpec(
+        fused.BLOCK_DENSE,
+        [block_dense.block_dense],
+        accepts=_is_tuned,
+        pack=_pack_block_dense,
+        stores=lambda node: read_in_order(*node.args[:4]),
+        rereads=broadcasts_extra,
+    ),
+    KernelSpec(
+        fused.ATTENTION,
+        [attention.attention],
+        accepts=_is_tuned,
+        pack=_pack_attention,
+        stores=attention.stores,
+        rereads=lambda node, position: position > 0,
+    ),
+)

@@ -14,12 +14,12 @@ from ortkiln.backends.interface import Compiled, Executable, Program, SharedWeig
 from ortkiln.backends.iree.extension import RUNTIME
 from ortkiln.backends.timeline import Timeline
 from ortkiln.errors import BackendUnavailable
-from ortkiln.graph import dims
-from ortkiln.graph.core import F32, F64, FUSIBLE, I64, DType, Tensor
+from ortkiln.graph import dims, ops
+from ortkiln.graph.core import F32, F64, I64, DType, Tensor
 from ortkiln.options import Options
 
 # The types that kernels use on the way to a float32 result.
-_HELPING_TYPES = {"pow": F64, "rem": F64, "sin": I64, "cos": I64, "tan": I64}
+_HELPING_TYPES = {ops.POW: F64, ops.REM: F64, ops.SIN: I64, ops.COS: I64, ops.TAN: I64}
 _MOST_HIP_THREADS = 1024
 
 
@@ -68,13 +68,13 @@ class GpuBackend:
     def refusal(self, node: Tensor) -> str | None:
         if node.dtype == F32 and node.op in _HELPING_TYPES and not self.holds(_HELPING_TYPES[node.op]):
             return f"its {node.op} is worked out in {_HELPING_TYPES[node.op]}, which this device lacks"
-        if node.op in ("gather", "scatter") and len(node.args) > MOST_READS:
+        if node.op in (ops.GATHER, ops.SCATTER) and len(node.args) > MOST_READS:
             return f"it indexes {node.args[0].rank} axes, which takes more buffers than a GPU kernel may have"
-        if node.op == "extern" and len(node.args) + len(node.attrs["call"].outputs) > MOST_BINDINGS:
+        if node.op is ops.EXTERN and len(node.args) + len(node.get(ops.ExternCall).outputs) > MOST_BINDINGS:
             return f"it passes more than {MOST_BINDINGS} tensors, the limit of a GPU kernel"
-        if node.op == "extern" and math.prod(node.attrs["call"].workgroup_size) > _MOST_HIP_THREADS:
+        if node.op is ops.EXTERN and math.prod(node.get(ops.ExternCall).workgroup_size) > _MOST_HIP_THREADS:
             return f"its workgroup_size has more than {_MOST_HIP_THREADS} threads, the limit of HIP"
-        if node.op not in FUSIBLE and dims.bounds(node.size)[0] > (most := self.target.most_elements(node.dtype)):
+        if not node.op.is_fusible and dims.bounds(node.size)[0] > (most := self.target.most_elements(node.dtype)):
             return f"a tensor has more than {most:,} elements, the limit on this device"
         return None
 

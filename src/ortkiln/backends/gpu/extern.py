@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ortkiln.backends.codegen.mlir import object_attribute
 from ortkiln.backends.iree.commands import loader
-from ortkiln.graph.extern import ExternCall
+from ortkiln.graph.ops import ExternCall
 
 
 class CodeObjects:

@@ -2,32 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from ortkiln.backends.codegen.library import GRID_CONFIGURATION, GRID_COUNT, Library, call_of
 from ortkiln.backends.gpu.convention import FEWEST_ITERATIONS, MOST_ELEMENTS, TOO_LARGE, TOO_LONG
 from ortkiln.backends.gpu.extern import CodeObjects
-from ortkiln.backends.gpu.kernels import loops, products, scattering, sorting, tiles
 from ortkiln.backends.gpu.kernels.kernel import GpuKernel
+from ortkiln.backends.gpu.prepare import KERNELS
 from ortkiln.backends.gpu.targets import MOST_WORKGROUPS, SHARED_BYTES, WORKGROUP_SIZE, GpuTarget
 from ortkiln.backends.iree.commands import loader
-from ortkiln.graph import dims
-from ortkiln.graph.core import FUSIBLE, Tensor
+from ortkiln.graph import dims, ops
+from ortkiln.graph.core import Tensor
 from ortkiln.steps.calls import KernelCall
 from ortkiln.steps.records import MOST_ITERATIONS, Check
 
-_GENERATORS: Mapping[str, Sequence[Callable[[GpuKernel, Tensor], None]]] = {
-    **{op: [loops.materialize] for op in FUSIBLE},
-    **{op: [products.thin_product, tiles.tiled_product] for op in ("product", "block_dense")},
-    "verify": [loops.verify],
-    "reduce": [loops.reduce],
-    "scan": [loops.scan],
-    "scatter": [scattering.start, scattering.scatter],
-    "argsort": [sorting.argsort],
-    "merge": [sorting.merge],
-    "softmax": [loops.softmax],
-    "normalize": [loops.normalize],
-}
 # IREE's back end and format, and the version of the language.
 _FORMATS = {
     "cuda": ('"cuda", "cuda-nvptx-fb"', "+ptx78"),
@@ -45,7 +33,7 @@ class GpuLibrary(Library):
         self._alone: set[str] = set()  # the names of the kernels that need an executable to themselves
 
     def _generate(self, node: Tensor) -> Iterator[KernelCall]:
-        for make in _GENERATORS[node.op]:
+        for make in KERNELS[node.op].generators:
             k = GpuKernel(self.target, self._stored)
             make(k, node)
             if k.groups == 0:
@@ -68,7 +56,7 @@ class GpuLibrary(Library):
             yield Check(dims.at_most(iterations, MOST_ITERATIONS.dim), TOO_LONG)
 
     def _call_extern(self, node: Tensor) -> KernelCall:
-        call = node.attrs["call"]
+        call = node.get(ops.ExternCall)
         buffers = [*node.args, *range(len(call.outputs))]
         return KernelCall(self.code_objects.add(call, len(node.args)), call.workgroup_count, call.constants, buffers)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ortkiln.backends.gpu.library import GpuLibrary
-from ortkiln.backends.gpu.prepare import prepare
+from ortkiln.backends.gpu.prepare import KERNELS, prepare
 from ortkiln.backends.gpu.schedule import GpuSchedule
 from ortkiln.backends.gpu.targets import GpuTarget
 from ortkiln.backends.interface import Program, StoredProgram
@@ -32,7 +32,7 @@ def compile_program(
 ) -> tuple[StoredProgram, bool]:
     """The code, and whether it came from the cache."""
     prepare(program.graph, precision)
-    schedule = GpuSchedule(program.graph)
+    schedule = GpuSchedule(program.graph, KERNELS)
 
     def lower_all() -> Lowered:
         library = GpuLibrary(target, schedule.stored)

@@ -15,14 +15,17 @@ import numpy as np
 from ortkiln.backends.interface import RunFailure
 from ortkiln.backends.mlx.device import Device, mlx_type, upload
 from ortkiln.backends.mlx.elementwise import formula_function
+from ortkiln.backends.mlx.lower import mlx_ops
 from ortkiln.backends.mlx.operations import OPERATIONS, Sizes
 from ortkiln.backends.mlx.run import Routine, Run, Step
 from ortkiln.backends.timeline import KernelRun
 from ortkiln.errors import InputError
 from ortkiln.fusions.names import kernel_kind
-from ortkiln.graph import dims
-from ortkiln.graph.core import VIEWS, Block, Branch, Loop, Tensor
+from ortkiln.graph import dims, ops
+from ortkiln.graph.core import Block, Tensor
 from ortkiln.graph.dims import Atom, Dim, Shape
+from ortkiln.graph.op import keywords
+from ortkiln.graph.ops import BranchFlow, LoopFlow
 
 _LONGEST_AXIS = 2**31 - 1
 _LAZY_ITERATIONS = 16  # a loop waits after so many, which bounds MLX's graph and lets Ctrl-C through
@@ -90,27 +93,31 @@ class Assembler:
 
     def _step(self, node: Tensor) -> Step:
         match node.op:
-            case "check":
-                return self._check(node.attrs["check"].condition, node.attrs["check"].failure)
-            case "verify":
-                wrong, failure = self.slot(node.args[0]), node.attrs["failure"]
+            case ops.CHECK:
+                return self._check(*node.get(ops.SizeCheck))
+            case ops.VERIFY:
+                wrong, failure = self.slot(node.args[0]), node.get(ops.VerifyAttrs).failure
                 return lambda run: run.doubts.append((failure, mx.any(run.values[wrong])))
-            case "read":
+            case ops.READ:
                 return self._read(node)
-            case "if":
-                return self._branch(node, node.attrs["flow"])
-            case "loop":
-                return self._loop(node, node.attrs["flow"])
-            case "dims":
+            case ops.IF:
+                return self._branch(node, node.get(BranchFlow))
+            case ops.LOOP:
+                return self._loop(node, node.get(LoopFlow))
+            case ops.DIMS:
                 assert node.content is not None
                 return _apply(partial(_from_sizes, node), [self._sizes(tuple(node.content.flat))], self.slot(node))
         step = self._compute(node)
-        return _time(step, node, self.slot(node)) if self._timed and node.op not in VIEWS | {"result"} else step
+        return (
+            _time(step, node, self.slot(node))
+            if self._timed and not node.op.is_view and node.op is not ops.RESULT
+            else step
+        )
 
     def _compute(self, node: Tensor) -> Step:
         dtype, result, operands = mlx_type(node.dtype), self.slot(node), list(map(self.slot, node.args))
         shape, operation = self._shape(node), self._operation(node)
-        dynamic = {name: self._sizes(value) for name, value in node.attrs.items() if _has_symbols(value)}
+        dynamic = {name: self._sizes(value) for name, value in keywords(node.attrs).items() if _has_symbols(value)}
 
         def step(run: Run) -> None:
             values = run.values
@@ -123,13 +130,13 @@ class Assembler:
         return step
 
     def _operation(self, node: Tensor) -> Callable[..., mx.array]:
-        if node.op == "bitcast":
+        if node.op is ops.BITCAST:
             dtype = mlx_type(node.dtype)
             return lambda shape, x: x.view(dtype)
-        if node.op == "formula":
-            function = formula_function(node.attrs["formula"], compiled=self._device.compiles)
+        if node.op is mlx_ops.FORMULA:
+            function = formula_function(node.epilogue, compiled=self._device.compiles)
             return lambda shape, *operands: function(*operands)
-        return partial(OPERATIONS[node.op], **node.attrs)
+        return partial(OPERATIONS[node.op], **keywords(node.attrs))
 
     def _check(self, condition: Dim, failure: int) -> Step:
         slot = self._sizes((condition,))
@@ -142,7 +149,7 @@ class Assembler:
         return step
 
     def _read(self, node: Tensor) -> Step:
-        source, symbols = self.slot(node.args[0]), list(map(self.slot, node.attrs["symbols"]))
+        source, symbols = self.slot(node.args[0]), list(map(self.slot, node.get(ops.ReadAttrs).symbols))
 
         def step(run: Run) -> None:
             run.wait(array := run.values[source])
@@ -150,7 +157,7 @@ class Assembler:
 
         return step
 
-    def _branch(self, node: Tensor, flow: Branch) -> Step:
+    def _branch(self, node: Tensor, flow: BranchFlow) -> Step:
         condition, result = self._sizes((flow.condition,)), self.slot(node)
         then, otherwise = map(self.routine, flow.bodies)
         outer = [self.slot(size.outer) for size in flow.varying]
@@ -161,7 +168,7 @@ class Assembler:
 
         return step
 
-    def _loop(self, node: Tensor, flow: Loop) -> Step:
+    def _loop(self, node: Tensor, flow: LoopFlow) -> Step:
         start, result, initial = self._sizes((flow.trips, flow.enter)), self.slot(node), list(map(self.slot, node.args))
         body = self.routine(flow.bodies[0], (flow.proceed,))
         inner = [self.slot(flow.index), *(self.slot(size.inner) for size in flow.varying if size.inner)]
@@ -215,7 +222,7 @@ def _has_symbols(attribute: object) -> bool:
     return isinstance(attribute, tuple) and any(isinstance(item, dims.Poly) for item in attribute)
 
 
-def _varying_sizes(flow: Branch | Loop, values: Sequence[mx.array]) -> list[int]:
+def _varying_sizes(flow: BranchFlow | LoopFlow, values: Sequence[mx.array]) -> list[int]:
     return [values[size.position].shape[size.axis] for size in flow.varying]
 
 

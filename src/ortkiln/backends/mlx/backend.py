@@ -12,6 +12,7 @@ from ortkiln.backends.mlx.device import Device, default_device
 from ortkiln.backends.mlx.lower.prepare import prepare
 from ortkiln.backends.mlx.runtime import LoadedProgram
 from ortkiln.errors import ArtifactError
+from ortkiln.graph import ops
 from ortkiln.graph.core import F64, DType, Tensor
 from ortkiln.options import Options
 
@@ -35,7 +36,12 @@ class MlxBackend:
         return dtype != F64 or not self._device.is_gpu
 
     def refusal(self, node: Tensor) -> str | None:
-        if self._device.is_gpu and node.op == "scatter" and node.attrs["kind"] and node.dtype.itemsize == 8:
+        if (
+            self._device.is_gpu
+            and node.op is ops.SCATTER
+            and node.get(ops.ScatterAttrs).kind
+            and node.dtype.itemsize == 8
+        ):
             return f"it scatters {node.dtype} with a reduction, which MLX does for at most 32 bits on a GPU"
         return None
 

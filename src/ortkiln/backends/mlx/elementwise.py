@@ -1,4 +1,4 @@
-"""The elementwise core operators in MLX, with the edge cases of `graph/evaluate.py`.
+"""The elementwise core operators in MLX, with the edge cases of `graph/meanings.py`.
 
 No function here has a fractional or large float of its own: `mx.compile` prints those with seven digits.
 """
@@ -12,8 +12,10 @@ import mlx.core as mx
 import numpy as np
 
 from ortkiln.backends.mlx.device import mlx_type
+from ortkiln.graph import ops
 from ortkiln.graph.core import I32, DType
-from ortkiln.graph.fused import Formula
+from ortkiln.graph.epilogue import Epilogue
+from ortkiln.graph.op import Op
 
 
 def _is_float(x: mx.array) -> bool:
@@ -69,35 +71,57 @@ def _cast(x: mx.array, dtype: DType) -> mx.array:
     return mx.where(mx.abs(x) < limit, x, -limit).astype(wide).astype(mlx_type(dtype))
 
 
-_FUNCTIONS: Mapping[str, Callable[..., mx.array]] = {
-    **{name: getattr(mx, name) for name in ("exp", "expm1", "log", "log1p", "erf", "sqrt", "floor", "ceil", "round")},
-    **{
-        name: getattr(mx, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "abs", "add", "equal", "less")
-    },
-    **{"a" + name: getattr(mx, "arc" + name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    **{name: getattr(mx, "bitwise_" + name) for name in ("and", "or", "xor")},
-    "not": mx.bitwise_invert,
-    "shl": _shift_left,
-    "shr": _shift_right,
-    "at_most": mx.less_equal,
-    "sub": mx.subtract,
-    "mul": mx.multiply,
-    "div": _divide,
-    "rem": _remainder,
-    "neg": mx.negative,
-    "pow": mx.power,
-    "min": mx.minimum,
-    "max": mx.maximum,
-    "select": mx.where,
+_FUNCTIONS: Mapping[Op, Callable[..., mx.array]] = {
+    ops.EXP: mx.exp,
+    ops.EXPM1: mx.expm1,
+    ops.LOG: mx.log,
+    ops.LOG1P: mx.log1p,
+    ops.ERF: mx.erf,
+    ops.SQRT: mx.sqrt,
+    ops.FLOOR: mx.floor,
+    ops.CEIL: mx.ceil,
+    ops.ROUND: mx.round,
+    ops.SIN: mx.sin,
+    ops.COS: mx.cos,
+    ops.TAN: mx.tan,
+    ops.SINH: mx.sinh,
+    ops.COSH: mx.cosh,
+    ops.TANH: mx.tanh,
+    ops.ASIN: mx.arcsin,
+    ops.ACOS: mx.arccos,
+    ops.ATAN: mx.arctan,
+    ops.ASINH: mx.arcsinh,
+    ops.ACOSH: mx.arccosh,
+    ops.ATANH: mx.arctanh,
+    ops.ABS: mx.abs,
+    ops.ADD: mx.add,
+    ops.EQUAL: mx.equal,
+    ops.LESS: mx.less,
+    ops.AND: mx.bitwise_and,
+    ops.OR: mx.bitwise_or,
+    ops.XOR: mx.bitwise_xor,
+    ops.NOT: mx.bitwise_invert,
+    ops.SHL: _shift_left,
+    ops.SHR: _shift_right,
+    ops.AT_MOST: mx.less_equal,
+    ops.SUB: mx.subtract,
+    ops.MUL: mx.multiply,
+    ops.DIV: _divide,
+    ops.REM: _remainder,
+    ops.NEG: mx.negative,
+    ops.POW: mx.power,
+    ops.MIN: mx.minimum,
+    ops.MAX: mx.maximum,
+    ops.SELECT: mx.where,
 }
 
 
-def _step(op: str, dtype: DType, args: Sequence[mx.array]) -> mx.array:
-    return _cast(args[0], dtype) if op == "cast" else _FUNCTIONS[op](*args)
+def _step(op: Op, dtype: DType, args: Sequence[mx.array]) -> mx.array:
+    return _cast(args[0], dtype) if op is ops.CAST else _FUNCTIONS[op](*args)
 
 
 @lru_cache(1024)
-def formula_function(formula: Formula, *, compiled: bool) -> Callable[..., mx.array]:
+def formula_function(formula: Epilogue, *, compiled: bool) -> Callable[..., mx.array]:
     """Sizes and the model's constants are operands, so one compilation serves all shapes, layers and sessions."""
 
     def function(main: mx.array, *extras: mx.array) -> mx.array:

@@ -9,7 +9,10 @@ from typing import TypeAlias
 import mlx.core as mx
 import numpy as np
 
-from ortkiln.graph.core import identity_of
+from ortkiln.backends.mlx.lower import mlx_ops
+from ortkiln.graph import fused, ops
+from ortkiln.graph.meanings import identity_of
+from ortkiln.graph.op import Op
 
 Sizes: TypeAlias = tuple[int, ...]
 
@@ -48,23 +51,25 @@ def _take(shape: Sizes, x: mx.array, *indices: mx.array) -> mx.array:
     return x[indices] if x.size else mx.zeros(shape, x.dtype)
 
 
-def _put(shape: Sizes, x: mx.array, index: mx.array, rows: mx.array, *, kind: str) -> mx.array:
+def _put(shape: Sizes, x: mx.array, index: mx.array, rows: mx.array, *, kind: Op) -> mx.array:
     """Combines rows of `x` with `rows`, in any order. The index must be in range."""
     if rows.size == 0:
         return x
     places = x.at[index]
-    return {"add": places.add, "mul": places.multiply, "min": places.minimum, "max": places.maximum}[kind](rows)
+    return {ops.ADD: places.add, ops.MUL: places.multiply, ops.MIN: places.minimum, ops.MAX: places.maximum}[kind](rows)
 
 
-def _reduce(shape: Sizes, x: mx.array, *, kind: str, axes: Sizes) -> mx.array:
+def _reduce(shape: Sizes, x: mx.array, *, kind: Op, axes: Sizes) -> mx.array:
     if x.size == 0:
         return mx.full(shape, mx.array(np.asarray(identity_of(kind, np.asarray(x).dtype)), x.dtype))
-    function = {"add": mx.sum, "mul": mx.prod, "min": mx.min, "max": mx.max}[kind]
+    function = {ops.ADD: mx.sum, ops.MUL: mx.prod, ops.MIN: mx.min, ops.MAX: mx.max}[kind]
     return function(x, axes, keepdims=True).astype(x.dtype)
 
 
-def _scan(shape: Sizes, x: mx.array, *, kind: str, axis: int) -> mx.array:
-    return {"add": mx.cumsum, "mul": mx.cumprod, "min": mx.cummin, "max": mx.cummax}[kind](x, axis).astype(x.dtype)
+def _scan(shape: Sizes, x: mx.array, *, kind: Op, axis: int) -> mx.array:
+    return {ops.ADD: mx.cumsum, ops.MUL: mx.cumprod, ops.MIN: mx.cummin, ops.MAX: mx.cummax}[kind](x, axis).astype(
+        x.dtype
+    )
 
 
 def _argsort(shape: Sizes, x: mx.array, *, descending: bool) -> mx.array:
@@ -151,27 +156,27 @@ def _result(shape: Sizes, results: Sequence[mx.array], *, position: int) -> mx.a
     return results[position]
 
 
-OPERATIONS: Mapping[str, Callable[..., mx.array]] = {
-    "iota": lambda shape: mx.arange(shape[0], dtype=mx.int64),
-    "reshape": lambda shape, x: x.reshape(shape),
-    "transpose": lambda shape, x, perm: x.transpose(perm),
-    "broadcast": lambda shape, x: mx.broadcast_to(x, shape),
-    "slice": _slice,
-    "window": _window,
-    "pad": _pad,
-    "concat": lambda shape, *parts, axis: mx.concatenate([part for part in parts if part.size], axis),
-    "take": _take,
-    "put": _put,
-    "reduce": _reduce,
-    "scan": _scan,
-    "argsort": _argsort,
-    "matmul": _matmul,
-    "integer_matmul": _integer_matmul,
-    "quantized_matmul": _quantized_matmul,
-    "convolve": _convolve,
-    "softmax": lambda shape, x: mx.softmax(x, -1),
-    "normalize": _normalize,
-    "attend": _attend,
-    "rotary": _rotate,
-    "result": _result,
+OPERATIONS: Mapping[Op, Callable[..., mx.array]] = {
+    ops.IOTA: lambda shape: mx.arange(shape[0], dtype=mx.int64),
+    ops.RESHAPE: lambda shape, x: x.reshape(shape),
+    ops.TRANSPOSE: lambda shape, x, perm: x.transpose(perm),
+    ops.BROADCAST: lambda shape, x: mx.broadcast_to(x, shape),
+    ops.SLICE: _slice,
+    ops.WINDOW: _window,
+    ops.PAD: _pad,
+    ops.CONCAT: lambda shape, *parts, axis: mx.concatenate([part for part in parts if part.size], axis),
+    mlx_ops.TAKE: _take,
+    mlx_ops.PUT: _put,
+    ops.REDUCE: _reduce,
+    ops.SCAN: _scan,
+    ops.ARGSORT: _argsort,
+    mlx_ops.MATMUL: _matmul,
+    mlx_ops.INTEGER_MATMUL: _integer_matmul,
+    mlx_ops.QUANTIZED_MATMUL: _quantized_matmul,
+    mlx_ops.CONVOLVE: _convolve,
+    fused.SOFTMAX: lambda shape, x: mx.softmax(x, -1),
+    mlx_ops.NORM: _normalize,
+    mlx_ops.ATTEND: _attend,
+    fused.ROTARY: _rotate,
+    ops.RESULT: _result,
 }

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from enum import IntEnum
 
-from ortkiln.graph import dims, fused
+from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import Tensor, require
 from ortkiln.graph.dims import Dim
@@ -66,7 +66,7 @@ def as_bias(g: Graph, visible: Tensor, hidden: float, like: Tensor) -> Tensor:
 
 def inverse_root(g: Graph, q: Tensor) -> Tensor:
     """The default scale."""
-    return 1 / g.apply("sqrt", g.tensor(q.shape[-1], q.dtype))
+    return 1 / g.apply(ops.SQRT, g.tensor(q.shape[-1], q.dtype))
 
 
 def attend(
@@ -113,7 +113,7 @@ def attend(
 
     products = g.contract(grouped(q), g.move_axis(shared(k), -1, -2), batch=len(outer))
     scaled = products * (inverse_root(g, q) if scale is None else scale)
-    capped = g.apply("tanh", scaled / softcap) * softcap if softcap > 0 else scaled
+    capped = g.apply(ops.TANH, scaled / softcap) * softcap if softcap > 0 else scaled
     masked = capped if bias is None else capped + mask(bias)
     if visible is not None:
         masked = g.where(mask(visible), masked, hidden)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import I64, Declined, Tensor, require
 from ortkiln.graph.dims import Dim, Poly
@@ -86,7 +86,7 @@ def group_query_attention(
         pasts = [_fitted(g, past, k) for past in (past_key, past_value)]
         present = [g.where(g.iota(past.shape[LENGTH], LENGTH, 4) < counts, past, 0) for past in pasts]
         # Hidden keys do no harm, but hidden values must be cleared, unless the layer that lends them has done so.
-        is_cleared = past_value.op == "scatter" and past_value.args[1].shape[LENGTH] == length + slack
+        is_cleared = past_value.op is ops.SCATTER and past_value.args[1].shape[LENGTH] == length + slack
         caches = pasts if batch == 1 or (is_cleared and isinstance(slack, Poly)) else [pasts[0], present[1]]
     else:
         held = starts if added == length else g.where(g.equal(g.tensor(added, I64), 0), counts, starts)
@@ -145,8 +145,8 @@ def _extents(g: Graph, counts: Tensor, starts: Tensor, added: Dim, capacity: Dim
     A buffer of fixed size may be far longer than the sequences in it. What it holds after a shorter sequence gets no
     weight, but it must be cleared, as it may be NaN.
     """
-    longest = g.reduce("max", counts, [BATCH])
-    lengths = g.concat([longest, longest - added - g.reduce("min", starts, [BATCH])], BATCH)
+    longest = g.reduce(ops.MAX, counts, [BATCH])
+    lengths = g.concat([longest, longest - added - g.reduce(ops.MIN, starts, [BATCH])], BATCH)
     return [dims.minimum(size, capacity) for size in g.sizes(g.maximum(lengths, 0), low=0, high=2**33)]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ortkiln.graph import dims, flow
+from ortkiln.graph import dims, flow, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor, require
 from ortkiln.graph.dims import Dim
@@ -55,7 +55,7 @@ def linear_attention(
     k = g.with_shape(_repeat_heads(g, core.split_heads(g, k, key_heads), kv_num_heads), shape)
     v = g.with_shape(v, (*shape[:3], v.shape[3]))
     state_shape = (batch, kv_num_heads, width, v.shape[3])
-    kept = None if decay is None else g.apply("exp", g.broadcast(core.split_heads(g, decay, kv_num_heads), shape))
+    kept = None if decay is None else g.apply(ops.EXP, g.broadcast(core.split_heads(g, decay, kv_num_heads), shape))
     if rate is not None:
         require(rate.rank == 3, f"its beta has rank {rate.rank}; it must be 3")
         rate = g.broadcast(core.split_heads(g, rate, rate.shape[2]), (*shape[:3], 1))

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import BOOL, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -85,7 +85,7 @@ def attention(
     if mask is not None or visible is not None or left_window_size >= 0:
         # Rows without a visible key are told by the mask and not by their NaN, so that NaN in the inputs shows.
         is_hidden = g.constant(False) if bias is None else bias <= hidden
-        is_blind = g.reduce("min", is_hidden if visible is None else is_hidden | ~visible, [KEYS])
+        is_blind = g.reduce(ops.MIN, is_hidden if visible is None else is_hidden | ~visible, [KEYS])
         y = g.where(is_blind, 0, y)
         if shown is not None and show == Stage.WEIGHTS:
             shown = g.where(is_blind, 0, shown)

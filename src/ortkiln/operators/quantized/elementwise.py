@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, F64, I32, I64, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -42,7 +42,7 @@ def qlinear_add(
     a_ratio, b_ratio = a_scale / y_scale, b_scale / y_scale
     offset = g.cast(y_zero, F32) - _multiply_add(g, a_zero, a_ratio, g.cast(b_zero, F32) * b_ratio)
     total = _multiply_add(g, a, a_ratio, _multiply_add(g, b, b_ratio, offset))
-    return scaling.saturate(g, g.apply("round", total), a.dtype)
+    return scaling.saturate(g, g.apply(ops.ROUND, total), a.dtype)
 
 
 @lowers("QLinearMul", versions=(1,), domain=MICROSOFT)
@@ -61,7 +61,7 @@ def qlinear_mul(
     b_scale, b_zero = scaling.per_tensor(g, b_scale, b_zero, a.dtype)
     y_scale, y_zero = scaling.per_tensor(g, y_scale, y_zero, a.dtype)
     product = scaling.centered(g, a, a_zero) * scaling.centered(g, b, b_zero) * (a_scale * b_scale / y_scale)
-    return scaling.saturate(g, g.apply("round", product + g.cast(y_zero, F32)), a.dtype)
+    return scaling.saturate(g, g.apply(ops.ROUND, product + g.cast(y_zero, F32)), a.dtype)
 
 
 @lowers("QLinearSigmoid", versions=(1,), domain=MICROSOFT)
@@ -138,11 +138,11 @@ def qlinear_softmax(
     length = x.shape[axis]
     y_scale, y_zero = scaling.per_tensor(g, y_scale, y_zero, x.dtype)
     steps, powers = g.cast(x, I32), _powers(g, scaling.single(g, x_scale, "a scale"), length)
-    weights = g.gather(powers, [g.cast(g.reduce("max", steps, [axis]) - steps, I64)])
+    weights = g.gather(powers, [g.cast(g.reduce(ops.MAX, steps, [axis]) - steps, I64)])
     # Equal elements often lie on a tie, which the order of the sum decides.
-    total = g.reduce("max", g.scan("add", weights, axis), [axis])
+    total = g.reduce(ops.MAX, g.scan(ops.ADD, weights, axis), [axis])
     # The CPU provider counts a whole number of steps from 0 to 1.
-    return g.reshape(scaling.to_steps(g, weights * g.apply("floor", 1 / y_scale) / total, y_zero), shape)
+    return g.reshape(scaling.to_steps(g, weights * g.apply(ops.FLOOR, 1 / y_scale) / total, y_zero), shape)
 
 
 def _powers(g: Graph, scale: Tensor, length: Dim) -> Tensor:
@@ -152,9 +152,9 @@ def _powers(g: Graph, scale: Tensor, length: Dim) -> Tensor:
     """
     scale = g.cast(scale, F64)
     room = float(np.finfo(F32).max) / g.tensor(dims.maximum(length, 1), F32)
-    exponent = g.cast(g.apply("log", g.cast(room, F64)), F32)
+    exponent = g.cast(g.apply(ops.LOG, g.cast(room, F64)), F32)
     shift = (g.cast(exponent, F64) - _SPARE_EXPONENT) / scale
-    return g.cast(g.apply("exp", (shift - g.cast(g.iota(256), F64)) * scale) * 2.0**-64, F32)
+    return g.cast(g.apply(ops.EXP, (shift - g.cast(g.iota(256), F64)) * scale) * 2.0**-64, F32)
 
 
 def _mapped(

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ortkiln.graph import dims, flow
+from ortkiln.graph import dims, flow, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import BOOL, F32, I32, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -99,7 +99,7 @@ def qlinear_global_average_pool(
     x = windows.channels_last(g, _from_layout(g, x, channels_last))
     x_scale, x_zero = scaling.per_tensor(g, x_scale, x_zero, x.dtype)
     y_scale, y_zero = scaling.per_tensor(g, y_scale, y_zero, x.dtype)
-    sums = g.reduce("add", g.cast(x, I32) - g.cast(x_zero, I32), range(1, x.rank - 1))
+    sums = g.reduce(ops.ADD, g.cast(x, I32) - g.cast(x_zero, I32), range(1, x.rank - 1))
     scale = x_scale / (y_scale * dims.product(x.shape[1:-1]))
     return _to_layout(g, scaling.requantize(g, sums, scale, y_zero), channels_last)
 
@@ -127,7 +127,7 @@ def qlinear_average_pool(
     total = _sum_in_order(g, pool.taps(pool.x), kernel_shape)
     mean = total / (count if count_include_pad else pool.count_taps(padding=False))
     y_scale, y_zero = scaling.per_tensor(g, y_scale, y_zero, x.dtype)
-    y = scaling.saturate(g, g.apply("round", mean / y_scale + g.cast(y_zero, F32)), x.dtype)
+    y = scaling.saturate(g, g.apply(ops.ROUND, mean / y_scale + g.cast(y_zero, F32)), x.dtype)
     y = _to_layout(g, y, channels_last)
 
     # For one window over the whole image, the CPU provider turns to its global pooling, which rounds differently.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import F32, I32, U8, DType, Tensor, require
 from ortkiln.graph.dims import Dim
@@ -70,7 +70,7 @@ def saturate(g: Graph, x: Tensor, dtype: DType, bits: int | None = None) -> Tens
 def to_steps(g: Graph, x: Tensor, zero: Tensor, bits: int | None = None) -> Tensor:
     """Rounds `x` to even, and only then moves it by the zero point, whose type it takes."""
     if x.dtype != F32 or zero.dtype.itemsize > 2:
-        return saturate(g, g.apply("round", x) + g.cast(zero, F32), zero.dtype, bits)
+        return saturate(g, g.apply(ops.ROUND, x) + g.cast(zero, F32), zero.dtype, bits)
     low, high = (limit - g.cast(zero, F32) for limit in limits(zero.dtype, bits))
     x = g.where(x > low, x, low)
     rounded = g.bitcast(g.where(x < high, x, high) + _ROUNDER, I32)
@@ -100,9 +100,9 @@ def dequantize(g: Graph, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
 def quantize_dynamically(g: Graph, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`x` as uint8, with the scale and zero point that span its values and 0. NaN counts as 0 for the span."""
     flat = g.reshape(x, [x.size])
-    low = g.minimum(g.reduce("min", g.where(flat < 0, flat, 0), [0], keepdims=False), 0)
-    high = g.maximum(g.reduce("max", g.where(flat > 0, flat, 0), [0], keepdims=False), 0)
+    low = g.minimum(g.reduce(ops.MIN, g.where(flat < 0, flat, 0), [0], keepdims=False), 0)
+    high = g.maximum(g.reduce(ops.MAX, g.where(flat > 0, flat, 0), [0], keepdims=False), 0)
     scale = g.where(g.equal(low, high), 1, (high - low) / 255)
     place = -low / scale
-    zero = g.cast(g.apply("round", g.where(place < 255, place, 255)), U8)
+    zero = g.cast(g.apply(ops.ROUND, g.where(place < 255, place, 255)), U8)
     return quantize(g, x, scale, zero), scale, zero

@@ -14,32 +14,34 @@ from collections.abc import Callable, Mapping, Sequence
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.transcendental import exponential, logarithmic, power, remainder, trigonometric
 from ortkiln.backends.codegen.transcendental.exponential import exp_nonpositive
+from ortkiln.graph import ops
+from ortkiln.graph.op import Op
 
 __all__ = ["apply", "exp_nonpositive"]
 
-_FUNCTIONS: Mapping[str, Callable[..., Value]] = {
-    "exp": exponential.exp,
-    "expm1": exponential.expm1,
-    "erf": exponential.erf,
-    "sinh": exponential.sinh,
-    "cosh": exponential.cosh,
-    "tanh": exponential.tanh,
-    "log": logarithmic.log,
-    "log1p": logarithmic.log1p,
-    "asinh": logarithmic.asinh,
-    "acosh": logarithmic.acosh,
-    "atanh": logarithmic.atanh,
-    "sin": trigonometric.sin,
-    "cos": trigonometric.cos,
-    "tan": trigonometric.tan,
-    "asin": trigonometric.asin,
-    "acos": trigonometric.acos,
-    "atan": trigonometric.atan,
-    "pow": power.power,
-    "rem": remainder.remainder,
+_FUNCTIONS: Mapping[Op, Callable[..., Value]] = {
+    ops.EXP: exponential.exp,
+    ops.EXPM1: exponential.expm1,
+    ops.ERF: exponential.erf,
+    ops.SINH: exponential.sinh,
+    ops.COSH: exponential.cosh,
+    ops.TANH: exponential.tanh,
+    ops.LOG: logarithmic.log,
+    ops.LOG1P: logarithmic.log1p,
+    ops.ASINH: logarithmic.asinh,
+    ops.ACOSH: logarithmic.acosh,
+    ops.ATANH: logarithmic.atanh,
+    ops.SIN: trigonometric.sin,
+    ops.COS: trigonometric.cos,
+    ops.TAN: trigonometric.tan,
+    ops.ASIN: trigonometric.asin,
+    ops.ACOS: trigonometric.acos,
+    ops.ATAN: trigonometric.atan,
+    ops.POW: power.power,
+    ops.REM: remainder.remainder,
 }
 
 
-def apply(code: Code, op: str, args: Sequence[Value]) -> Value:
-    """One of `core.TRANSCENDENTAL`, or `rem` of floats. A scalar operand adapts to a vector."""
+def apply(code: Code, op: Op, args: Sequence[Value]) -> Value:
+    """A transcendental operator, or `REM` of floats. A scalar operand adapts to a vector."""
     return _FUNCTIONS[op](*code.unify(args))

@@ -7,6 +7,7 @@ import math
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.codegen.transcendental.coefficients import LOG
 from ortkiln.backends.codegen.transcendental.floats import LN2_PARTS, bits_of, decompose, fma, polynomial, with_sign
+from ortkiln.graph import ops
 
 _LARGE = 2.0**56  # adding 1 to it changes nothing, and its square is a finite float32
 
@@ -41,12 +42,12 @@ def _log1p_unless_large(x: Value, argument: Value) -> Value:
 
 def asinh(x: Value) -> Value:
     size, square = abs(x), x * x
-    return with_sign(_log1p_unless_large(size, size + square / (x.code.apply("sqrt", square + 1) + 1)), x)
+    return with_sign(_log1p_unless_large(size, size + square / (x.code.apply(ops.SQRT, square + 1) + 1)), x)
 
 
 def acosh(x: Value) -> Value:
     above = x - 1
-    result = _log1p_unless_large(x, above + x.code.apply("sqrt", fma(above, above, above + above)))
+    result = _log1p_unless_large(x, above + x.code.apply(ops.SQRT, fma(above, above, above + above)))
     return x.code.where(x < 1, math.nan, result)
 
 

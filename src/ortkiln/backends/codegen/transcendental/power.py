@@ -21,6 +21,7 @@ from ortkiln.backends.codegen.transcendental.floats import (
     with_sign,
 )
 from ortkiln.backends.codegen.transcendental.logarithmic import log
+from ortkiln.graph import ops
 from ortkiln.graph.core import F32, F64
 
 _SATURATING = 2.0**70  # an exponent that takes any base but 1 to zero or infinity
@@ -92,7 +93,7 @@ def _positive_power(x: Value, y: Value) -> Value:
 
 
 def _is_whole(x: Value) -> Value:
-    return x.code.equal(x.code.apply("round", x), x)
+    return x.code.equal(x.code.apply(ops.ROUND, x), x)
 
 
 def power(x: Value, y: Value) -> Value:

@@ -8,6 +8,7 @@ from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.codegen.transcendental.angles import reduce_angle
 from ortkiln.backends.codegen.transcendental.coefficients import ASIN, ATAN, COS, SIN
 from ortkiln.backends.codegen.transcendental.floats import bits_of, fma, odd_polynomial, polynomial, with_sign
+from ortkiln.graph import ops
 
 
 def _near_axis(x: Value) -> tuple[Value, Value, Value]:
@@ -51,7 +52,7 @@ def _small_arcsine(x: Value) -> tuple[Value, Value]:
     code, size = x.code, abs(x)
     steep = size > 0.5
     square = code.where(steep, fma(size, -0.5, 0.5), x * x)
-    return steep, odd_polynomial(code.where(steep, code.apply("sqrt", square), size), square, ASIN[x.dtype])
+    return steep, odd_polynomial(code.where(steep, code.apply(ops.SQRT, square), size), square, ASIN[x.dtype])
 
 
 def asin(x: Value) -> Value:

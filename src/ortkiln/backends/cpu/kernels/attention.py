@@ -6,6 +6,8 @@ number at a time, wherever they lie, with no packing.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ortkiln.backends.codegen.memory import Memory
@@ -16,12 +18,12 @@ from ortkiln.backends.cpu.kernels.dots import accumulate_dot
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.microkernel import Axis, accumulate, scalar_readers
 from ortkiln.backends.cpu.kernels.rows import greater_of
-from ortkiln.graph import dims
+from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, I32, Tensor
-from ortkiln.graph.fused import extras_of
 from ortkiln.graph.indexing import ravel, unravel
 from ortkiln.steps.calls import RESULT
+from ortkiln.steps.kernels import read_with_strides
 from ortkiln.targets import Dot
 
 _KEY_TILES = 8  # in a block
@@ -31,9 +33,23 @@ _BFLOAT16_ONES = 0x3F803F80
 
 def pack(g: Graph, node: Tensor) -> Tensor:
     """The same node, with the extras' last two axes swapped, so that they too are contiguous along the queries."""
-    extras = [g.reshape(extra, (1,) * (2 - extra.rank) + extra.shape) for extra in extras_of(node)]
+    extras = [g.reshape(extra, (1,) * (2 - extra.rank) + extra.shape) for extra in node.extras]
     extras = [g.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) for x in extras]
-    return g.node("attention", [*node.args[:3], *extras], node.shape, node.dtype, **node.attrs)
+    return g.like(node, [*node.args[:3], *extras])
+
+
+def stores(node: Tensor) -> Iterator[Tensor]:
+    yield from read_with_strides(*node.args[1:3])
+    yield from (extra for extra in node.extras if 1 not in extra.shape[-2:] and _reads_matrix(extra))
+
+
+def _reads_matrix(tensor: Tensor, budget: int = 8) -> bool:
+    """Whether a mask is more than a few operations on rows and columns, as a causal mask is."""
+    if sum(size != 1 for size in tensor.shape[-2:]) < 2:
+        return False
+    if not (tensor.op.is_elementwise or tensor.op in (ops.BROADCAST, ops.TRANSPOSE)) or not budget:
+        return True
+    return any(_reads_matrix(arg, budget - 1) for arg in tensor.args)
 
 
 class _Attention:
@@ -41,7 +57,7 @@ class _Attention:
 
     def __init__(self, k: CpuKernel, node: Tensor) -> None:
         assert k.target.isa
-        self.k, self.node, self.dot = k, node, node.attrs["dot"]
+        self.k, self.node, self.dot = k, node, node.get(fused.AttentionAttrs).dot
         q, key, value = node.args[:3]
         self.queries, self.keys = q.shape[-2], key.shape[-2]
         self.head, self.value_head = dims.static(q.shape[-1]), dims.static(value.shape[-1])
@@ -70,7 +86,7 @@ class _Attention:
 
         def one_block() -> None:
             first = k.size(block * width)
-            stop = code.apply("min", first + width, k.size(self.queries))
+            stop = code.apply(ops.MIN, first + width, k.size(self.queries))
 
             def one_vector(start: Value) -> None:
                 def one_by_one() -> None:
@@ -105,7 +121,7 @@ class _Attention:
         count = k.symbol(self.block)
 
         def one_block(*state: Value) -> list[Value]:
-            with k.bound({count: code.apply("min", k.size(self.keys - self.first_key.dim), self.block)}):
+            with k.bound({count: code.apply(ops.MIN, k.size(self.keys - self.first_key.dim), self.block)}):
                 self._score(count.dim)
                 tops, sums, fading = self._weigh(k.size(count.dim), state[:vectors], state[vectors:])
                 self._mix(count.dim, fading)
@@ -132,7 +148,7 @@ class _Attention:
 
         def some_features() -> None:
             def fetch(row: Value) -> None:
-                query = code.apply("min", first + k.size(part.dim) + row, k.size(self.queries - 1))
+                query = code.apply(ops.MIN, first + k.size(part.dim) + row, k.size(self.queries - 1))
                 with k.bound({self.query: query}):
                     self.scores.store(k.vector(element), row * k.lanes)
 
@@ -174,7 +190,7 @@ class _Attention:
         """Turns scores into weights. Returns the running maxima and sums, and the factors for earlier weights."""
         k, code, key = self.k, self.k.code, self.key
         index = (*self.batch_index, self.first_key.dim + key.dim, self.query.dim + k.lane.dim)
-        extras = [k.expressions.operand(extra, index) for extra in extras_of(self.node)]
+        extras = [k.expressions.operand(extra, index) for extra in self.node.extras]
 
         def finish_scores(*tops: Value) -> list[Value]:
             for extra in extras:
@@ -182,7 +198,7 @@ class _Attention:
             scores = []
             for part, score in zip(self.parts, self._row(self.scores, k.size(key.dim)), strict=True):
                 with k.bound(*part):
-                    scores.append(k.finish(self.node.attrs["formula"], score, extras))
+                    scores.append(k.finish(self.node.epilogue, score, extras))
             self._set_row(self.scores, k.size(key.dim), scores)
             return [greater_of(code, top, score) for top, score in zip(tops, scores, strict=True)]
 
@@ -241,7 +257,7 @@ class _Attention:
         k, code, width = self.k, self.k.code, self.width
         scales = [1 / total for total in sums]
         # No visible key gives NaN, but no key at all gives 0.
-        keeps = [total > 0 if self.node.attrs["zero_nan"] else k.size(self.keys) > 0 for total in sums]
+        keeps = [total > 0 if self.node.get(fused.AttentionAttrs).zero_nan else k.size(self.keys) > 0 for total in sums]
 
         def divide(row: Value) -> None:
             parts = zip(self._row(self.totals, row), scales, keeps, strict=True)
@@ -249,7 +265,10 @@ class _Attention:
 
         code.loop(0, self.value_head, 1, divide)
         index = (*self.batch_index, self.query.dim, self.feature.dim + k.lane.dim)
-        offset, part = ravel([index[axis] for axis in self.node.attrs["order"]], self.node.shape), k.symbol()
+        offset, part = (
+            ravel([index[axis] for axis in self.node.get(fused.AttentionAttrs).order], self.node.shape),
+            k.symbol(),
+        )
 
         def some_features() -> None:
             places = (k.size((self.feature.dim + row) * width + part.dim) for row in range(k.lanes))
@@ -261,7 +280,7 @@ class _Attention:
                 value = self.scores.load((k.size(self.query.dim) - start) * k.lanes, k.lanes)
                 k.store(k.buffer(RESULT, F32), offset, value)
 
-            k.loop(self.query, start, code.apply("min", start + k.lanes, k.size(self.queries)), one_query)
+            k.loop(self.query, start, code.apply(ops.MIN, start + k.lanes, k.size(self.queries)), one_query)
 
         def one_part() -> None:
             k.vector_loop(self.feature, self.value_head, some_features)

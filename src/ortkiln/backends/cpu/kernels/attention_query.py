@@ -12,10 +12,9 @@ from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.transcendental import exp_nonpositive
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.rows import greater_of
-from ortkiln.graph import dims
+from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.core import F32, Tensor
 from ortkiln.graph.dims import Atom, Shape
-from ortkiln.graph.fused import extras_of
 from ortkiln.graph.indexing import ravel
 from ortkiln.steps.calls import RESULT
 
@@ -29,7 +28,7 @@ class SingleQuery:
         key = self._first.dim + self._key.dim
         self._q, self._keys, self._values = map(self._features, node.args[:3], (query.dim, key, key))
         index = (*batch, self._first.dim + k.lane.dim, query.dim)
-        self._extras = [k.expressions.operand(extra, index) for extra in extras_of(node)]
+        self._extras = [k.expressions.operand(extra, index) for extra in node.extras]
 
     def _features(self, tensor: Tensor, row: dims.Dim) -> list[Expression]:
         k = self._k
@@ -58,13 +57,13 @@ class SingleQuery:
             return [code.multiply_add(weight, k.vector(part), total) for part, total in parts]
 
         def some_keys(old_top: Value, sums: Value, *totals: Value) -> list[Value]:
-            count = code.apply("min", keys - k.size(self._first.dim), k.lanes)
+            count = code.apply(ops.MIN, keys - k.size(self._first.dim), k.lanes)
             k.loop(self._key, 0, count, multiply)
             products = _sums_of_lanes(code, [scratch.load(row * k.lanes, k.lanes) for row in range(k.lanes)])
             with k.bound({}, mask := k.first_lanes(count)):
                 products = code.where(mask, products, 0)  # what the stack held often reads as subnormal, which is slow
-                scores = code.where(mask, k.finish(node.attrs["formula"], products, self._extras), -np.inf)
-            top = code.spread(k.fold_lanes("max", greater_of(code, old_top, scores)), k.lanes)
+                scores = code.where(mask, k.finish(node.epilogue, products, self._extras), -np.inf)
+            top = code.spread(k.fold_lanes(ops.MAX, greater_of(code, old_top, scores)), k.lanes)
             # While every key so far is masked, the weights are 0, not NaN: a later key may be visible.
             shift = code.where(top > -np.inf, top, 0)
             fading, weights = exp_nonpositive(code, old_top - shift), exp_nonpositive(code, scores - shift)
@@ -73,12 +72,12 @@ class SingleQuery:
 
         initial = [code.constant(-np.inf, F32, k.lanes), zero, *[zero] * len(self._values)]
         _, sums, *totals = k.loop(self._first, 0, keys, some_keys, initial, k.lanes)
-        weight = k.fold_lanes("add", sums)
+        weight = k.fold_lanes(ops.ADD, sums)
         # No visible key gives NaN, but no key at all gives 0.
-        keep = weight > 0 if node.attrs["zero_nan"] else keys > 0
+        keep = weight > 0 if node.get(fused.AttentionAttrs).zero_nan else keys > 0
         for part, total in enumerate(totals):
             index = (*self._batch, self._query.dim, part * k.lanes + k.lane.dim)
-            offset = ravel([index[axis] for axis in node.attrs["order"]], node.shape)
+            offset = ravel([index[axis] for axis in node.get(fused.AttentionAttrs).order], node.shape)
             k.store(k.buffer(RESULT, F32), offset, code.where(keep, total * (1 / weight), 0))
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,12 +18,13 @@ from ortkiln.backends.cpu.kernels import dots
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.loops import cost_of
 from ortkiln.backends.cpu.kernels.tiles import LINE, Tiles
-from ortkiln.graph import dims
+from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import F32, I8, I32, Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.indexing import ravel, unravel
+from ortkiln.graph.op import Op, OpKind
 from ortkiln.steps.calls import RESULT
 from ortkiln.targets import Dot, InstructionSet
 
@@ -33,12 +35,21 @@ _AHEAD = 1024  # how many words early weights are fetched from memory
 _WHOLE, _WHOLE_BITS = 1.5 * 2**23, 0x4B400000  # the lowest bits of a float near this one are its distance from it
 
 
+class QuantizeAttrs(NamedTuple):
+    block: int
+    evens_first: bool
+    factor: int
+
+
+QUANTIZE_BLOCKS = Op("quantize_blocks", OpKind.KERNEL, QuantizeAttrs)
+
+
 def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     """The same node, with weights, scales and zero points as `[panel, depth, column]`, and its rows quantized."""
     a, steps, scales, zeros, *extras = node.args
-    bits, (columns, blocks, length) = node.attrs["bits"], map(dims.static, steps.shape)
+    bits, (columns, blocks, length) = node.get(fused.BlockDenseAttrs).bits, map(dims.static, steps.shape)
     block = length * 8 // bits
-    dot = _integer_dot(isa, bits) if node.attrs["rounds"] else Dot.FLOAT
+    dot = _integer_dot(isa, bits) if node.get(fused.BlockDenseAttrs).rounds else Dot.FLOAT
     # The unpacked weights take half the registers.
     held = _FLOAT_STEPS if dot is Dot.FLOAT else _CHUNK // dot.group
     width = min(isa.registers // 2 // held, -(-columns // isa.lanes)) * isa.lanes
@@ -55,9 +66,9 @@ def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     if dot is not Dot.FLOAT:
         chunk, factor = min(block, _CHUNK), -1 if zero is None else _excess(dot, bits) - int(zero)
         shape = (blocks * block // chunk, *a.shape[:-1], chunk // 4 + 2)
-        a = g.node("quantize_blocks", [a], shape, I32, block=block, evens_first=bits == 4, factor=factor)
+        a = g.node(QUANTIZE_BLOCKS, [a], shape, I32, QuantizeAttrs(block, evens_first=bits == 4, factor=factor))
     operands = [a, in_panels(words), in_panels(scales), in_panels(zeros) if zero is None else g.constant(zero, F32)]
-    return g.node("block_dense", [*operands, *extras], node.shape, node.dtype, **node.attrs, dot=dot)
+    return g.like(node, [*operands, *extras], node.get(fused.BlockDenseAttrs)._replace(dot=dot))
 
 
 def _integer_dot(isa: InstructionSet, bits: int) -> Dot:
@@ -77,21 +88,21 @@ def quantize_blocks(k: CpuKernel, node: Tensor) -> None:
 
     The result is `[chunk, rows..., word]`. A chunk's bytes are followed by its scale and by `factor` times its sum.
     """
-    code, [x], block, number = k.code, node.args, node.attrs["block"], k.symbol()
+    code, [x], block, number = k.code, node.args, node.get(QuantizeAttrs).block, k.symbol()
     words, rows = dims.static(node.shape[-1]) - 2, dims.product(x.shape[:-1])
     chunk, space = 4 * words, (rows, x.shape[-1] // block)
     row, place = unravel(number.dim, space)
     first, index = place * block + k.lane.dim, unravel(row, x.shape[:-1])
     elements = [k.expressions.element(x, (*index, first + at)) for at in range(0, block, k.lanes)]
     # The low halves of a word of 4-bit weights are its even steps.
-    within = (0, 2, 4, 6, 1, 3, 5, 7) if node.attrs["evens_first"] else range(8)
+    within = (0, 2, 4, 6, 1, 3, 5, 7) if node.get(QuantizeAttrs).evens_first else range(8)
     order, result = [start + at for start in range(0, chunk, 8) for at in within], k.buffer(RESULT, I32)
 
     def one_block() -> None:
         values = [k.vector(element) for element in elements]
         # As integers, magnitudes keep their order and NaN is the greatest, so it reaches the result by the scale.
         magnitudes = [code.bitcast(abs(value), I32) for value in values]
-        top = code.bitcast(k.fold_lanes("max", reduce(lambda a, b: code.apply("max", a, b), magnitudes)), F32)
+        top = code.bitcast(k.fold_lanes(ops.MAX, reduce(lambda a, b: code.apply(ops.MAX, a, b), magnitudes)), F32)
         inverse = code.where(127 / top < np.inf, 127 / top, 0)
         # An infinity has no steps, so it gives NaN, as in the CPU provider.
         scale = code.where(top < np.inf, top / 127, np.nan)
@@ -103,7 +114,9 @@ def quantize_blocks(k: CpuKernel, node: Tensor) -> None:
             start = k.size(ravel((place * (block // chunk) + part, row, 0), (node.shape[0], rows, words + 2)))
             result.store(_as_type(code, code.shuffle(narrow, narrow, order), I32), start)
             result.store(code.bitcast(scale, I32), start + words)
-            result.store(k.fold_lanes("add", reduce(Value.__add__, own)) * node.attrs["factor"], start + (words + 1))
+            result.store(
+                k.fold_lanes(ops.ADD, reduce(Value.__add__, own)) * node.get(QuantizeAttrs).factor, start + (words + 1)
+            )
 
     k.loop(number, *k.share(dims.product(space), len(elements) * (cost_of(elements[0]) + 6) + 24), one_block)
 
@@ -135,7 +148,11 @@ def _sum_of_pairs(code: Code, isa: InstructionSet, total: Value, weights: Sequen
 class _BlockDense(Tiles):
     def __init__(self, k: CpuKernel, node: Tensor) -> None:
         assert k.target.isa
-        self.isa, self.bits, self.dot = k.target.isa, node.attrs["bits"], node.attrs["dot"]
+        self.isa, self.bits, self.dot = (
+            k.target.isa,
+            node.get(fused.BlockDenseAttrs).bits,
+            node.get(fused.BlockDenseAttrs).dot,
+        )
         _, words, width = map(dims.static, node.args[1].shape)
         depth, self.blocks = words * 32 // self.bits, dims.static(node.args[2].shape[1])
         super().__init__(k, node, width=width, height=_HEIGHT, depth=depth, sums=F32)
@@ -148,7 +165,7 @@ class _BlockDense(Tiles):
 
     def _tile(self, left: Value, place: Dim, per_block: Dim) -> None:
         k, code = self.k, self.k.code
-        height, zero = code.apply("min", left, self.height), code.constant(0, F32, k.lanes)
+        height, zero = code.apply(ops.MIN, left, self.height), code.constant(0, F32, k.lanes)
         code.loop(0, height * self.width, k.lanes, lambda at: self.tile.store(zero, at))
         add = self._add_floats if self.dot is Dot.FLOAT else self._add_integers
         code.loop(0, self.blocks, 1, lambda block: add(block, height))

@@ -8,7 +8,7 @@ from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.microkernel import Axis, accumulate, free_registers, scalar_readers, unrolling
 from ortkiln.backends.cpu.kernels.tiles import LINE, Tiles
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, I32, Tensor
 from ortkiln.graph.dims import Dim
@@ -26,15 +26,15 @@ def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     The last depth axis counts words, and a word's elements are the last axis.
     """
     a, b, *extras = node.args
-    batch, columns = node.attrs["batch"], b.shape[-1]
+    batch, columns = node.get(ops.ContractAttrs).batch, b.shape[-1]
     width = _tile_vectors(isa, columns) * isa.lanes
     panels = dims.ceil_div(columns, width)
     padding = [0] * (b.rank - 1) + [dims.maximum(panels * width - columns, 0)]
     b = g.pad(b, [0] * b.rank, padding)
-    group = node.attrs["dot"].group
-    b = g.node("reshape", [b], (*b.shape[:-2], b.shape[-2] // group, group, panels, width), b.dtype)
+    group = node.get(ops.ContractAttrs).dot.group
+    b = g.node(ops.RESHAPE, [b], (*b.shape[:-2], b.shape[-2] // group, group, panels, width), b.dtype)
     b = g.transpose(b, [*range(batch), b.rank - 2, *range(batch, b.rank - 3), b.rank - 1, b.rank - 3])
-    return g.node("dense", [a, b, *extras], node.shape, node.dtype, **node.attrs)
+    return g.like(node, [a, b, *extras])
 
 
 def _tile_vectors(isa: InstructionSet, columns: Dim) -> int:
@@ -60,8 +60,8 @@ class _Dense(Tiles):
     def __init__(self, k: CpuKernel, node: Tensor) -> None:
         assert k.target.isa
         a, packed = node.args[:2]
-        self.dot: Dot = node.attrs["dot"]
-        sizes, width = list(packed.shape[node.attrs["batch"] + 1 : -2]), dims.estimate(packed.shape[-2])
+        self.dot: Dot = node.get(ops.ContractAttrs).dot
+        sizes, width = list(packed.shape[node.get(ops.ContractAttrs).batch + 1 : -2]), dims.estimate(packed.shape[-2])
         super().__init__(
             k,
             node,
@@ -98,7 +98,7 @@ class _Dense(Tiles):
 
             return emit
 
-        height = k.code.apply("min", left, self.height)
+        height = k.code.apply(ops.MIN, left, self.height)
         if dims.estimate(self.depth_size) <= _SHALLOW:
             self._prefetch_epilogue(height)
         variant(heights)()

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ortkiln.graph import fused, ops
 from ortkiln.graph.builder import Graph, scalar_value
-from ortkiln.graph.core import COMPARISONS, ELEMENTWISE, FUSIBLE, TRANSCENDENTAL, DType, Tensor
-from ortkiln.graph.fused import MAIN_OPERANDS, extras_of
+from ortkiln.graph.core import DType, Tensor
+from ortkiln.graph.op import Op, OpKind
 from ortkiln.graph.source import Array
 
 _LARGEST_WEIGHT = 2.0**40  # times an input whose square is finite, this leaves room for the transforms and the sum
@@ -18,9 +19,11 @@ _SHORT_BITS = 12  # a filter on so coarse a grid leaves the other half of float3
 _FADED = 2.0**-11  # below this, float16's own grid is that coarse
 _MOST_IGNORED = 0.25  # of the pairs of a filter and a channel
 
-_STEPS = frozenset({"floor", "ceil", "round", "rem", "argsort"})
-_POLES = {"div": 1, "log": 0, "pow": 0}  # the operand whose relative error counts, however small it is
-_CARRIERS = FUSIBLE | {"scatter", "softmax"}
+_STEPS = frozenset({ops.FLOOR, ops.CEIL, ops.ROUND, ops.REM, ops.ARGSORT})
+_POLES = {ops.DIV: 1, ops.LOG: 0, ops.POW: 0}  # the operand whose relative error counts, however small it is
+_COPY = Op("copy", OpKind.INDEXED)  # its operands are all that it may be equal to
+_OUTPUT = Op("output", OpKind.EFFECT)
+_CARRIERS = (ops.SCATTER, fused.SOFTMAX)  # like the fusible operators, they sum nothing
 _LONGEST_ACTIVATION = 8  # steps
 
 
@@ -47,9 +50,9 @@ def needs_direct_sums(filters: Array) -> bool:
 
 @dataclass(eq=False)
 class _Step:
-    """A node, or a step of a node's formula."""
+    """A node, or a step of a node's epilogue."""
 
-    op: str
+    op: Op
     dtype: DType
     args: list[_Step] = field(default_factory=list)
     node: Tensor | None = None
@@ -60,7 +63,7 @@ class _Step:
 
 
 def sensitive_nodes(g: Graph) -> set[Tensor]:
-    """The nodes whose values, before any formula, reach a step or a pole without being summed with others.
+    """The nodes whose values, before any epilogue, reach a step or a pole without being summed with others.
 
     A step, such as a comparison or a rounding, can tell the last bit, and breaks the ties between equal windows. A sum
     rounds in an order of its own, so nothing after one can rely on those.
@@ -72,54 +75,54 @@ def sensitive_nodes(g: Graph) -> set[Tensor]:
             users[arg].append(step)
     tested = (arg for step in steps if _is_discontinuous(step, users) for arg in step.args)
     poles = (step.args[_POLES[step.op]] for step in steps if _has_pole(step))
-    reached = _sources(tested, ()) | _sources(poles, TRANSCENDENTAL)
+    reached = _sources(tested, through_functions=True) | _sources(poles, through_functions=False)
     return {step.node for step in reached if step.node is not None}
 
 
 def _spell_out(g: Graph) -> list[_Step]:
-    """The graph with formulas as steps. A `copy` has as operands all that it may be equal to."""
+    """The graph with epilogues as steps."""
     steps: list[_Step] = []
     values: dict[Tensor, _Step] = {}
 
-    def add(op: str, dtype: DType, args: Sequence[_Step], node: Tensor | None = None) -> _Step:
+    def add(op: Op, dtype: DType, args: Sequence[_Step], node: Tensor | None = None) -> _Step:
         steps.append(_Step(op, dtype, list(args), node))
         return steps[-1]
 
     def value(tensor: Tensor) -> _Step:
         if tensor not in values:  # a constant or a parameter
-            values[tensor] = add("copy", tensor.dtype, [], tensor)
+            values[tensor] = add(_COPY, tensor.dtype, [], tensor)
         return values[tensor]
 
     for node in g.main.walk():
         args = [value(arg) for arg in node.args]
-        if node.op in MAIN_OPERANDS and node.op != "attention" and "formula" in node.attrs:
+        if node.op.main_operands and node.op is not fused.ATTENTION:
             main = add(node.op, node.args[0].dtype, [], node)
-            values[node] = node.attrs["formula"].run(main, [value(extra) for extra in extras_of(node)], add)
-        elif node.op == "result":
-            flow, at = node.args[0], node.attrs["position"]
+            values[node] = node.epilogue.run(main, [value(extra) for extra in node.extras], add)
+        elif node.op is ops.RESULT:
+            flow, at = node.args[0], node.get(ops.ResultAttrs).position
             sources = [body.results[at] for body in flow.bodies] + list(flow.args[at : at + 1] if flow.bodies else ())
-            values[node] = add("copy", node.dtype, [value(source) for source in sources])
+            values[node] = add(_COPY, node.dtype, [value(source) for source in sources])
         else:
-            picks = node.op in ("reduce", "scan") and node.attrs["kind"] in ("min", "max")
-            values[node] = add("copy" if picks else node.op, node.dtype, args, node)
-        if node.op == "loop":
+            picks = isinstance(node.attrs, (ops.ReduceAttrs, ops.ScanAttrs)) and node.attrs.kind in (ops.MIN, ops.MAX)
+            values[node] = add(_COPY if picks else node.op, node.dtype, args, node)
+        if node.op is ops.LOOP:
             [body] = node.bodies
             for parameter, start, result in zip(body.parameters, args, body.results, strict=False):
                 value(parameter).args += [start, value(result)]
     for result in g.main.results:
-        add("output", result.dtype, [value(result)])
+        add(_OUTPUT, result.dtype, [value(result)])
     return steps
 
 
-def _sources(starts: Iterable[_Step], barriers: Iterable[str]) -> set[_Step]:
-    carriers = (_CARRIERS | {"copy"}).difference(barriers)
+def _sources(starts: Iterable[_Step], *, through_functions: bool) -> set[_Step]:
     reached: set[_Step] = set()
     pending = list(starts)
     while pending:
         step = pending.pop()
         if step not in reached and step.dtype.kind == "f":
             reached.add(step)
-            pending += step.args if step.op in carriers else []
+            carries = step.op.is_fusible or step.op in _CARRIERS
+            pending += step.args if carries and (through_functions or not step.op.is_transcendental) else []
     return reached
 
 
@@ -128,20 +131,20 @@ def _number(step: _Step) -> float | None:
 
 
 def _has_pole(step: _Step) -> bool:
-    if step.op not in _POLES or (step.op == "pow" and (_number(step.args[1]) or 0) >= 1):
+    if step.op not in _POLES or (step.op is ops.POW and (_number(step.args[1]) or 0) >= 1):
         return False
     operand = step.args[_POLES[step.op]]
-    terms = operand.args if operand.op == "add" else []
-    return not (any(term.op == "abs" for term in terms) and any(_number(term) == 1 for term in terms))  # Softsign
+    terms = operand.args if operand.op is ops.ADD else []
+    return not (any(term.op is ops.ABS for term in terms) and any(_number(term) == 1 for term in terms))  # Softsign
 
 
 def _is_discontinuous(step: _Step, users: Mapping[_Step, Sequence[_Step]]) -> bool:
-    if step.op not in COMPARISONS:
-        return step.op in _STEPS or (step.op == "cast" and step.dtype.kind != "f")
+    if not step.op.is_comparison:
+        return step.op in _STEPS or (step.op is ops.CAST and step.dtype.kind != "f")
     a, b = step.args
     if a is b or any(_number(arg) in (np.inf, -np.inf) for arg in step.args):  # a test for NaN or infinity
         return False
-    if step.op == "equal" or a.is_constant == b.is_constant:
+    if step.op is ops.EQUAL or a.is_constant == b.is_constant:
         return True
     compared = b if a.is_constant else a
     return not all(_is_activation(user, mask, compared) for mask, user in _uses_of_mask(step, users))
@@ -150,7 +153,7 @@ def _is_discontinuous(step: _Step, users: Mapping[_Step, Sequence[_Step]]) -> bo
 def _uses_of_mask(mask: _Step, users: Mapping[_Step, Sequence[_Step]]) -> Iterator[tuple[_Step, _Step]]:
     """Each user of a comparison, after the form in which it gets it."""
     for user in users.get(mask, ()):
-        if user.op in ("not", "cast"):
+        if user.op in (ops.NOT, ops.CAST):
             yield from _uses_of_mask(user, users)
         else:
             yield mask, user
@@ -158,11 +161,15 @@ def _uses_of_mask(mask: _Step, users: Mapping[_Step, Sequence[_Step]]) -> Iterat
 
 def _is_activation(user: _Step, mask: _Step, compared: _Step) -> bool:
     """Whether a comparison with a constant only picks a piece of a function of the same value, as in Relu."""
-    if user.op not in ("select", "mul"):
+    if user.op not in (ops.SELECT, ops.MUL):
         return False
     pieces = {arg for arg in user.args if arg is not mask}
     for _ in range(_LONGEST_ACTIVATION):
         if compared in pieces:
             return True
-        pieces = {arg for piece in pieces if piece.op in ELEMENTWISE - COMPARISONS for arg in piece.args}
+        pieces = {arg for piece in pieces if _is_piece(piece.op) for arg in piece.args}
     return False
+
+
+def _is_piece(op: Op) -> bool:
+    return op.is_elementwise and not op.is_comparison

@@ -11,7 +11,7 @@ from ortkiln.backends.cpu.kernels.subnormals import subnormal_mode
 from ortkiln.graph import dims
 from ortkiln.graph.core import I32, U8
 from ortkiln.graph.dims import Dim
-from ortkiln.graph.extern import ExternCall
+from ortkiln.graph.ops import ExternCall
 
 _COST = 2**20  # It is unknown, so two workgroups count as enough for two workers.
 

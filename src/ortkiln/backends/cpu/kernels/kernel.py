@@ -7,15 +7,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from ortkiln.backends.codegen import transcendental
-from ortkiln.backends.codegen.expressions import Expression, Expressions
+from ortkiln.backends.codegen.expressions import CHOICE, LITERAL, LOAD, MULTIPLY_ADD, SIZE, Expression, Expressions
 from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
 from ortkiln.backends.codegen.memory import Memory
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.sizes import Sizes
-from ortkiln.graph import dims
-from ortkiln.graph.core import BOOL, I32, I64, TRANSCENDENTAL, DType, Tensor
+from ortkiln.graph import dims, ops
+from ortkiln.graph.core import BOOL, I32, I64, DType, Tensor
 from ortkiln.graph.dims import Atom, Dim
-from ortkiln.graph.fused import Formula
+from ortkiln.graph.epilogue import Epilogue
+from ortkiln.graph.op import Op
 from ortkiln.steps.calls import BufferKey
 from ortkiln.steps.records import THREADS
 from ortkiln.targets import Target
@@ -153,7 +154,7 @@ class CpuKernel(KernelBuilder):
         return code.branch(whole < stop, tail, (lambda: values) if values else None)
 
     def first_lanes(self, count: Value) -> Value:
-        count = self.code.cast(self.code.apply("min", count, self.lanes), I32)
+        count = self.code.cast(self.code.apply(ops.MIN, count, self.lanes), I32)
         return self.code.constant(range(self.lanes), I32, self.lanes) < count
 
     def varies(self, dim: Dim) -> bool:
@@ -175,7 +176,7 @@ class CpuKernel(KernelBuilder):
             for part in roots.pop().walk(seen):
                 indirect = dims.symbols_of([part.dim]) & self.expressions.indirect.keys()
                 roots += [self.expressions.indirect[atom] for atom in indirect]
-                score += part.kind == "load" and self.lane_stride(part.dim) not in (0, 1)
+                score += part.kind is LOAD and self.lane_stride(part.dim) not in (0, 1)
                 score += 100 * self._divides_lanes(part.dim)
         return score
 
@@ -199,7 +200,7 @@ class CpuKernel(KernelBuilder):
             for atom in sorted(dims.symbols_of([expression.dim]) & indirect.keys()):
                 self.hoist(indirect[atom], *symbols, guarded=guarded)
             for arg in expression.args:
-                self.hoist(arg, *symbols, guarded=guarded or expression.kind == "choice")
+                self.hoist(arg, *symbols, guarded=guarded or expression.kind is CHOICE)
 
     def vector(self, expression: Expression) -> Value:
         return self.code.spread(self.value(expression), self.lanes)
@@ -207,28 +208,28 @@ class CpuKernel(KernelBuilder):
     def _emit(self, expression: Expression) -> Value:
         """A vector if the expression depends on `lane`, else a scalar."""
         kind = expression.kind
-        if kind == "literal":
+        if kind is LITERAL:
             return self.code.constant(expression.payload, expression.dtype)
-        if kind == "size":
+        if kind is SIZE:
             return self.size(expression.dim)
-        if kind == "load":
+        if kind is LOAD:
             return self.load(self.buffer(expression.payload, expression.dtype), expression.dim)
-        if kind == "choice":
+        if kind is CHOICE:
             return self._choose(expression)
         return self.apply(kind, expression.dtype, [self.value(arg) for arg in expression.args])
 
-    def apply(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+    def apply(self, op: Op, dtype: DType, args: Sequence[Value]) -> Value:
         code = self.code
-        if op in ("cast", "bitcast"):
-            return code.cast(args[0], dtype) if op == "cast" else code.bitcast(args[0], dtype)
-        if op in ("select", "multiply_add"):
-            return code.where(*args) if op == "select" else code.multiply_add(*args)
-        if op in TRANSCENDENTAL or (op == "rem" and dtype.kind == "f"):
+        if op in (ops.CAST, ops.BITCAST):
+            return code.cast(args[0], dtype) if op is ops.CAST else code.bitcast(args[0], dtype)
+        if op in (ops.SELECT, MULTIPLY_ADD):
+            return code.where(*args) if op is ops.SELECT else code.multiply_add(*args)
+        if op.is_transcendental or (op is ops.REM and dtype.kind == "f"):
             return transcendental.apply(code, op, code.unify(args))
         return code.apply(op, *args)
 
-    def finish(self, formula: Formula, main: Value, extras: Sequence[Expression]) -> Value:
-        return self.code.spread(formula.run(main, [self.value(extra) for extra in extras], self.apply), main.lanes)
+    def finish(self, epilogue: Epilogue, main: Value, extras: Sequence[Expression]) -> Value:
+        return self.code.spread(epilogue.run(main, [self.value(extra) for extra in extras], self.apply), main.lanes)
 
     def load(self, memory: Memory, offset: Dim) -> Value:
         stride = self.lane_stride(offset)
@@ -262,7 +263,7 @@ class CpuKernel(KernelBuilder):
             return emit
 
         def masked(operand: Expression, wanted: Value) -> Value:
-            if operand.kind == "literal":
+            if operand.kind is LITERAL:
                 return self.value(operand)
             # A scalar load ignores the mask, so it must not happen unless some lane wants it.
             mask = wanted & self.mask if self.mask else wanted
@@ -273,13 +274,13 @@ class CpuKernel(KernelBuilder):
             return code.branch(condition, arm(first), arm(second))[0]
         return code.where(condition, masked(first, condition), masked(second, ~condition))
 
-    def combine(self, kind: str, a: Value, b: Any) -> Value:
+    def combine(self, kind: Op, a: Value, b: Any) -> Value:
         """A step of a reduction."""
-        if a.dtype.kind == "f" and kind in ("min", "max"):
+        if a.dtype.kind == "f" and kind in (ops.MIN, ops.MAX):
             a, b = b, a  # The first operand is tested for NaN, which the running result should not wait for.
-        return self.code.apply({"min": "and", "max": "or"}[kind] if a.dtype == BOOL else kind, a, b)
+        return self.code.apply({ops.MIN: ops.AND, ops.MAX: ops.OR}[kind] if a.dtype == BOOL else kind, a, b)
 
-    def fold_lanes(self, kind: str, vector: Value) -> Value:
+    def fold_lanes(self, kind: Op, vector: Value) -> Value:
         code = self.code
         while vector.lanes > 1:
             half = vector.lanes // 2

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from ortkiln.backends.codegen.expressions import Expression
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
-from ortkiln.graph import dims
-from ortkiln.graph.core import I32, TRANSCENDENTAL, Tensor, identity_of
+from ortkiln.graph import dims, ops
+from ortkiln.graph.core import I32, Tensor
 from ortkiln.graph.dims import Atom, Dim, Shape
 from ortkiln.graph.indexing import ravel, unravel
+from ortkiln.graph.meanings import identity_of
 from ortkiln.steps.calls import RESULT, STATUS
 
 _LONG_ROW = 4096
@@ -47,7 +48,7 @@ def as_rows(k: CpuKernel, shape: Shape, build: Callable[[Shape], Expression]) ->
 
 
 def cost_of(expression: Expression) -> int:
-    return 1 + sum(12 if part.kind in TRANSCENDENTAL else 1 for part in expression.walk(set()))
+    return 1 + sum(part.kind.cost for part in expression.walk(set()))
 
 
 def for_each_vector(k: CpuKernel, rows: Rows, cost: Dim, body: Callable[[], None], *, hoist: bool = True) -> None:
@@ -67,8 +68,8 @@ def for_each_vector(k: CpuKernel, rows: Rows, cost: Dim, body: Callable[[], None
 
     def part_of_row() -> None:
         start = k.size(rows.row.dim) * per_row
-        stop = code.apply("min", (last - start) * k.lanes, k.size(rows.length))
-        one_row((code.apply("max", first - start, 0) * k.lanes, stop))
+        stop = code.apply(ops.MIN, (last - start) * k.lanes, k.size(rows.length))
+        one_row((code.apply(ops.MAX, first - start, 0) * k.lanes, stop))
 
     k.loop(rows.row, k.pinned(first / per_row), (last + per_row - 1) / per_row, part_of_row)
 
@@ -88,7 +89,7 @@ def verify(k: CpuKernel, node: Tensor) -> None:
     """Leaves the first failure's number, plus 1, in the status."""
     code, [wrong] = k.code, node.args
     rows, status = as_rows(k, wrong.shape, lambda index: k.expressions.element(wrong, index)), k.buffer(STATUS, I32)
-    failure = code.cast(k.argument(node.attrs["failure"] + 1), I32)
+    failure = code.cast(k.argument(node.get(ops.VerifyAttrs).failure + 1), I32)
 
     def record() -> None:
         earlier = status.load(0)
@@ -108,7 +109,7 @@ def _merged(index: Sequence[Dim], axes: Sequence[int], values: Sequence[Dim]) ->
 
 def reduce(k: CpuKernel, node: Tensor) -> None:
     """The lanes hold either neighbouring results or neighbouring terms of one result, whichever reads better."""
-    code, [x], kind, axes = k.code, node.args, node.attrs["kind"], node.attrs["axes"]
+    code, [x], (kind, axes, _) = k.code, node.args, node.get(ops.ReduceAttrs)
     result, folded = k.buffer(RESULT, node.dtype), tuple(x.shape[axis] for axis in axes)
     identity = code.constant(identity_of(kind, node.dtype), node.dtype, k.lanes)
     counters, place = [k.symbol() for _ in axes], k.symbol()
@@ -146,7 +147,7 @@ def reduce(k: CpuKernel, node: Tensor) -> None:
 
 
 def scan(k: CpuKernel, node: Tensor) -> None:
-    [x], kind, axis = node.args, node.attrs["kind"], node.attrs["axis"]
+    [x], (kind, axis) = node.args, node.get(ops.ScanAttrs)
     result, length, step = k.buffer(RESULT, node.dtype), x.shape[axis], k.symbol()
     outer, inner = x.shape[:axis], x.shape[axis + 1 :]
     row, column = k.symbol(), k.symbol()
@@ -175,7 +176,7 @@ def start_scatter(k: CpuKernel, node: Tensor) -> None:
 
 def scatter(k: CpuKernel, node: Tensor) -> None:
     """Runs on one worker, because indices may repeat."""
-    code, kind, (_, updates, *indices) = k.code, node.attrs["kind"], node.args
+    code, kind, (_, updates, *indices) = k.code, node.get(ops.ScatterAttrs).kind, node.args
     result, row, column = k.buffer(RESULT, node.dtype), k.symbol(), k.symbol()
     shape = updates.shape
     # Whole vectors can be written if only the last index differs between neighbouring updates, and by 1.

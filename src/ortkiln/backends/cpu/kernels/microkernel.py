@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ortkiln.backends.codegen.expressions import Expression
+from ortkiln.backends.codegen.expressions import LOAD, Expression
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.cpu.kernels.dots import accumulate_dot
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
@@ -29,7 +29,7 @@ def scalar_readers(
 
     The part of each address that stays fixed is computed here, outside the loops.
     """
-    if element.kind != "load":  # a tensor that is filled with one number
+    if element.kind is not LOAD:  # a tensor that is filled with one number
         return [lambda: _as_word(k, k.value(element), dot)] * len(rows)
     memory, moving = k.buffer(element.payload, element.dtype), {axis.symbol for axis in depth}
 

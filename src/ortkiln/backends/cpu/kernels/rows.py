@@ -8,10 +8,11 @@ from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.transcendental import exp_nonpositive
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.loops import cost_of
-from ortkiln.graph import dims
-from ortkiln.graph.core import F32, F64, DType, Tensor, identity_of
-from ortkiln.graph.fused import extras_of
+from ortkiln.graph import dims, fused, ops
+from ortkiln.graph.core import F32, F64, DType, Tensor
 from ortkiln.graph.indexing import unravel
+from ortkiln.graph.meanings import identity_of
+from ortkiln.graph.op import Op
 from ortkiln.steps.calls import RESULT
 
 
@@ -45,13 +46,13 @@ class _Row:
         self._k.store(self._result, self._offset, value)
         return value
 
-    def fold(self, kind: str, terms: Callable[[], Value], dtype: DType = F32) -> Value:
+    def fold(self, kind: Op, terms: Callable[[], Value], dtype: DType = F32) -> Value:
         k, code = self._k, self._k.code
         identity = code.constant(identity_of(kind, dtype), dtype, k.lanes)
 
         def step(total: Value) -> list[Value]:
             term = code.where(k.mask, terms(), identity) if k.mask else terms()
-            return [greater_of(code, total, term) if kind == "max" else total + term]
+            return [greater_of(code, total, term) if kind is ops.MAX else total + term]
 
         return k.fold_lanes(kind, k.vector_loop(self._column, self.length, step, [identity])[0])
 
@@ -66,8 +67,8 @@ def softmax(k: CpuKernel, node: Tensor) -> None:
     row = _Row(k, node)
 
     def body() -> None:
-        top = row.fold("max", row.fetch)
-        scale = 1 / row.fold("add", lambda: row.write(exp_nonpositive(k.code, row.read() - top)))
+        top = row.fold(ops.MAX, row.fetch)
+        scale = 1 / row.fold(ops.ADD, lambda: row.write(exp_nonpositive(k.code, row.read() - top)))
         row.update(lambda weight: weight * scale)
 
     row.for_each(20, body)
@@ -75,22 +76,22 @@ def softmax(k: CpuKernel, node: Tensor) -> None:
 
 def normalize(k: CpuKernel, node: Tensor) -> None:
     code, row = k.code, _Row(k, node)
-    extras = [k.expressions.operand(extra, row.index) for extra in extras_of(node)]
+    extras = [k.expressions.operand(extra, row.index) for extra in node.extras]
 
     def square(x: Value) -> Value:
         return x * x
 
     def body() -> None:
         count = code.cast(k.size(row.length), F32)
-        if node.attrs["center"]:
+        if node.get(fused.NormalizeAttrs).center:
             # In float64 the sum of a constant row is exact. An error in its mean would be scaled up to about 1.
-            total = row.fold("add", lambda: code.cast(row.fetch(), F64), F64)
+            total = row.fold(ops.ADD, lambda: code.cast(row.fetch(), F64), F64)
             mean = code.cast(total / code.cast(k.size(row.length), F64), F32)
             # The variance comes from a second pass: the mean of squares would cancel when the mean is large.
-            squares = row.fold("add", lambda: square(row.read() - mean))
+            squares = row.fold(ops.ADD, lambda: square(row.read() - mean))
         else:
-            mean, squares = code.constant(0, F32), row.fold("add", lambda: square(row.fetch()))
-        scale = 1 / code.apply("sqrt", squares / count + node.attrs["epsilon"])
-        row.update(lambda x: k.finish(node.attrs["formula"], (x - mean) * scale, extras))
+            mean, squares = code.constant(0, F32), row.fold(ops.ADD, lambda: square(row.fetch()))
+        scale = 1 / code.apply(ops.SQRT, squares / count + node.get(fused.NormalizeAttrs).epsilon)
+        row.update(lambda x: k.finish(node.epilogue, (x - mean) * scale, extras))
 
     row.for_each(10, body)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.core import I64, Tensor
 from ortkiln.graph.indexing import unravel
 from ortkiln.steps.calls import RESULT
@@ -24,7 +24,7 @@ def argsort(k: CpuKernel, node: Tensor) -> None:
         return (a < b) | (code.equal(a, a) & ~code.equal(b, b))
 
     def precedes(i: Value, j: Value) -> Value:
-        a, b = (key(j), key(i)) if node.attrs["descending"] else (key(i), key(j))
+        a, b = (key(j), key(i)) if node.get(ops.SortAttrs).descending else (key(i), key(j))
         return less(a, b) | (~less(b, a) & (i < j))
 
     def one_row() -> None:
@@ -34,7 +34,7 @@ def argsort(k: CpuKernel, node: Tensor) -> None:
             """Puts `item` in the hole or below it. The root holds the index that comes last."""
 
             def descend(hole: Value, child: Value) -> list[Value]:
-                sibling = code.apply("min", child + 1, size - 1)
+                sibling = code.apply(ops.MIN, child + 1, size - 1)
                 child = code.where(precedes(result.load(base + child), result.load(base + sibling)), sibling, child)
                 later = result.load(base + child)
                 rises = precedes(item, later)

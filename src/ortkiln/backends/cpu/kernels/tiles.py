@@ -1,4 +1,4 @@
-"""What the kernels for products share: dividing the result into tiles, and applying the formula to a tile's sums."""
+"""What the kernels for products share: dividing the result into tiles, and applying the epilogue to a tile's sums."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from ortkiln.backends.codegen.expressions import Expression
+from ortkiln.backends.codegen.expressions import LOAD, Expression
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
-from ortkiln.graph import dims
+from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.core import DType, Tensor
 from ortkiln.graph.dims import Dim
-from ortkiln.graph.fused import extras_of
 from ortkiln.graph.indexing import unravel
 from ortkiln.steps.calls import RESULT
 from ortkiln.steps.records import THREADS
@@ -33,7 +32,7 @@ class Tiles(ABC):
     def __init__(
         self, k: CpuKernel, node: Tensor, *, width: int, height: int, depth: Dim, sums: DType, chunks: int = 1
     ) -> None:
-        self.k, self.node, batch = k, node, node.attrs.get("batch", 0)
+        self.k, self.node, batch = k, node, node.get(ops.ContractAttrs).batch if node.op is fused.DENSE else 0
         self.batch_shape, row_shape = node.shape[:batch], node.shape[batch:-1]
         self.rows, self.columns = dims.product(row_shape), node.shape[-1]
         self.panels, self.width, self.vectors = node.args[1].shape[batch], width, width // k.lanes
@@ -75,8 +74,8 @@ class Tiles(ABC):
 
         def one_panel() -> None:
             before = k.size(number.dim) * length
-            start = code.apply("max", first - before, 0)
-            stop = code.apply("min", last - before, k.size(dims.minimum(per_block, tiles - block * per_block)))
+            start = code.apply(ops.MAX, first - before, 0)
+            stop = code.apply(ops.MIN, last - before, k.size(dims.minimum(per_block, tiles - block * per_block)))
             with k.bound({self.batch: k.size(batch), self.panel: k.size(panel)}):
                 self._each_chunk(lambda: k.loop(place, start, stop, one_tile))
 
@@ -89,13 +88,13 @@ class Tiles(ABC):
             self.k.loop(self.chunk, 0, self.chunks, body)
 
     def _finish(self, height: Value, sums: Value | int = 0) -> None:
-        """Applies the formula in a loop over the tile, which keeps the code small and costs next to nothing."""
+        """Applies the epilogue in a loop over the tile, which keeps the code small and costs next to nothing."""
         with self.k.widened(math.gcd(self.vectors, 4)):
             self._apply_formula(height, sums)
 
     def _epilogue_operands(self, column: Dim) -> tuple[list[Expression], Dim]:
         """The extras at a column of the current row, and the result's offset there."""
-        extras = [self.k.expressions.operand(extra, (*self.index, column)) for extra in extras_of(self.node)]
+        extras = [self.k.expressions.operand(extra, (*self.index, column)) for extra in self.node.extras]
         return extras, (self.batch.dim * self.rows + self.row.dim) * self.columns + column
 
     def _prefetch_epilogue(self, height: Value) -> None:
@@ -104,7 +103,7 @@ class Tiles(ABC):
         extras, offset = self._epilogue_operands(self.panel.dim * self.width)
         places = [(k.buffer(RESULT, self.node.dtype), offset)]
         for extra in extras:
-            if extra.kind == "load" and extra.dim == offset:
+            if extra.kind is LOAD and extra.dim == offset:
                 places.append((k.buffer(extra.payload, extra.dtype), offset))
 
         def one_row() -> None:
@@ -118,11 +117,11 @@ class Tiles(ABC):
         k, code, node = self.k, self.k.code, self.node
         extras, offset = self._epilogue_operands(self.column.dim + k.lane.dim)
         first_row, first_column = k.size(self.first_row.dim), k.size(self.panel.dim * self.width)
-        stop = code.apply("min", first_column + self.width, k.size(self.columns))
+        stop = code.apply(ops.MIN, first_column + self.width, k.size(self.columns))
 
         def one_vector() -> None:
             inside = (k.size(self.row.dim) - first_row) * self.width + (k.size(self.column.dim) - first_column)
-            value = k.finish(node.attrs["formula"], self.tile.load(inside + sums, k.lanes), extras)
+            value = k.finish(node.epilogue, self.tile.load(inside + sums, k.lanes), extras)
             k.store(k.buffer(RESULT, node.dtype), offset, value)
 
         def one_row() -> None:

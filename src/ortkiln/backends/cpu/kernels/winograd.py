@@ -19,16 +19,18 @@ from itertools import product
 
 import numpy as np
 
+from ortkiln.backends.codegen.expressions import CHOICE, LITERAL
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.cpu.kernels.exactness import needs_direct_sums
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
-from ortkiln.graph import dims
+from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph
+from ortkiln.graph.convolution import as_convolution
 from ortkiln.graph.core import BOOL, F32, F64, I32, Tensor
 from ortkiln.graph.dims import Shape
 from ortkiln.graph.evaluate import constant_value
-from ortkiln.graph.fused import Formula
-from ortkiln.graph.indexing import ravel, underlying, unravel
+from ortkiln.graph.indexing import ravel, unravel
+from ortkiln.graph.op import Op, OpKind
 from ortkiln.steps.calls import RESULT
 
 _TILE, _PATCH = 4, 6
@@ -63,53 +65,60 @@ _SIGNAL = {4: 1 / 64, 8: 1 / 32, 16: 1 / 20}
 _LEAST_ENERGY, _LEAST_SHARE, _LEAST_SIGNAL = 2.0**-80, 2.0**-40, 2.0**-110
 _DIRECT_ROWS = 2  # of a tile, whose sums fit any processor's registers
 
-MAIN_OPERANDS = 4  # of `from_winograd`: the products, the image, and the filters' panels and levels
+TO_WINOGRAD = Op("to_winograd", OpKind.KERNEL)
+# Of the products, the image, and the filters' panels and levels.
+FROM_WINOGRAD = Op("from_winograd", OpKind.KERNEL, main_operands=4)
 
 
 def rewrite_convolution(g: Graph, node: Tensor, lanes: int, pack: Callable[[Tensor], Tensor]) -> Tensor | None:
     """Replaces a `dense` node if it is such a convolution, and suits the method. `pack` prepares the new products."""
     taps, filters, *extras = node.args
-    if not filters.is_constant or taps.dtype != F32 or filters.shape[:-2] != (3, 3) or node.attrs["batch"]:
+    if (
+        not filters.is_constant
+        or taps.dtype != F32
+        or filters.shape[:-2] != (3, 3)
+        or node.get(ops.ContractAttrs).batch
+    ):
         return None
-    if taps.op != "transpose" or taps.attrs["perm"] != (0, 1, 2, 4, 5, 3):
+    convolution = as_convolution(taps)
+    if not convolution or not convolution.is_standard(grouped=False):
         return None
-    windows = underlying(taps.args[0])
-    if windows.op != "window" or tuple(windows.attrs.values()) != ((1, 2), (1, 1), (1, 1)):
+    if convolution.attrs != ops.WindowAttrs((1, 2), steps=(1, 1), dilations=(1, 1)):
         return None
     batch, height, width, _ = node.shape
     grid = dims.ceil_div(height, _TILE), dims.ceil_div(width, _TILE)
     channels = filters.shape[2:]
-    if windows.shape != taps.args[0].shape or min(map(dims.estimate, channels)) < _LEAST_CHANNELS:
+    if convolution.windows.shape != convolution.used.shape or min(map(dims.estimate, channels)) < _LEAST_CHANNELS:
         return None
     if dims.estimate(dims.product(grid)) < _LEAST_TILES or needs_direct_sums(constant_value(filters)):
         return None
 
-    [image] = windows.args
-    patches = g.node("to_winograd", [image], (batch, *grid, _ENERGY + 1, channels[0]), F32)
+    image = convolution.image
+    patches = g.node(TO_WINOGRAD, [image], (batch, *grid, _ENERGY + 1, channels[0]), F32)
     transform = np.zeros((_ENERGY + 1, 10))
     transform[:-1, :-1], transform[-1, -1] = np.kron(_FILTER, _FILTER), 1
     rows = g.concat([g.reshape(filters, (9, dims.product(channels))), _shares(g, filters)], 0)
     weights = g.reshape(g.contract(g.constant(transform, F32), rows), (_ENERGY + 1, *channels))
-    products = g.leaf("dense", (_ENERGY + 1, batch, *grid, channels[1]), F32)
+    products = g.leaf(fused.DENSE, (_ENERGY + 1, batch, *grid, channels[1]), F32)
     products.args = g.transpose(patches, (3, 0, 1, 2, 4)), weights
-    products.attrs = {"batch": 1, "depth": 1, "formula": Formula()}
+    products.attrs = ops.ContractAttrs(batch=1, depth=1)
     operands = [pack(products), image, _in_panels(g, filters, lanes), _levels(g, filters), *extras]
-    return g.node("from_winograd", operands, node.shape, node.dtype, formula=node.attrs["formula"])
+    return g.node(FROM_WINOGRAD, operands, node.shape, node.dtype, epilogue=node.epilogue)
 
 
 def _shares(g: Graph, filters: Tensor) -> Tensor:
     """Each channel's share of each filter's sum of squares, in one row."""
     wide = g.cast(g.reshape(filters, (9, dims.product(filters.shape[2:]))), F64)
-    squares = g.reshape(g.reduce("add", wide * wide, [0]), filters.shape[2:])
-    shares = g.where(squares > 0, g.maximum(squares / g.reduce("add", squares, [0]), _LEAST_SHARE), 0)
+    squares = g.reshape(g.reduce(ops.ADD, wide * wide, [0]), filters.shape[2:])
+    shares = g.where(squares > 0, g.maximum(squares / g.reduce(ops.ADD, squares, [0]), _LEAST_SHARE), 0)
     return g.reshape(g.cast(shares, F32), (1, shares.size))
 
 
 def _levels(g: Graph, filters: Tensor) -> Tensor:
     """A row of the filters' norms, and one of their noise where the error's scale is 1."""
     wide, row = g.cast(filters, F64), (1, filters.shape[-1])
-    norms = g.reshape(g.cast(g.apply("sqrt", g.reduce("add", wide * wide, range(3))), F32), row)
-    has_zeros = g.reshape(g.reduce("max", g.equal(filters, 0), range(3)), row)
+    norms = g.reshape(g.cast(g.apply(ops.SQRT, g.reduce(ops.ADD, wide * wide, range(3))), F32), row)
+    has_zeros = g.reshape(g.reduce(ops.MAX, g.equal(filters, 0), range(3)), row)
     return g.concat([norms, g.where(has_zeros, norms * _NOISE_AT_ZEROS, norms * _NOISE)], 0)
 
 
@@ -156,8 +165,8 @@ def _read_patch(k: CpuKernel, image: Tensor, tile: Shape, row: dims.Dim, column:
     place = tile[1] * _TILE + row, tile[2] * _TILE + column
     inside = dims.all_of(*map(dims.less, place, image.shape[1:3]))
     element = k.expressions.element(image, (tile[0], *place, channel + k.lane.dim))
-    zero = k.expressions.make("literal", F32, payload=0)
-    return k.vector(k.expressions.make("choice", F32, [element, zero], inside))
+    zero = k.expressions.make(LITERAL, F32, payload=0)
+    return k.vector(k.expressions.make(CHOICE, F32, [element, zero], inside))
 
 
 def to_winograd(k: CpuKernel, node: Tensor) -> None:
@@ -199,7 +208,7 @@ class _FromWinograd:
         k, count = self.k, self.node.shape[-1]
 
         def one_panel(tile: Shape) -> None:
-            first = k.code.apply("min", k.size(self.panel.dim * k.lanes), k.size(count - k.lanes))
+            first = k.code.apply(ops.MIN, k.size(self.panel.dim * k.lanes), k.size(count - k.lanes))
             with k.bound({self.first_filter: first}):
                 self._one_vector(tile)
 
@@ -214,7 +223,7 @@ class _FromWinograd:
         def read(component: int) -> Value:
             return k.vector(k.expressions.element(self.products, (component, *tile, self.filter)))
 
-        scale = code.apply("sqrt", read(_ENERGY))
+        scale = code.apply(ops.SQRT, read(_ENERGY))
         rows = ([read(row * _PATCH + column) for column in range(_PATCH)] for row in range(_PATCH))
         for position, value in _transform(code, _OUTPUT, rows):
             self.sums.store(value, position * k.lanes)
@@ -224,7 +233,7 @@ class _FromWinograd:
         operands = [k.expressions.operand(extra, index) for extra in self.extras]
 
         def write(total: Value) -> None:
-            value = k.finish(node.attrs["formula"], total, operands)
+            value = k.finish(node.epilogue, total, operands)
             k.store(k.buffer(RESULT, node.dtype), ravel(index, node.shape), value)
 
         self._each_sum(tile, write)
@@ -248,7 +257,7 @@ class _FromWinograd:
         """
         k, code = self.k, self.k.code
         norm, noise = (k.vector(k.expressions.element(self.levels, (row, self.filter))) for row in range(2))
-        largest = code.bitcast(k.fold_lanes("max", code.bitcast(scale, I32)), F32)  # as integers, which is quicker
+        largest = code.bitcast(k.fold_lanes(ops.MAX, code.bitcast(scale, I32)), F32)  # as integers, which is quicker
         signal = code.multiply_add(norm, largest * _SIGNAL[k.lanes], _LEAST_SIGNAL)
 
         def test(total: Value, least: Value, strong: Value) -> list[Value]:

@@ -11,11 +11,12 @@ from numpy.typing import DTypeLike
 from ortkiln.backends.codegen.arithmetic import instruction
 from ortkiln.backends.codegen.mlir import Code, Scalar, Value
 from ortkiln.backends.codegen.sizes import Sizes
-from ortkiln.graph import dims
-from ortkiln.graph.core import BOOL, COMPARISONS, I32
+from ortkiln.graph import dims, ops
+from ortkiln.graph.core import BOOL, I32
 from ortkiln.graph.dims import Atom
+from ortkiln.graph.op import Op
 
-_ROUNDED = frozenset({"add", "sub", "mul", "div"})
+_ROUNDED = frozenset({ops.ADD, ops.SUB, ops.MUL, ops.DIV})
 
 
 class ThreadCode(Code):
@@ -44,31 +45,31 @@ class ThreadCode(Code):
             return self.pure(f"arith.index_castui {value} : {value.type} to index", opaque="index")
         return super().index(value)
 
-    def hidden(self, x: Value, op: str = "xor") -> Value:
+    def hidden(self, x: Value, op: Op = ops.XOR) -> Value:
         """`x`, by way of `op` with the zero."""
         bits = self.bitcast(x, f"i{x.dtype.itemsize}") if x.dtype.kind == "f" else x
         return self.bitcast(self.apply(op, bits, self.cast(self._zero(), bits.dtype)), x.dtype)
 
-    def _unless_literal(self, x: Value, op: str = "xor") -> Value:
+    def _unless_literal(self, x: Value, op: Op = ops.XOR) -> Value:
         return x if x.name in self._literals else self.hidden(x, op)
 
-    def apply(self, op: str, *operands: Scalar) -> Value:
+    def apply(self, op: Op, *operands: Scalar) -> Value:
         args = self.unify(operands)
-        if args[0].dtype == BOOL and op in ("min", "max"):
-            return instruction(self, "and" if op == "min" else "or", *args)
-        if op == "rem" and args[0].dtype.kind == "i":  # IREE's SPIR-V gives that of the least integer the wrong sign
-            return self.where(self.equal(args[1], 0), 0, args[0] - self.apply("div", *operands) * args[1])
+        if args[0].dtype == BOOL and op in (ops.MIN, ops.MAX):
+            return instruction(self, ops.AND if op is ops.MIN else ops.OR, *args)
+        if op is ops.REM and args[0].dtype.kind == "i":  # IREE's SPIR-V gives that of the least integer the wrong sign
+            return self.where(self.equal(args[1], 0), 0, args[0] - self.apply(ops.DIV, *operands) * args[1])
         if args[0].dtype.kind != "f":
             return super().apply(op, *operands)
         if op in _ROUNDED:
             # The two hide in different ways, or `x - x` would still be 0. A literal divisor would become a factor.
-            hide = self.hidden if op == "div" else self._unless_literal
-            return instruction(self, op, self._unless_literal(args[0]), hide(args[1], "add"))
-        if op == "equal" and args[0].name == args[1].name:  # a test for NaN, which fast math may negate wrongly
+            hide = self.hidden if op is ops.DIV else self._unless_literal
+            return instruction(self, op, self._unless_literal(args[0]), hide(args[1], ops.ADD))
+        if op is ops.EQUAL and args[0].name == args[1].name:  # a test for NaN, which fast math may negate wrongly
             bits = np.dtype(f"i{args[0].dtype.itemsize}")
             infinity = int(np.array(np.inf, args[0].dtype).view(bits))
             return (self.bitcast(args[0], bits) & np.iinfo(bits).max) <= infinity
-        if op in COMPARISONS:
+        if op.is_comparison:
             return instruction(self, op, self.hidden(args[0]), args[1])
         return super().apply(op, *args)
 
@@ -82,7 +83,7 @@ class ThreadCode(Code):
             return a * b + total
         return self.pure(f"math.fma {a}, {b}, {total} : {total.type}", total.dtype)
 
-    def combine(self, kind: str, total: Value, term: Value) -> Value:
+    def combine(self, kind: Op, total: Value, term: Value) -> Value:
         """A step of a reduction, which a compiler may rearrange."""
         return instruction(self, kind, total, term) if kind in _ROUNDED else self.apply(kind, total, term)
 
@@ -112,11 +113,11 @@ class ThreadCode(Code):
         if otherwise is None:
             return super().branch(condition, then)
 
-        def marked(results: Sequence[Value] | None, op: str) -> list[Value]:
+        def marked(results: Sequence[Value] | None, op: Op) -> list[Value]:
             assert results
             return [self.hidden(results[0], op), *results[1:]]
 
-        return super().branch(condition, lambda: marked(then(), "or"), lambda: marked(otherwise(), "xor"))
+        return super().branch(condition, lambda: marked(then(), ops.OR), lambda: marked(otherwise(), ops.XOR))
 
     def barrier(self) -> None:
         """Waits for the whole workgroup, and for what it has written to shared memory."""
@@ -134,5 +135,5 @@ class Indices(Sizes):
         # The complement of a negative number is not negative, and complementing its quotient rounds down.
         sign = None if dims.bounds(atom.args[0])[0] >= 0 else a >> 31
         unsigned = (code.bitcast(x, np.uint32) for x in (a ^ sign if sign else a, b))
-        quotient = code.bitcast(instruction(code, "div", *unsigned), I32)
+        quotient = code.bitcast(instruction(code, ops.DIV, *unsigned), I32)
         return quotient ^ sign if sign else quotient

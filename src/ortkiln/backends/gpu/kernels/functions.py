@@ -8,35 +8,38 @@ from collections.abc import Sequence
 import numpy as np
 
 from ortkiln.backends.codegen import transcendental
+from ortkiln.backends.codegen.expressions import MULTIPLY_ADD
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.transcendental.coefficients import COS, SIN
 from ortkiln.backends.codegen.transcendental.floats import bits_of, fma, odd_polynomial, polynomial
 from ortkiln.backends.gpu.targets import GpuTarget
-from ortkiln.graph.core import F16, F32, I32, I64, TRANSCENDENTAL, DType
+from ortkiln.graph import ops
+from ortkiln.graph.core import F16, F32, I32, I64, DType
+from ortkiln.graph.op import Op
 
-_CIRCULAR = ("sin", "cos", "tan")
+_CIRCULAR = (ops.SIN, ops.COS, ops.TAN)
 _U32, _U64 = np.dtype("u4"), np.dtype("u8")
 # The binary fraction of 2 / pi, after a word of zeros.
 _TWO_OVER_PI = (0, 0xA2F9836E, 0x4E441529, 0xFC2757D1, 0xF534DDC0, 0xDB629599, 0x3C439041, 0xFE5163AB)
 
 
-def apply(code: Code, target: GpuTarget, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+def apply(code: Code, target: GpuTarget, op: Op, dtype: DType, args: Sequence[Value]) -> Value:
     x = args[0]
-    if op == "cast":
+    if op is ops.CAST:
         return _cast(x, dtype) if target.is_spirv else code.cast(x, dtype)
-    if op == "bitcast":
+    if op is ops.BITCAST:
         return code.bitcast(x, dtype)
-    if op == "select":
+    if op is ops.SELECT:
         return code.where(*args)
-    if op == "multiply_add":
+    if op is MULTIPLY_ADD:
         return code.multiply_add(*args)
-    if op == "div" and dtype == F32 and target.is_spirv:
+    if op is ops.DIV and dtype == F32 and target.is_spirv:
         return _divide(*args)
-    if op == "sqrt" and dtype == F32:
+    if op is ops.SQRT and dtype == F32:
         return _square_root(x)
     if op in _CIRCULAR and dtype == F32:
         return _circular(op, x)
-    if op in TRANSCENDENTAL or (op == "rem" and dtype.kind == "f"):
+    if op.is_transcendental or (op is ops.REM and dtype.kind == "f"):
         return transcendental.apply(code, op, args)
     return code.apply(op, *args)
 
@@ -54,7 +57,7 @@ def _to_half(x: Value) -> Value:
     size = bits & 0x7FFFFFFF
     normal = (size - (112 << 23) + 0xFFF + ((size >> 13) & 1)) >> 13
     subnormal = bits_of(abs(x) + 0.5) - (126 << 23)  # the last bit of this sum is worth 2^-24
-    rounded = code.where(size < 113 << 23, subnormal, code.apply("min", normal, 0x7C00))
+    rounded = code.where(size < 113 << 23, subnormal, code.apply(ops.MIN, normal, 0x7C00))
     half = code.where(size > 255 << 23, 0x7E00, rounded) | ((bits >> 16) & 0x8000)
     return code.bitcast(code.cast(half, np.int16), F16)
 
@@ -83,7 +86,7 @@ def _divide(a: Value, b: Value) -> Value:
 
 def _square_root(x: Value) -> Value:
     """CUDA's and shaders' are approximate, so that the root of a square may round down to the integer below."""
-    code, root = x.code, x.code.apply("sqrt", x)
+    code, root = x.code, x.code.apply(ops.SQRT, x)
     better = root + _remainder(x, root, root) / (root + root)
     return code.where((x > 2.0**-80) & (better < math.inf) & (better > 0), better, root)
 
@@ -102,7 +105,7 @@ def _halves(x: Value) -> tuple[Value, Value]:
     return head, x - head
 
 
-def _circular(op: str, x: Value) -> Value:
+def _circular(op: Op, x: Value) -> Value:
     """The CPU's form reduces the angle in float64, which GPUs lack or are slow at."""
     code = x.code
     rest, turns = _reduce_angle(abs(x))
@@ -113,9 +116,9 @@ def _circular(op: str, x: Value) -> Value:
         value = code.where((turns & 1) > 0, cosine, sine)
         return code.where((turns & 2) > 0, -value, value)
 
-    if op == "cos":
+    if op is ops.COS:
         return turned_sine(turns + 1)
-    value = turned_sine(turns) if op == "sin" else turned_sine(turns) / turned_sine(turns + 1)
+    value = turned_sine(turns) if op is ops.SIN else turned_sine(turns) / turned_sine(turns + 1)
     return code.where(bits_of(x) < 0, -value, value)
 
 

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
-from ortkiln.backends.codegen.expressions import Expression, Expressions
+from ortkiln.backends.codegen.expressions import CHOICE, LITERAL, LOAD, SIZE, Expression, Expressions
 from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
 from ortkiln.backends.codegen.memory import Memory, element_type
 from ortkiln.backends.codegen.mlir import Value, type_text
 from ortkiln.backends.gpu.kernels import functions
 from ortkiln.backends.gpu.kernels.code import Indices, ThreadCode
 from ortkiln.backends.gpu.targets import MOST_BINDINGS, SHARED_BYTES, WORKGROUP_SIZE, GpuTarget
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.core import I32, I64, DType, Tensor
 from ortkiln.graph.dims import Atom, Dim, Shape
-from ortkiln.graph.fused import extras_of
 from ortkiln.graph.indexing import ravel
+from ortkiln.graph.op import Op, OpKind
 from ortkiln.steps.calls import RESULT, BufferKey
 
 _GLOBAL, _SHARED = "#hal.descriptor_type<storage_buffer>", "#gpu.address_space<workgroup>"
@@ -31,33 +31,34 @@ class DeviceMemory(Memory):
         return f"memref<{self.length or '?'}x{type_text(element_type(self.dtype))}, {self.space}>"
 
 
-class _Expressions(Expressions):
-    """Adds the kind `host`: the int64 value of `dim`, which unlike an index may need all its bits."""
+HOST = Op("host", OpKind.LEAF)  # the int64 value of `dim`, which unlike an index may need all its bits
 
+
+class _Expressions(Expressions):
     def __init__(self, stored: Container[Tensor], new_symbol: Callable[[], Atom], counts: dict[Dim, None]) -> None:
         super().__init__(stored, new_symbol)
         self._counts = counts
 
     def element(self, tensor: Tensor, index: Shape) -> Expression:
-        if tensor in self._stored or tensor.op in ("reshape", "iota"):
+        if tensor in self._stored or tensor.op in (ops.RESHAPE, ops.IOTA):
             self._counts[tensor.size] = None
-        elif tensor.op in ("pad", "concat", "gather"):
+        elif tensor.op in (ops.PAD, ops.CONCAT, ops.GATHER):
             self._counts.update(dict.fromkeys((*tensor.shape, *tensor.args[0].shape)))
         return super().element(tensor, index)
 
     def computed(self, tensor: Tensor, index: Shape) -> Expression:
-        if tensor.op != "dims" or tensor.size == 0:
+        if tensor.op is not ops.DIMS or tensor.size == 0:
             return super().computed(tensor, index)
         assert tensor.content is not None
         flat, sizes = ravel(index, tensor.shape), list(tensor.content.flat)
 
         def among(start: int, stop: int) -> Expression:
             if stop == start + 1:
-                return self.make("host", I64, dim=sizes[start])
+                return self.make(HOST, I64, dim=sizes[start])
             middle = (start + stop) // 2
             return self._choice(dims.less(flat, middle), lambda: among(start, middle), lambda: among(middle, stop))
 
-        return self.make("cast", tensor.dtype, [among(0, len(sizes))])
+        return self.make(ops.CAST, tensor.dtype, [among(0, len(sizes))])
 
 
 class GpuKernel(KernelBuilder):
@@ -149,7 +150,7 @@ class GpuKernel(KernelBuilder):
     def is_contiguous(self, element: Callable[[Dim], Expression]) -> bool:
         """Whether neighbouring positions are neighbours in the largest tensor that their elements read."""
         position = self.symbol()
-        loads = [part for part in element(position.dim).walk(set()) if part.kind == "load"]
+        loads = [part for part in element(position.dim).walk(set()) if part.kind is LOAD]
         largest = max(loads, key=lambda load: dims.estimate(load.payload.size), default=None)
         return largest is not None and dims.terms_of(largest.dim).get((position,)) in (1, -1)
 
@@ -158,15 +159,15 @@ class GpuKernel(KernelBuilder):
 
     def _emit(self, expression: Expression) -> Value:
         code, kind, dim = self.code, expression.kind, expression.dim
-        if kind == "literal":
+        if kind is LITERAL:
             return code.constant(expression.payload, expression.dtype)
-        if kind == "size":
+        if kind is SIZE:
             return code.cast(self.size(dim), I64)
-        if kind == "host":
+        if kind is HOST:
             return self._wide(dim)
-        if kind == "load":
+        if kind is LOAD:
             return self.buffer(expression.payload, expression.dtype).load(self.size(dim))
-        if kind == "choice":
+        if kind is CHOICE:
             first, second = expression.args
             return code.branch(self.size.holds(dim), lambda: [self.value(first)], lambda: [self.value(second)])[0]
         return self.apply(kind, expression.dtype, [self.value(arg) for arg in expression.args])
@@ -178,15 +179,13 @@ class GpuKernel(KernelBuilder):
         low, high = code.bitcast(self.argument(dim), "u4"), self.argument(dim // 2**32)
         return (code.cast(high, I64) << 32) | code.cast(low, I64)
 
-    def apply(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+    def apply(self, op: Op, dtype: DType, args: Sequence[Value]) -> Value:
         return functions.apply(self.code, self.target, op, dtype, args)
 
     def finish(self, node: Tensor, main: Value, index: Shape) -> Value:
-        """Applies a fused node's formula at this index of its result."""
-        operands = node.args[2:] if node.op == "product" else extras_of(node)
-        extras = [self.value(self.expressions.operand(extra, index)) for extra in operands]
-        value: Value = node.attrs["formula"].run(main, extras, self.apply)
-        return value
+        """Applies a fused node's epilogue at this index of its result."""
+        extras = [self.value(self.expressions.operand(extra, index)) for extra in node.extras]
+        return node.epilogue.run(main, extras, self.apply)
 
     def store(self, value: Value, offset: Dim) -> None:
         """Writes an element of the result."""

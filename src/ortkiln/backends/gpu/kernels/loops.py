@@ -9,11 +9,13 @@ from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.codegen.transcendental import exp_nonpositive
 from ortkiln.backends.gpu.kernels.kernel import GpuKernel
 from ortkiln.backends.gpu.kernels.teams import Team
-from ortkiln.graph import dims
-from ortkiln.graph.core import F32, I32, Tensor, identity_of
+from ortkiln.graph import dims, fused, ops
+from ortkiln.graph.core import F32, I32, Tensor
 from ortkiln.graph.dims import Dim, Shape
 from ortkiln.graph.indexing import ravel, unravel
+from ortkiln.graph.meanings import identity_of
 from ortkiln.graph.means import median, sample_places
+from ortkiln.graph.op import Op
 from ortkiln.steps.calls import STATUS
 
 
@@ -27,7 +29,7 @@ def verify(k: GpuKernel, node: Tensor) -> None:
 
     def record() -> None:
         earlier = status.load(0)
-        status.store(k.code.where(earlier > 0, earlier, k.argument(node.attrs["failure"] + 1)), 0)
+        status.store(k.code.where(earlier > 0, earlier, k.argument(node.get(ops.VerifyAttrs).failure + 1)), 0)
 
     def look(at: Dim) -> None:
         k.code.branch(k.element(wrong, unravel(at, wrong.shape)), record)
@@ -45,7 +47,7 @@ def split_index(shape: Shape, axes: tuple[int, ...], outside: Dim, inside: Dim) 
 
 def reduce(k: GpuKernel, node: Tensor) -> None:
     """With `parts`, the terms of each result are dealt out to that many teams, and the result has an axis for them."""
-    [x], kind, axes, parts = node.args, node.attrs["kind"], node.attrs["axes"], node.attrs.get("parts", 1)
+    [x], (kind, axes, parts) = node.args, node.get(ops.ReduceAttrs)
     terms = dims.product(x.shape[axis] for axis in axes)
 
     def term(result: Dim, at: Dim) -> Expression:
@@ -70,7 +72,7 @@ def reduce(k: GpuKernel, node: Tensor) -> None:
 
 def scan(k: GpuKernel, node: Tensor) -> None:
     """Each thread of a team takes a stretch of the line: first for its total, then starting from those before it."""
-    code, [x], kind, axis = k.code, node.args, node.attrs["kind"], node.attrs["axis"]
+    code, [x], (kind, axis) = k.code, node.args, node.get(ops.ScanAttrs)
     length, lines = x.shape[axis], dims.product((*x.shape[:axis], *x.shape[axis + 1 :]))
     team = Team(k, lines, length, interleaved=dims.product(x.shape[axis + 1 :]) != 1)
     stretch = dims.ceil_div(length, team.size)
@@ -106,7 +108,7 @@ class _Row:
         self._k, self._node, self._team = k, node, team
         self._outer = unravel(number, node.shape[:-1])
 
-    def total(self, kind: str, term: Callable[[Value], Value]) -> Value:
+    def total(self, kind: Op, term: Callable[[Value], Value]) -> Value:
         [x, *_] = self._node.args
         return self._team.total(kind, F32, x.shape[-1], lambda at: term(self._k.element(x, (*self._outer, at))))
 
@@ -114,7 +116,7 @@ class _Row:
         """As in `graph/means.py`."""
         k, [x, *_] = self._k, self._node.args
         pivot = median(k.code.apply, *(k.element(x, (*self._outer, at)) for at in sample_places(x.shape[-1])))
-        return pivot + k.apply("div", F32, [self.total("add", lambda x: x - pivot), count])
+        return pivot + k.apply(ops.DIV, F32, [self.total(ops.ADD, lambda x: x - pivot), count])
 
     def write(self, result: Callable[[Value, Shape], Value]) -> None:
         k, team, [x, *_] = self._k, self._team, self._node.args
@@ -136,8 +138,8 @@ def _for_each_row(k: GpuKernel, node: Tensor, body: Callable[[_Row], None]) -> N
 
 def softmax(k: GpuKernel, node: Tensor) -> None:
     def one_row(row: _Row) -> None:
-        top = row.total("max", lambda x: x)
-        scale = 1 / row.total("add", lambda x: exp_nonpositive(k.code, x - top))
+        top = row.total(ops.MAX, lambda x: x)
+        scale = 1 / row.total(ops.ADD, lambda x: exp_nonpositive(k.code, x - top))
         row.write(lambda x, _: exp_nonpositive(k.code, x - top) * scale)
 
     _for_each_row(k, node, one_row)
@@ -148,13 +150,13 @@ def normalize(k: GpuKernel, node: Tensor) -> None:
 
     def one_row(row: _Row) -> None:
         count = code.cast(k.size(node.shape[-1]), F32)
-        mean = row.mean(count) if node.attrs["center"] else None
+        mean = row.mean(count) if node.get(fused.NormalizeAttrs).center else None
 
         def centered(x: Value) -> Value:
             return x - mean if mean else x
 
-        variance = row.total("add", lambda x: centered(x) * centered(x)) / count
-        scale = 1 / code.apply("sqrt", variance + node.attrs["epsilon"])
+        variance = row.total(ops.ADD, lambda x: centered(x) * centered(x)) / count
+        scale = 1 / code.apply(ops.SQRT, variance + node.get(fused.NormalizeAttrs).epsilon)
         row.write(lambda x, index: k.finish(node, centered(x) * scale, index))
 
     _for_each_row(k, node, one_row)

@@ -5,17 +5,20 @@
 
 from __future__ import annotations
 
-from ortkiln.backends.codegen.expressions import Expression
+from ortkiln.backends.codegen.expressions import LITERAL, SIZE, Expression
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.gpu.kernels.kernel import GpuKernel
 from ortkiln.backends.gpu.kernels.teams import Team
-from ortkiln.graph import dims
+from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.core import F32, I8, I32, U8, Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.indexing import ravel, unravel
+from ortkiln.graph.op import Op, OpKind
 
 _THIN, _SMALL = 4, 256  # a side and an area of a result that would leave a tile mostly empty
 _PACKED_RUN = 8  # neighbouring quantized weights that a thread takes, which share their bytes and their scale
+
+PRODUCT = Op("product", OpKind.KERNEL, ops.ContractAttrs, main_operands=2, products=ops.contraction_products)
 
 
 class Product:
@@ -24,7 +27,7 @@ class Product:
     def __init__(self, k: GpuKernel, node: Tensor) -> None:
         self.k, self.node = k, node
         a, b = node.args[:2]
-        batch, depth = node.attrs.get("batch", 0), node.attrs.get("depth", 1)
+        batch, depth = node.get(ops.ContractAttrs)[:2] if node.op is PRODUCT else (0, 1)
         self._shapes = node.shape[:batch], node.shape[batch:-1], a.shape[a.rank - depth :]
         self.batches, self.rows, self.depth = map(dims.product, self._shapes)
         self.columns = node.shape[-1]
@@ -44,24 +47,28 @@ class Product:
         return self.k.expressions.element(self.node.args[0], tuple(index))
 
     def right(self, batch: Dim, column: Dim, depth: Dim) -> Expression:
-        if self.node.op == "block_dense":
+        if self.node.op is fused.BLOCK_DENSE:
             return self._dequantized(column, depth)
         index = (*unravel(batch, self._shapes[0]), *unravel(depth, self._shapes[2]), column)
         return self.k.expressions.element(self.node.args[1], index)
 
     def _dequantized(self, column: Dim, depth: Dim) -> Expression:
-        make, element, bits = self.k.expressions.make, self.k.expressions.element, self.node.attrs["bits"]
+        make, element, bits = (
+            self.k.expressions.make,
+            self.k.expressions.element,
+            self.node.get(fused.BlockDenseAttrs).bits,
+        )
         steps, scales, zeros = self.node.args[1:4]
         per_byte = 8 // bits
         block, byte = unravel(depth // per_byte, steps.shape[1:])
-        shift = make("cast", U8, [make("size", I32, dim=depth % per_byte * bits)])
-        step = make("shr", U8, [element(steps, (column, block, byte)), shift])
-        step = make("and", U8, [step, make("literal", U8, payload=2**bits - 1)])
-        scale, zero = (make("cast", F32, [element(x, (column, block))]) for x in (scales, zeros))
-        return make("mul", F32, [make("sub", F32, [make("cast", F32, [step]), zero]), scale])
+        shift = make(ops.CAST, U8, [make(SIZE, I32, dim=depth % per_byte * bits)])
+        step = make(ops.SHR, U8, [element(steps, (column, block, byte)), shift])
+        step = make(ops.AND, U8, [step, make(LITERAL, U8, payload=2**bits - 1)])
+        scale, zero = (make(ops.CAST, F32, [element(x, (column, block))]) for x in (scales, zeros))
+        return make(ops.MUL, F32, [make(ops.SUB, F32, [make(ops.CAST, F32, [step]), zero]), scale])
 
     def widened(self, operand: Expression) -> Value:
-        return self.k.apply("cast", self.dtype, [self.k.value(operand)])
+        return self.k.apply(ops.CAST, self.dtype, [self.k.value(operand)])
 
     def write(self, total: Value, batch: Dim, row: Dim, column: Dim) -> None:
         index = (*unravel(batch, self._shapes[0]), *unravel(row, self._shapes[1]), column)
@@ -73,7 +80,7 @@ def thin_product(k: GpuKernel, node: Tensor) -> None:
     product, anywhere = Product(k, node), k.symbol().dim
     if product.is_thin == 0:
         return
-    run = _PACKED_RUN if node.op == "block_dense" and product.depth % _PACKED_RUN == 0 else 1
+    run = _PACKED_RUN if node.op is fused.BLOCK_DENSE and product.depth % _PACKED_RUN == 0 else 1
     along_columns = k.is_contiguous(lambda column: product.right(anywhere, column, anywhere * 2))
     team = Team(
         k, node.size, product.depth // run, interleaved=along_columns and dims.estimate(product.columns) > _THIN
@@ -89,7 +96,7 @@ def thin_product(k: GpuKernel, node: Tensor) -> None:
             return [total]
 
         zero = k.code.constant(0, product.dtype)
-        total = team.join("add", *k.loop(team.member, product.depth // run, team.size, take_in, [zero]))
+        total = team.join(ops.ADD, *k.loop(team.member, product.depth // run, team.size, take_in, [zero]))
         team.once(lambda: product.write(total, batch, row, column))
 
     team.launch(one_element, enabled=product.is_thin)

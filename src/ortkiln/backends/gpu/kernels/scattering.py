@@ -5,7 +5,7 @@ from __future__ import annotations
 from ortkiln.backends.gpu.kernels.kernel import GpuKernel
 from ortkiln.backends.gpu.kernels.loops import split_index
 from ortkiln.backends.gpu.targets import GpuTarget
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.core import F32, I32, I64, Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.indexing import ravel, unravel
@@ -19,10 +19,10 @@ def colliding_axes(node: Tensor) -> tuple[int, ...]:
     _, updates, *indices = node.args
     colliding = {axis for axis, size in enumerate(updates.shape) if size != 1}
     for index in indices:
-        while index.op == "broadcast":
+        while index.op is ops.BROADCAST:
             index = index.args[0]
         # An offset does no harm if it is the same for all the updates that could still meet.
-        terms = index.args if index.op == "add" else (index,)
+        terms = index.args if index.op is ops.ADD else (index,)
         varying = [term for term in terms if colliding & _varying_axes(term, updates.rank)]
         if len(varying) == 1 and _is_counter(varying[0], updates):
             colliding -= _varying_axes(varying[0], updates.rank)
@@ -34,8 +34,8 @@ def _varying_axes(x: Tensor, rank: int) -> set[int]:
 
 
 def _is_counter(x: Tensor, updates: Tensor) -> bool:
-    source = x.args[0] if x.op == "reshape" else x
-    return source.op == "iota" and [updates.shape[axis] for axis in _varying_axes(x, updates.rank)] == [x.size]
+    source = x.args[0] if x.op is ops.RESHAPE else x
+    return source.op is ops.IOTA and [updates.shape[axis] for axis in _varying_axes(x, updates.rank)] == [x.size]
 
 
 def collides_often(node: Tensor) -> bool:
@@ -43,11 +43,12 @@ def collides_often(node: Tensor) -> bool:
 
 
 def _atomic_operation(node: Tensor, target: GpuTarget) -> str | None:
+    kind = node.get(ops.ScatterAttrs).kind
     if not collides_often(node):
         return None
     if node.dtype == I32 or (node.dtype == I64 and not target.is_spirv):
-        return {"add": "addi", "min": "mins", "max": "maxs"}.get(node.attrs["kind"])
-    return "addf" if (node.dtype, node.attrs["kind"]) == (F32, "add") and not target.is_spirv else None
+        return {ops.ADD: "addi", ops.MIN: "mins", ops.MAX: "maxs"}.get(kind) if kind else None
+    return "addf" if (node.dtype, kind) == (F32, ops.ADD) and not target.is_spirv else None
 
 
 def start(k: GpuKernel, node: Tensor) -> None:
@@ -55,7 +56,7 @@ def start(k: GpuKernel, node: Tensor) -> None:
 
 
 def scatter(k: GpuKernel, node: Tensor) -> None:
-    code, kind, (_, updates, *indices) = k.code, node.attrs["kind"], node.args
+    code, kind, (_, updates, *indices) = k.code, node.get(ops.ScatterAttrs).kind, node.args
     result, atomic = k.buffer(RESULT, node.dtype), _atomic_operation(node, k.target)
     serial = () if atomic else colliding_axes(node)
 

@@ -8,14 +8,17 @@ from __future__ import annotations
 
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.gpu.kernels.kernel import GpuKernel
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import I32, Tensor
 from ortkiln.graph.dims import Dim, Shape
 from ortkiln.graph.indexing import ravel, unravel
+from ortkiln.graph.op import Op, OpKind
 
 _RUN = 1024
 _COMPARISONS_PER_STEP = 8
+
+MERGE = Op("merge", OpKind.KERNEL, ops.SortAttrs)  # of the values and their sorted runs
 
 
 def sort_in_runs(g: Graph, node: Tensor) -> Tensor | None:
@@ -24,8 +27,8 @@ def sort_in_runs(g: Graph, node: Tensor) -> Tensor | None:
     if dims.bounds(x.shape[-1])[1] <= _RUN:
         return None
     shape = (*x.shape[:-1], dims.ceil_div(x.shape[-1], _RUN), dims.minimum(node.shape[-1], _RUN))
-    runs = g.node("argsort", [x], shape, I32, **node.attrs)
-    return g.node("merge", [x, runs], node.shape, node.dtype, **node.attrs)
+    runs = g.node(ops.ARGSORT, [x], shape, I32, node.attrs)
+    return g.node(MERGE, [x, runs], node.shape, node.dtype, node.attrs)
 
 
 class _Element:
@@ -42,7 +45,7 @@ class _Element:
         def less(a: Value, b: Value) -> Value:
             return (a < b) | (k.code.equal(a, a) & ~k.code.equal(b, b))
 
-        a, b = (self._key, other) if self._node.attrs["descending"] else (other, self._key)
+        a, b = (self._key, other) if self._node.get(ops.SortAttrs).descending else (other, self._key)
         return less(a, b) | (~less(b, a) & (k.size(position) < k.size(self._position)))
 
     def put(self, rank: Value, *run: Dim) -> None:
@@ -94,7 +97,7 @@ def merge(k: GpuKernel, node: Tensor) -> None:
         def search(run: Dim, rank: Value) -> list[Value]:
             length, ahead = k.size(length_of(run)), code.constant(0)
             for bit in reversed(range(min(dims.bounds(kept)[1], _RUN).bit_length())):
-                tried = code.apply("min", ahead + 2**bit, length)
+                tried = code.apply(ops.MIN, ahead + 2**bit, length)
                 ahead = code.where(own.follows(k.let(k.element(runs, (*row, run, k.let(tried - 1))))), tried, ahead)
             return [rank + ahead]
 

@@ -8,8 +8,10 @@ from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.gpu.kernels.kernel import GpuKernel
 from ortkiln.backends.gpu.targets import WORKGROUP_SIZE
 from ortkiln.graph import dims
-from ortkiln.graph.core import DType, identity_of
+from ortkiln.graph.core import DType
 from ortkiln.graph.dims import Dim
+from ortkiln.graph.meanings import identity_of
+from ortkiln.graph.op import Op
 
 _LEAST_SHARE = 4  # of terms for a thread
 _LEAST_NEIGHBOURS = 8  # threads that read neighbouring elements, which then fill a sector of the cache
@@ -52,7 +54,7 @@ class Team:
     def once(self, body: Callable[[], None]) -> None:
         self._k.when(dims.all_of(self.is_real, dims.equal(self.member, 0)), body)
 
-    def total(self, kind: str, dtype: DType, count: Dim, term: Callable[[Dim], Value]) -> Value:
+    def total(self, kind: Op, dtype: DType, count: Dim, term: Callable[[Dim], Value]) -> Value:
         """The reduction of `count` terms, for each member."""
         k = self._k
 
@@ -62,7 +64,7 @@ class Team:
         identity = k.code.constant(identity_of(kind, dtype), dtype)
         return self.join(kind, *k.loop(self.member, count, self.size, take_in, [identity]))
 
-    def join(self, kind: str, value: Value) -> Value:
+    def join(self, kind: Op, value: Value) -> Value:
         """The reduction of the members' values, for each of them."""
         distinct = self.size
         while distinct > 1:
@@ -70,12 +72,12 @@ class Team:
             value, distinct = self._gather(kind, value, self.member % left, distinct, left), left
         return value
 
-    def before(self, kind: str, value: Value) -> Value:
+    def before(self, kind: Op, value: Value) -> Value:
         """The reduction of the values of the earlier members."""
         return self._gather(kind, value, 0, self.size, 1, lambda other: dims.less(other, self.member))
 
     def _gather(
-        self, kind: str, value: Value, start: Dim, stop: int, step: int, wanted: Callable[[Dim], Dim] | None = None
+        self, kind: Op, value: Value, start: Dim, stop: int, step: int, wanted: Callable[[Dim], Dim] | None = None
     ) -> Value:
         k, code = self._k, self._k.code
         board, first = k.shared(value.dtype, WORKGROUP_SIZE), k.thread - self.member * self._stride

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ortkiln.backends.codegen.expressions import Expression
+from ortkiln.backends.codegen.expressions import LITERAL, Expression
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.gpu import matrix_units
 from ortkiln.backends.gpu.kernels.functions import to_bfloat16_bits
 from ortkiln.backends.gpu.kernels.kernel import GpuKernel
 from ortkiln.backends.gpu.kernels.products import Product
 from ortkiln.backends.gpu.targets import WORKGROUP_SIZE
-from ortkiln.graph import dims
+from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.core import F16, F32, Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.indexing import unravel
@@ -79,13 +79,13 @@ class _Tile:
             code.barrier()
             return sums + ahead
 
-        nothing = self.fetch(k.expressions.make("literal", product.dtype, payload=0))
+        nothing = self.fetch(k.expressions.make(LITERAL, product.dtype, payload=0))
         zeros = [code.constant(0, product.dtype)] * count + [nothing] * sum(len(slab.places) for slab in slabs)
         sums = k.loop(0, product.depth + _SLAB, _SLAB, step, zeros)[:count]
         k.loop(0, 2, 1, lambda half: self._finish(sums, half, batch, top + half * _HALF, left))
 
     def _finish(self, sums: Sequence[Value], half: Dim, batch: Dim, top: Dim, left: Dim) -> None:
-        """Through shared memory, so that the formula is written once and neighbours store neighbouring elements."""
+        """Through shared memory, so that the epilogue is written once and neighbours store neighbouring elements."""
         k, product = self.k, self.product
 
         def hand_in() -> None:
@@ -155,7 +155,7 @@ class _MatrixTile(_Tile):
         k = self.k
         if self._precision == "bf16":
             return to_bfloat16_bits(super().fetch(operand))
-        return k.code.bitcast(k.apply("cast", F16, [k.value(operand)]), _I16)
+        return k.code.bitcast(k.apply(ops.CAST, F16, [k.value(operand)]), _I16)
 
     def _offset(self, side: int, line: Dim, depth: Dim) -> Value:
         return self.k.size((side * _SIDE + line) * self._SLAB_PITCH + depth)
@@ -203,7 +203,8 @@ def _grid(product: Product) -> dims.Shape:
 
 
 def tiled_product(k: GpuKernel, node: Tensor) -> None:
-    product, precision = Product(k, node), node.attrs["precision"]
+    assert isinstance(node.attrs, (ops.ContractAttrs, fused.BlockDenseAttrs))
+    product, precision = Product(k, node), node.attrs.precision
     if product.is_thin != 1:
         tile = _Tile(product) if precision == "exact" else _MatrixTile(product, precision)
         k.launch((1 - product.is_thin) * dims.product(_grid(product)), tile.emit)

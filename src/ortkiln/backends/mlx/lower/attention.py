@@ -1,4 +1,4 @@
-"""`attention` as MLX's own, which takes a scale and a mask where ours takes any formula."""
+"""`attention` as MLX's own, which takes a scale and a mask where ours takes any epilogue."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ortkiln.graph import dims
+from ortkiln.backends.mlx.lower import mlx_ops
+from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import BOOL, F32, DType, Tensor
-from ortkiln.graph.fused import extras_of
+from ortkiln.graph.op import Op
 
 _ABSORBING = -1e30  # adding a score to a number this low changes nothing
 
@@ -23,38 +24,38 @@ class _Scores(NamedTuple):
 
 
 def lower_attention(g: Graph, node: Tensor) -> Tensor | None:
-    def step(op: str, dtype: DType, args: Sequence[_Scores | Tensor | None]) -> _Scores | None:
+    def step(op: Op, dtype: DType, args: Sequence[_Scores | Tensor | None]) -> _Scores | Tensor | None:
         return _follow(op, args)
 
     start: _Scores | Tensor | None = _Scores()
-    scores = node.attrs["formula"].run(start, extras_of(node), step)
+    scores = node.epilogue.run(start, node.extras, step)
     # A mask that is added does not hide a score that is NaN or infinite, and MLX takes only one mask.
-    if scores is None or (scores.bias is not None and scores.visible is not None):
+    if not isinstance(scores, _Scores) or (scores.bias is not None and scores.visible is not None):
         return None
     q, k, v = node.args[:3]
     mask = _mask(g, scores)
     y = _attend(g, q, k, v, mask, scores.scale)
     # MLX's kernels differ in what they give a query that sees no key.
     valid = g.constant(True) if mask is None else _sees_a_key(g, mask)
-    if node.attrs["zero_nan"]:  # Weights of zero still pass on a NaN in the values.
-        y = g.where(valid & g.equal(y, y), y, g.reduce("add", v * 0, [v.rank - 2]))
+    if node.get(fused.AttentionAttrs).zero_nan:  # Weights of zero still pass on a NaN in the values.
+        y = g.where(valid & g.equal(y, y), y, g.reduce(ops.ADD, v * 0, [v.rank - 2]))
     elif mask is not None:
         y = g.where(valid | (g.tensor(k.shape[-2], F32) <= 0), y, math.nan)
-    return g.transpose(y, node.attrs["order"])
+    return g.transpose(y, node.get(fused.AttentionAttrs).order)
 
 
-def _follow(op: str, args: Sequence[_Scores | Tensor | None]) -> _Scores | None:
-    """The scores after one step of the formula, if they keep their form."""
+def _follow(op: Op, args: Sequence[_Scores | Tensor | None]) -> _Scores | None:
+    """The scores after one step of the epilogue, if they keep their form."""
     match op, *args:
-        case ("mul", _Scores() as scores, Tensor() as other) | ("mul", Tensor() as other, _Scores() as scores):
+        case (ops.MUL, _Scores() as scores, Tensor() as other) | (ops.MUL, Tensor() as other, _Scores() as scores):
             return _scaled(scores, scalar_value(other))
-        case "div", _Scores() as scores, Tensor() as other:
+        case ops.DIV, _Scores() as scores, Tensor() as other:
             return _scaled(scores, 1 / divisor if (divisor := scalar_value(other)) else None)
-        case ("add", _Scores() as scores, Tensor() as other) | ("add", Tensor() as other, _Scores() as scores):
+        case (ops.ADD, _Scores() as scores, Tensor() as other) | (ops.ADD, Tensor() as other, _Scores() as scores):
             return scores._replace(bias=other if scores.bias is None else scores.bias + other)
-        case "select", Tensor() as visible, _Scores() as scores, Tensor() as other:
+        case ops.SELECT, Tensor() as visible, _Scores() as scores, Tensor() as other:
             return _hidden(scores, visible, scalar_value(other))
-        case "select", Tensor() as masked, Tensor() as other, _Scores() as scores:
+        case ops.SELECT, Tensor() as masked, Tensor() as other, _Scores() as scores:
             return _hidden(scores, ~masked, scalar_value(other))
     return None
 
@@ -79,7 +80,7 @@ def _mask(g: Graph, scores: _Scores) -> Tensor | None:
 
 
 def _sees_a_key(g: Graph, mask: Tensor) -> Tensor:
-    return g.reduce("max", mask if mask.dtype == BOOL else mask > -math.inf, range(mask.rank)[-1:])
+    return g.reduce(ops.MAX, mask if mask.dtype == BOOL else mask > -math.inf, range(mask.rank)[-1:])
 
 
 def _attend(g: Graph, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float) -> Tensor:
@@ -89,7 +90,7 @@ def _attend(g: Graph, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scal
     def two_leading(x: Tensor) -> Tensor:
         return g.reshape(x, (dims.product(x.shape[:first_head]), dims.product(x.shape[first_head:-2]), *x.shape[-2:]))
 
-    if q.rank > 3 and all(x.op == "broadcast" and x.args[0].shape[-3] == 1 for x in (k, v)):
+    if q.rank > 3 and all(x.op is ops.BROADCAST and x.args[0].shape[-3] == 1 for x in (k, v)):
         k, v = (g.broadcast(x.args[0], (*x.shape[:-3], 1, *x.shape[-2:])) for x in (k, v))
     operands = [q, k, v]
     if mask is not None:
@@ -98,5 +99,5 @@ def _attend(g: Graph, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scal
             mask = g.broadcast(mask, (*mask.shape[:first_head], *q.shape[first_head:-2], *mask.shape[-2:]))
         operands.append(mask)
     operands = [two_leading(x) for x in operands]
-    y = g.node("attend", operands, (*operands[0].shape[:-1], v.shape[-1]), F32, scale=scale)
+    y = g.node(mlx_ops.ATTEND, operands, (*operands[0].shape[:-1], v.shape[-1]), F32, mlx_ops.AttendAttrs(scale))
     return g.reshape(y, (*q.shape[:-1], v.shape[-1]))

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
+from ortkiln.backends.mlx.lower import mlx_ops
+from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import ELEMENTWISE, Tensor
-from ortkiln.graph.fused import Formula
+from ortkiln.graph.core import Tensor
+from ortkiln.graph.epilogue import Epilogue
 from ortkiln.graph.rewriting import Uses, prune, rewrite
 
 _MOST_STEPS = 32
@@ -35,10 +37,9 @@ def gather_formulas(g: Graph) -> None:
 
 
 def _is_step(node: Tensor) -> bool:
-    return node.op in ELEMENTWISE and node.op != "bitcast" and not node.is_constant  # to MLX, a bitcast is a view
+    return node.op.is_elementwise and node.op is not ops.BITCAST and not node.is_constant  # to MLX, a bitcast is a view
 
 
 def _formula(g: Graph, steps: Sequence[Tensor]) -> Tensor:
     operands = list(dict.fromkeys(arg for step in steps for arg in step.args if arg not in steps))
-    formula = Formula.of(operands, steps)
-    return g.node("formula", operands, steps[-1].shape, steps[-1].dtype, formula=formula)
+    return g.node(mlx_ops.FORMULA, operands, steps[-1].shape, steps[-1].dtype, epilogue=Epilogue.of(operands, steps))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ortkiln.graph import dims
+from ortkiln.backends.mlx.lower import mlx_ops
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, repeats_statically
 from ortkiln.graph.core import I32, I64, Tensor
 from ortkiln.graph.dims import Dim, Shape
 from ortkiln.graph.indexing import underlying
+from ortkiln.graph.op import Op
 
 
 def lower_gather(g: Graph, node: Tensor) -> Tensor:
@@ -17,7 +19,7 @@ def lower_gather(g: Graph, node: Tensor) -> Tensor:
         index if _counts(index, size) else g.maximum(g.minimum(index, size - 1), 0)
         for index, size in zip(_row_indices(g, x, given, node.shape), x.shape, strict=False)
     ]
-    return g.node("take", [x, *indices], node.shape, node.dtype)
+    return g.node(mlx_ops.TAKE, [x, *indices], node.shape, node.dtype)
 
 
 def lower_scatter(g: Graph, node: Tensor) -> Tensor:
@@ -34,14 +36,19 @@ def lower_scatter(g: Graph, node: Tensor) -> Tensor:
     slots = g.reshape(g.broadcast(g.where(inside, flat, count), places), [turns])
     rows, updates = g.reshape(x, (count, *row)), g.reshape(updates, (turns, *row))
 
-    def put(spared: Tensor, values: Tensor, kind: str) -> Tensor:
-        return g.slice(g.node("put", [spared, slots, values], spared.shape, spared.dtype, kind=kind), 0, 0, count)
+    def put(spared: Tensor, values: Tensor, kind: Op) -> Tensor:
+        return g.slice(
+            g.node(mlx_ops.PUT, [spared, slots, values], spared.shape, spared.dtype, mlx_ops.PutAttrs(kind)),
+            0,
+            0,
+            count,
+        )
 
-    if kind := node.attrs["kind"]:
+    if kind := node.get(ops.ScatterAttrs).kind:
         return g.reshape(put(g.pad(rows, [0] * rows.rank, [1] + [0] * len(row)), updates, kind), node.shape)
     # A GPU scatters in any order, and no 64-bit values. So find the last update of each row, and gather that.
-    last = put(g.full([count + 1], -1, I32), g.cast(g.iota(turns), I32), "max")
-    taken = g.node("take", [updates, g.maximum(last, 0)], rows.shape, node.dtype)
+    last = put(g.full([count + 1], -1, I32), g.cast(g.iota(turns), I32), ops.MAX)
+    taken = g.node(mlx_ops.TAKE, [updates, g.maximum(last, 0)], rows.shape, node.dtype)
     return g.where(g.reshape(last >= 0, outer + (1,) * len(row)), g.reshape(taken, node.shape), x)
 
 
@@ -60,4 +67,4 @@ def _row_indices(g: Graph, x: Tensor, indices: Sequence[Tensor], shape: Shape) -
 
 def _counts(index: Tensor, size: Dim) -> bool:
     """Whether this is 0, 1, 2... through an axis of that size."""
-    return underlying(index).op == "iota" and index.size == size
+    return underlying(index).op is ops.IOTA and index.size == size
