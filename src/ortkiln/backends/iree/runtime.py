@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import threading
 import time
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -60,6 +61,20 @@ class HostProgram(ProcessBound):
         self._lock = ProcessLock()
 
     def run(
+        self,
+        inputs: Sequence[Array | DeviceArray],
+        sizes: Sequence[int],
+        outputs: Sequence[Array | DeviceArray],
+        allocate: Allocate,
+    ) -> None:
+        try:
+            self._run(inputs, sizes, outputs, allocate)
+        except BaseException as error:
+            # The error may outlive the device, and IREE's lists in its frames would then free their buffers too late.
+            traceback.clear_frames(error.__traceback__)
+            raise
+
+    def _run(
         self,
         inputs: Sequence[Array | DeviceArray],
         sizes: Sequence[int],
