@@ -32,10 +32,14 @@ def main(provider: str, model: str, options: str, seconds: str, *inputs: str) ->
         while (before := time.perf_counter()) < deadline:
             session.run(None, feeds)
             samples.append(time.perf_counter() - before)
+        median = sorted(samples)[len(samples) // 2] if samples else None
         # Unlike ru_maxrss, VmHWM does not inherit the peak of the process that started this one.
-        peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-        runs.append({"seconds": sorted(samples)[len(samples) // 2] if samples else None, "peak_mib": peak / 1024})
+        runs.append({"seconds": median, "peak_mib": _read_mib("VmHWM"), "steady_mib": _read_mib("VmRSS")})
     print(json.dumps({"seconds": ready - start, "runs": runs}))
+
+
+def _read_mib(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
 if __name__ == "__main__":

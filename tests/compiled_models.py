@@ -13,6 +13,7 @@ def session_options(entries=None, *, fallback=False, **provider_options):
     ortkiln.register()
     options = ort.SessionOptions()
     [device] = [d for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == "local-task"]
+    provider_options = {"background_compile": 0} | provider_options
     options.add_provider_for_devices([device], {name: str(value) for name, value in provider_options.items()})
     for key, value in {"session.disable_cpu_ep_fallback": int(not fallback), **(entries or {})}.items():
         options.add_session_config_entry(key, str(value))

@@ -65,7 +65,9 @@ def planned_session(model, options, providers=None, *, enable_fallback=False, ti
 def our_session(model, *, fallback=False, optimize=False, driver="local-task", timeline=None, **provider_options):
     """A session with its plan as `.plan`. Unless `fallback` is set, it exists only if we run every node."""
     ortkiln.register("mlx" if driver == "mlx" else "iree")
-    provider_options = {"threads": str(THREADS)} | {k: str(v) for k, v in provider_options.items()}
+    provider_options = {"threads": str(THREADS), "background_compile": "0"} | {
+        k: str(v) for k, v in provider_options.items()
+    }
     options = _options(optimize, int(provider_options["threads"]))
     device = next(d for d in ort.get_ep_devices() if d.device.metadata.get("iree.driver") == driver)
     options.add_provider_for_devices([device], provider_options)

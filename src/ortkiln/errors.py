@@ -8,6 +8,7 @@ class Status(IntEnum):
 
     FAIL = 1
     INVALID_ARGUMENT = 2
+    NOT_IMPLEMENTED = 9
 
 
 class Error(Exception):

@@ -110,6 +110,9 @@ class Options(OptionSet):
     expect no gain."""
     compile_timeout: float = option(600, _parse_timeout, Affects.NOTHING)
     """Seconds for one partition, after which it stays on the CPU provider."""
+    background_compile: bool = option(True, parse_switch, Affects.NOTHING)
+    """The CPU provider answers runs of [unusual shapes](limits.md#unusual-shapes) while their program compiles. With
+    `0` they wait for it, as they always do in the commands that time or check a model."""
     compiler_lib_path: Path | None = option(None, _parse_compiler, Affects.CODE, variables=_COMPILER_VARIABLES)
     """IREE's compiler library, or its folder. It must be of the installed runtime's minor version, and still needs the
     package's tools. One that does not load is an error. The cache knows it by its path, size and time of change.

@@ -82,7 +82,7 @@ def test_an_invalid_byte_and_its_escape_stay_apart_in_a_nested_session(monkeypat
         }"""
     )
     data = model.SerializeToString().replace(b"a_", b"a\xff").replace(b"b____", rb"a\xff")
-    monkeypatch.setattr("ortkiln.runtime.runner.build_variant", refuse)
+    monkeypatch.setattr("ortkiln.runtime.general.build_variant", refuse)
 
     assert_matches_reference(data, x=normal(rng, 3, 3), z=normal(rng, 1, 3), options={"fallback": True})
 

@@ -140,7 +140,7 @@ def test_a_layer_without_keys_borrows_a_cache_in_the_first_program(rng, monkeypa
         }}""",
         **normals(rng, cos=(40, 8), sin=(40, 8)),
     )
-    monkeypatch.delattr("ortkiln.runtime.runner.build_variant")
+    monkeypatch.delattr("ortkiln.runtime.general.build_variant")
 
     def extended(feed):
         lent = normal(rng, len(feed["last"]), 2, 11, 16)

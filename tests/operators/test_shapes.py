@@ -10,7 +10,7 @@ from ortkiln.runtime.runner import Runner
 @pytest.fixture
 def one_program(monkeypatch):
     """Fails a run that breaks an assumption of the first program."""
-    monkeypatch.delattr(Runner, "_make_general")
+    monkeypatch.delattr(Runner, "_run_general")
 
 
 @pytest.mark.usefixtures("one_program")

@@ -36,7 +36,7 @@ def session_options(driver="local-task", fallback=False, entries=None, **provide
     ortkiln.register()
     [device] = [device for device in ort.get_ep_devices() if device.device.metadata.get("iree.driver") == driver]
     options = ort.SessionOptions()
-    options.add_provider_for_devices([device], provider_options)
+    options.add_provider_for_devices([device], {"background_compile": "0"} | provider_options)
     for key, value in {"session.disable_cpu_ep_fallback": str(int(not fallback)), **(entries or {})}.items():
         options.add_session_config_entry(key, value)
     return options

@@ -10,7 +10,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 import ortkiln
 from helpers import assert_same, cpu_session, normal, our_session, parse
 from ortkiln.backends.gpu import discovery
-from ortkiln.runtime import fallback, runner
+from ortkiln.runtime import fallback, general
 
 LOOKUP = """g (int64[N] ids, float[M, 40] x, int64[N] divisors) => (float[N, 40] y, int64[N] quotients) {
     [pick] rows = Gather(table, ids)
@@ -42,7 +42,7 @@ def test_bad_inputs_raise_what_the_cpu_provider_raises_and_compile_nothing(rng, 
     ]
 
     with (
-        mock.patch.object(runner, "build_variant") as build,
+        mock.patch.object(general, "build_variant") as build,
         mock.patch.object(fallback, "_Session", wraps=fallback._Session) as nested,
     ):
         for change, kind, message in cases * 2:

@@ -50,10 +50,10 @@ def test_eight_threads_get_their_own_answers_as_shapes_change(amount, kind, sess
 
 
 def test_threads_that_break_an_assumption_together_compile_once(monkeypatch):
-    from ortkiln.runtime import runner
+    from ortkiln.runtime import general
 
-    session, built, build = our_session(BROADCAST), [], runner.build_variant
-    monkeypatch.setattr(runner, "build_variant", lambda *arguments: built.append(1) or build(*arguments))
+    session, built, build = our_session(BROADCAST), [], general.build_variant
+    monkeypatch.setattr(general, "build_variant", lambda *arguments: built.append(1) or build(*arguments))
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(broadcast, [session] * 8))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import xxhash
 
 from ortkiln.errors import ArtifactError
+from ortkiln.pages import read_once
 
 FORMAT_VERSION = 1
 
@@ -80,7 +81,7 @@ def unpack(data: Buffer) -> Archive:
         )
     if len(view) < length:
         raise ArtifactError(f"it is truncated: {len(view)} of {length} bytes are left")
-    if version < 1 or len(view) > length or digest([view[_PREAMBLE.size :]]) != checksum:
+    if version < 1 or len(view) > length or digest(read_once(view[_PREAMBLE.size :])) != checksum:
         raise ArtifactError("it is damaged or was altered: its checksum does not match")
     try:
         return _split(view)

@@ -16,6 +16,7 @@ from pathlib import Path
 from ortkiln.artifacts.archive import Archive, digest, pack, unpack
 from ortkiln.artifacts.files import PARTIAL_PREFIX, write_atomically
 from ortkiln.artifacts.sealing import public_name, seal, unseal
+from ortkiln.background import checkpoint, is_cancelled
 from ortkiln.errors import ArtifactError
 from ortkiln.options import Options
 
@@ -76,6 +77,7 @@ class Cache:
         """The entry, and whether it was found. Of several processes that miss it, one makes it and the others wait."""
         if (entry := self.read(key)) is None:
             with self._claim(key):
+                checkpoint()
                 if (entry := self.read(key)) is None:
                     self.write(key, entry := make())
                     return entry, False
@@ -104,7 +106,9 @@ class Cache:
                 path = self._path(key).with_suffix(".lock")
                 with suppress(OSError, NotImplementedError):  # a timeout is an OSError too
                     self._make_folder()
-                    lock = FileLock(path, timeout=self.options.compile_timeout, mode=0o600).acquire()
+                    lock = FileLock(path, timeout=self.options.compile_timeout, mode=0o600).acquire(
+                        cancel_check=is_cancelled
+                    )
                     stack.callback(_remove, path)
                     stack.enter_context(lock)
             yield

@@ -17,6 +17,7 @@ from pathlib import Path
 from ortkiln.artifacts.archive import Archive, encode_index
 from ortkiln.artifacts.files import write_atomically
 from ortkiln.declarations import from_environment
+from ortkiln.pages import release_pages
 from ortkiln.parsers import parse_path
 
 KEY_VARIABLE = "ORTKILN_KEY_FILE"
@@ -62,6 +63,7 @@ def verify(archive: Archive) -> Archive | None:
         case _:
             return None
     buffers = [buffer if at in skipped else bytes(buffer) for at, buffer in enumerate(archive.buffers)]
+    release_pages(archive.buffers)
     summary = _summarize(copy := Archive(archive.content, buffers), skipped)
     if summary in _unsigned:
         return copy

@@ -74,6 +74,7 @@ class Engines:
     sample_inputs: Mapping[str, Any] = field(default_factory=dict)  # on which `fastest` compares
     config: Mapping[str, str] = field(default_factory=dict)
     own_config: Mapping[str, str] = field(default_factory=dict)  # entries for our own back ends only
+    serves: bool = False  # whether runs are for their answers; others time or check our code, so they wait for it
     profile_prefix: Path | None = None  # if given, ONNX Runtime's profiler writes there
     progress: Progress = lambda message: None
 
@@ -204,7 +205,8 @@ class Engines:
     ) -> str:
         if backend in DRIVERS:
             # Our provider cannot read the session's own number of threads.
-            own_provider(backend).add_to(settings, {**self.options, "threads": str(self.threads)})
+            waiting = {} if self.serves else {"background_compile": "0"}
+            own_provider(backend).add_to(settings, {**self.options, "threads": str(self.threads), **waiting})
         elif backend in VENDORS:
             options = self.vendor(backend)
             keys, device = options._provider_options(), getattr(options, "device_id", 0)

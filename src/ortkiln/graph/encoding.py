@@ -19,6 +19,7 @@ from ortkiln.graph.dims import Atom, Dim
 from ortkiln.graph.op import Op, keywords
 from ortkiln.graph.source import Array, ElementType, SourceGraph, SourceNode, TensorData, ValueInfo
 from ortkiln.graph.structure import in_order
+from ortkiln.pages import read_once
 
 Json: TypeAlias = Any
 
@@ -41,7 +42,7 @@ class Encoder:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         memory = data.ctypes.data, data.nbytes
         if memory not in self._known:
-            if (contents := digest([data.data])) not in self.digests:
+            if (contents := digest(read_once(data.data))) not in self.digests:
                 self.digests[contents] = self.buffer(data.data)
             self._known[memory] = self.digests[contents], data
         return self._known[memory][0]

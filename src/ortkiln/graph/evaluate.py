@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ortkiln.background import checkpoint
 from ortkiln.graph import ops
 from ortkiln.graph.core import DType, Tensor
 from ortkiln.graph.op import Op, keywords
@@ -26,6 +27,7 @@ def evaluate(op: Op, args: Sequence[Array], attrs: Any, shape: Sequence[Any], dt
 
 def constant_value(tensor: Tensor) -> Array:
     """The value of a tensor whose `is_constant` is set."""
+    checkpoint()
     values: dict[Tensor, Array] = {}
     pending = [tensor]
     while pending:

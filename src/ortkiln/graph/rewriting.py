@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeAlias
 
+from ortkiln.background import checkpoint
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Block, Tensor
 
@@ -36,6 +37,7 @@ def prune(g: Graph) -> Uses:
 
 def rewrite(g: Graph, rule: Rule) -> None:
     """Visits the nodes in order, so a rule sees operands that have been rewritten already."""
+    checkpoint()
     uses = prune(g)
     g.checks_sizes = False
     replacements: dict[Tensor, Tensor] = {}

@@ -126,6 +126,13 @@ class SourceGraph:
     constants: Mapping[str, TensorData]  # with those of outer graphs that it reads
     opsets: Mapping[str, int]
 
+    def all_constants(self) -> Iterator[TensorData]:
+        """With those of its nodes' bodies."""
+        yield from self.constants.values()
+        for value in (value for node in self.nodes for value in node.attributes.values()):
+            if isinstance(value, SourceGraph):
+                yield from value.all_constants()
+
     def used_opsets(self) -> dict[str, int]:
         """ONNX Runtime lists every domain that the process happens to have registered."""
         domains = {"", *(node.domain for node in self.nodes)}

@@ -7,6 +7,7 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from ortkiln.background import checkpoint
 from ortkiln.dim_specs import DimSpec, SizeRange
 from ortkiln.graph import dims, storage
 from ortkiln.graph.builder import Graph
@@ -57,6 +58,7 @@ class _Scope:
         return self._rounding.received(self.g, reader, name, self.read(origin))
 
     def lower(self, node: SourceNode) -> dict[str, Tensor]:
+        checkpoint()
         rule = find_rule(node)
         operands = [self.operand(node, name) if name else None for name in node.inputs]
         inputs = tuple(self._rounding.input_type(node, name) if name else None for name in node.inputs)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
+from ortkiln.background import in_foreground
 from ortkiln.errors import Error
 from ortkiln.native import Pointer, ffi, shim
 
@@ -82,7 +83,9 @@ def make_pairs(contents: Mapping[str, str]) -> Iterator[Pointer]:
 
 
 def log_warning(logger: Pointer, message: str) -> None:
-    check(api.Logger_LogMessage(logger, shim.ORT_LOGGING_LEVEL_WARNING, encode(message), _LOG_FILE, 0, b"IREE"))
+    """The logger is freed with its session, which tells us only afterwards."""
+    level = shim.ORT_LOGGING_LEVEL_WARNING
+    in_foreground(lambda: check(api.Logger_LogMessage(logger, level, encode(message), _LOG_FILE, 0, b"IREE")))
 
 
 def ort_release() -> tuple[int, int]:

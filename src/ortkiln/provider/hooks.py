@@ -103,6 +103,8 @@ def report_profile(program: int, start: int, end: int, records: Pointer, words: 
 
 
 def release_provider(provider: int) -> None:
+    if provider in _providers:
+        _providers[provider].close()
     weight_bytes = _providers.pop(provider).weight_bytes if provider in _providers else 0
     if weight_bytes >= _WORTH_COLLECTING:  # Traced graphs are cycles, and hold their weights until a full collection.
         gc.collect()

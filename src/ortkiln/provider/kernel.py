@@ -15,7 +15,8 @@ from ortkiln.native import Pointer, ffi, shim
 from ortkiln.provider.api import check
 from ortkiln.provider.memory import find_home
 from ortkiln.provider.tensors import GpuAccess, element_type, type_number, view, view_array
-from ortkiln.runtime.runner import Run, Runner
+from ortkiln.runtime.loaded import Run
+from ortkiln.runtime.runner import Runner
 from ortkiln.variants.partition import Partition
 from ortkiln.variants.settings import Settings
 
@@ -80,8 +81,15 @@ class PartitionKernel:
         finally:
             self._install()
 
+    def close(self) -> None:
+        if self._runner:
+            self._runner.close()
+
     def _install(self) -> None:
-        """Should two threads add one program, it is merely tried twice by runs that it does not fit."""
+        """Only a run adds what was compiled in the background, as ONNX Runtime may free the node at any other time.
+
+        Should two threads add one program, it is merely tried twice by runs that it does not fit.
+        """
         for program in self._runner.native_programs if self._runner else ():
             if program not in self._installed:
                 self._installed.add(program)

@@ -112,6 +112,11 @@ class Provider:
         if warning := self._placement.warning():
             self._settings.warn(warning)
 
+    def close(self) -> None:
+        """Stops the compilations in the background."""
+        for kernel in self.kernels.values():
+            kernel.close()
+
     def _choose_claims(self, graph: Pointer, offer: Offer, supplied: SuppliedWeights) -> list[Decline]:
         if not offer.holder:
             self._maps_sequences = False  # ONNX Runtime rewrites them all before its next round.

@@ -2,105 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from ortkiln.backends.interface import Allocate, NativeExecutable, RunFailure, SharedWeights
-from ortkiln.errors import CompileError, Error, InputError, ModelError, RefusedRun
+from ortkiln.backends.interface import Allocate, NativeExecutable, SharedWeights
+from ortkiln.errors import CompileError, ModelError, RefusedRun, Status
 from ortkiln.forks import ProcessLock
 from ortkiln.graph.refusals import FailedCheck
-from ortkiln.graph.source import Array, SourceGraph, TensorData
+from ortkiln.graph.source import Array, TensorData
+from ortkiln.pages import release_pages
+from ortkiln.runtime.general import GeneralVariants
+from ortkiln.runtime.loaded import LoadedVariant, Run, Stop
 from ortkiln.runtime.overwrites import spoils_inputs
-from ortkiln.steps.guard import Shapes
 from ortkiln.variants.kernel_objects import calls_extern
 from ortkiln.variants.partition import Partition
 from ortkiln.variants.settings import Settings
-from ortkiln.variants.variant import Draft, Variant, build_variant, draft_guard, trace_whole
 
 if TYPE_CHECKING:
     from ortkiln.runtime.fallback import CpuRunner
-
-_REMEMBERED_SHAPES = 256
-# Each input's static sizes, with None for the others.
-_Signature: TypeAlias = tuple[tuple[int | None, ...], ...]
-
-
-class Stop(Exception):
-    """Our programs cannot finish a run. `error` is the run's, unless the CPU provider knows better."""
-
-    def __init__(
-        self, error: Error, allocated: Mapping[int, tuple[int, ...]] = {}, written: Mapping[int, Array] = {}
-    ) -> None:
-        self.error = error
-        self.allocated = allocated  # the shapes of the outputs that exist already, by position
-        self.written = written  # those of them that the program may have changed
-
-
-class Run(NamedTuple):
-    """One run of a partition, as its caller offers it."""
-
-    inputs: Sequence[TensorData]
-    allocate: Allocate
-    execute: Callable[[NativeExecutable], None]  # It raises `RunFailure` as `Executable.run` does.
-
-    @property
-    def shapes(self) -> Shapes:
-        return tuple([tensor.shape for tensor in self.inputs])
-
-
-class _Loaded:
-    def __init__(self, variant: Variant, weights: SharedWeights) -> None:
-        self.variant = variant  # keeps alive what the keys of the shared weights refer to
-        self.executable = variant.compiled.load(weights)
-        self._bind = lru_cache(_REMEMBERED_SHAPES)(variant.guard.bind)
-
-    def try_run(self, run: Run) -> bool:
-        """False, with no output made, if an assumption does not hold. Raises `Stop` for any other check."""
-        try:
-            binding = self._bind(run.shapes)
-        except FailedCheck as error:
-            raise Stop(error) from None
-        if binding is None:
-            return False
-        outputs = [run.allocate(position, shape) for position, shape in binding.outputs]
-        try:
-            try:
-                if isinstance(self.executable, NativeExecutable):
-                    run.execute(self.executable)
-                else:
-                    self.executable.run([tensor.array for tensor in run.inputs], binding.sizes, outputs, run.allocate)
-            except RunFailure as stop:
-                self.variant.guard.fail(stop.failure, binding.sizes)
-                return False
-        except InputError as error:  # also for a tensor beyond the device's limits
-            # A device with memory of its own copies a result to the host only after a whole run.
-            is_native, given = isinstance(self.executable, NativeExecutable), zip(binding.outputs, outputs, strict=True)
-            written = {at: output for (at, _), output in given if is_native or not isinstance(output, np.ndarray)}
-            raise Stop(error, dict(binding.outputs), written) from None
-        return True
 
 
 class Runner:
     def __init__(self, partition: Partition, settings: Settings) -> None:
         self.graph, self._settings = partition.graph, settings
-        self._weights: SharedWeights = {}
-        self._planned = [_Loaded(variant, self._weights) for variant in partition.variants]
-        self._general: dict[_Signature, _Loaded | Draft | str] = {}  # the text says why there can be none
+        load = partial(LoadedVariant, weights=SharedWeights())
+        self._planned = [load(variant) for variant in partition.variants]
+        self._general = GeneralVariants(self.graph, settings, load)
         self._may_fall_back = settings.allow_fallback and not any(map(calls_extern, self.graph.nodes))
         self._cpu: CpuRunner | None = None
         self._lock = ProcessLock()
+        self._release_weights()
 
     @property
     def native_programs(self) -> list[NativeExecutable]:
         """Those that the executor can try by itself, in order. General variants join them at the end."""
-        loaded = (each for each in (*self._planned, *self._general.copy().values()) if isinstance(each, _Loaded))
+        loaded = (*self._planned, *self._general.loaded)
         return [each.executable for each in loaded if isinstance(each.executable, NativeExecutable)]
 
     def run(self, run: Run) -> None:
-        """A run that fits no planned variant gets a general one. One that is stopped goes to the CPU provider."""
+        """A run that fits no planned variant needs a general one. One that is stopped goes to the CPU provider."""
         if self._may_fall_back and not self._planned:  # Whoever made such a partition has given the warning.
             self._open_cpu().run(run.inputs, run.allocate)
             return
@@ -110,33 +51,38 @@ class Runner:
         except Stop as stop:
             self._ask_cpu(run.inputs, run.allocate, stop)
 
+    def close(self) -> None:
+        self._general.cancel()
+
     def _run_general(self, run: Run) -> None:
-        shapes = run.shapes
-        signature = _signature(self.graph, shapes)
-        if not isinstance(self._general.get(signature), _Loaded | str):  # Only those runs wait that need a compilation.
-            with self._lock:
-                self._make_general(signature, shapes)
-        general = self._general[signature]
-        if not isinstance(general, _Loaded):
+        try:
+            general = self._general.find(run.shapes)
+            if general is None and self._answer_meanwhile(run):
+                return
+            general = general or self._general.make(run.shapes)
+        except FailedCheck as error:
+            raise Stop(error) from None
+        if isinstance(general, str):
             barred = "" if self._settings.allow_fallback else ", and fallback to the CPU provider is disabled"
             raise Stop(CompileError(f"ortkiln cannot run a partition with inputs of these shapes ({general}){barred}"))
         if not general.try_run(run):
             raise CompileError("ortkiln has a bug: a program without assumptions refused its inputs")
 
-    def _make_general(self, signature: _Signature, shapes: Shapes) -> None:
-        graph, settings = self.graph, self._settings
+    def _answer_meanwhile(self, run: Run) -> bool:
+        """Has the CPU provider answer or refuse, and compiles only for a run that it answers. False if it cannot."""
+        if not (self._may_fall_back and self._settings.options.background_compile):
+            return False
         try:
-            if signature not in self._general:
-                traced = trace_whole(graph, settings, dict(zip(graph.inputs, signature, strict=True)), optimistic=False)
-                self._general[signature] = Draft(traced, draft_guard(graph, traced, settings))
-            if isinstance(draft := self._general[signature], Draft):
-                draft.guard.bind(shapes)  # Nothing is compiled for shapes that would be refused.
-                del self._general[signature]  # Building changes the trace, even if it is interrupted.
-                self._general[signature] = _Loaded(build_variant(graph, draft.traced, settings), self._weights)
-        except FailedCheck as error:
-            raise Stop(error) from None
-        except CompileError as error:
-            self._general[signature] = str(error)
+            self._open_cpu().run(run.inputs, run.allocate)
+        except RefusedRun as refusal:
+            if refusal.status == Status.NOT_IMPLEMENTED:
+                return False
+            raise
+        except ModelError:  # It lacks a kernel.
+            return False
+        self._general.make_in_background(run.shapes, self._close_cpu)
+        self._close_cpu()  # The variant may have been loaded during this run.
+        return True
 
     def _ask_cpu(self, inputs: Sequence[TensorData], allocate: Allocate, stop: Stop) -> None:
         ours = stop.error
@@ -160,20 +106,19 @@ class Runner:
         self._settings.warn(f"{cause}; the CPU provider runs it for them")
 
     def _open_cpu(self) -> CpuRunner:
-        if self._cpu is None:
-            from ortkiln.runtime.fallback import CpuRunner
+        from ortkiln.runtime.fallback import CpuRunner
 
-            with self._lock:
-                threads, flushes = self._settings.threads, self._settings.flushes_subnormals
-                self._cpu = self._cpu or CpuRunner(self.graph, threads, flushes, doubts_inputs=bool(self._planned))
-        return self._cpu
+        with self._lock:
+            threads, flushes = self._settings.threads, self._settings.flushes_subnormals
+            cpu = self._cpu = self._cpu or CpuRunner(self.graph, threads, flushes, doubts_inputs=bool(self._planned))
+        return cpu
 
+    def _close_cpu(self) -> None:
+        """Frees its threads and its packed weights, once no variant is awaited. A run that uses it keeps it."""
+        if self._general.are_loaded:
+            self._cpu = None
+            self._release_weights()
 
-def _signature(graph: SourceGraph, shapes: Shapes) -> _Signature:
-    """Keeps the declared static sizes of the inputs that have them all right."""
-    signature = []
-    for name, shape in zip(graph.inputs, shapes, strict=True):
-        static = tuple(size if isinstance(size, int) else None for size in graph.values[name].shape or ())
-        truthful = len(static) == len(shape) and all(a in (None, b) for a, b in zip(static, shape, strict=True))
-        signature.append(static if truthful else (None,) * len(shape))
-    return tuple(signature)
+    def _release_weights(self) -> None:
+        """Whatever has read them has made its own copy. The pages that kernels read in place come back with a run."""
+        release_pages(tensor.array for tensor in self.graph.all_constants())

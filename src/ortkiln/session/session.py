@@ -82,7 +82,7 @@ class Session:
 
             engines = resolve_fastest(engines, loaded)
 
-        self._runner = runner = engines.ours(loaded, enforce=True)
+        self._runner = runner = replace(engines, serves=True).ours(loaded, enforce=True)
         self._signature = Signature(runner.session, loaded)
         self._outputs = describe(runner.session.get_outputs(), loaded)
         self._graph: CudaGraph | None = None

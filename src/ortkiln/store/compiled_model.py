@@ -6,7 +6,7 @@ understand `version`: code of another version is never looked at, and the graphs
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping, Set
 from dataclasses import replace
 
 from ortkiln.artifacts.archive import Archive
@@ -17,7 +17,7 @@ from ortkiln.declarations import Affects, spell_options
 from ortkiln.errors import ArtifactError, CompileError
 from ortkiln.forks import cached_property
 from ortkiln.graph.encoding import Decoder, Encoder, Json
-from ortkiln.graph.source import ElementType, SourceGraph, TensorData
+from ortkiln.graph.source import ElementType, SourceGraph
 from ortkiln.options import TRUST_VARIABLE, Trust, parse_options
 from ortkiln.planner.validation import validate_graph
 from ortkiln.store.records import CODE_VERSION, decode_variants, encode_variants
@@ -68,17 +68,10 @@ def _plain_weights(graphs: list[SourceGraph], encoder: Encoder) -> set[int]:
     if any(calls_extern(node) for graph in graphs for node in graph.nodes):  # A kernel may take anything as an index.
         return set()
     plain, others = set[int](), set[int]()
-    for tensor in (tensor for graph in graphs for tensor in _constants(graph)):
+    for tensor in (tensor for graph in graphs for tensor in graph.all_constants()):
         is_plain = tensor.type in _WEIGHT_TYPES and tensor.array.nbytes > _SMALL_BYTES
         (plain if is_plain else others).add(encoder.array(tensor.array))
     return plain - others  # Equal bytes share a buffer, whatever their types.
-
-
-def _constants(graph: SourceGraph) -> Iterator[TensorData]:
-    yield from graph.constants.values()
-    for value in (value for node in graph.nodes for value in node.attributes.values()):
-        if isinstance(value, SourceGraph):
-            yield from _constants(value)
 
 
 class CompiledModel:

@@ -218,8 +218,8 @@ def test_the_nested_cpu_session_takes_tensors_on_the_device(rng, monkeypatch):
     def refuse(*arguments, **keywords):
         raise ortkiln.CompileError("no")
 
-    monkeypatch.setattr("ortkiln.runtime.runner._Loaded.try_run", lambda *arguments: False)
-    monkeypatch.setattr("ortkiln.runtime.runner.trace_whole", refuse)
+    monkeypatch.setattr("ortkiln.runtime.loaded.LoadedVariant.try_run", lambda *arguments: False)
+    monkeypatch.setattr("ortkiln.runtime.general.trace_whole", refuse)
 
     assert_same(session.run(None, {"x": x}), [x * WEIGHTS])
 

@@ -7,6 +7,7 @@ from collections.abc import Container, Hashable, Iterator
 from typing import NamedTuple
 
 from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
+from ortkiln.background import checkpoint
 from ortkiln.errors import CompileError
 from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
@@ -49,6 +50,7 @@ class Library(ABC):
         """The calls that compute a node. A model's repeated layers are generated and compiled once."""
         if node.op is ops.EXTERN:
             return [self._call_extern(node)]
+        checkpoint()
         signature, operands = self._signature(node)
         if signature not in self._generated:
             self._generated[signature] = operands, list(self._generate(node))

@@ -11,7 +11,8 @@ from ortkiln.graph import dims
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.source import Array
-from ortkiln.graph.structure import constant_keys
+from ortkiln.graph.structure import constant_keys, in_order
+from ortkiln.pages import release_pages
 
 _ALIGNMENT = 64
 
@@ -30,6 +31,7 @@ def load_weights(weights: Sequence[Tensor], shared: SharedWeights) -> list[Array
         value = constant_value(missing[key])
         loaded[key] = block[start:end].view(missing[key].dtype).reshape(value.shape)
         loaded[key][...] = value
+        release_pages(source.content for source in in_order([missing[key]]) if source.content is not None)
     shared.update(loaded)
     return [shared[key] for key in keys]
 

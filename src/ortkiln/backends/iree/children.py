@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from ortkiln.background import current_task, interrupted_by
 from ortkiln.forks import spawning
 
 _SECONDS_TO_DIE = 2  # A process that is stuck in a driver may never.
@@ -22,15 +23,23 @@ def start_child(
     """It reads the file `source`, writes to two pipes, and is killed at the end of the block."""
     pipe, (watched, held) = subprocess.PIPE, os.pipe()
     with os.fdopen(watched, "rb"), os.fdopen(held, "wb"), source.open("rb") as stdin, ExitStack() as stack:
+        is_apart = current_task() is not None  # Ctrl-C is not meant for work in the background.
         with spawning:
             inherited = [watched] if sys.platform == "linux" else []
             child = subprocess.Popen(
-                arguments, stdin=stdin, stdout=pipe, stderr=pipe, env=environment, pass_fds=inherited
+                arguments,
+                stdin=stdin,
+                stdout=pipe,
+                stderr=pipe,
+                env=environment,
+                pass_fds=inherited,
+                start_new_session=is_apart,
             )
             stack.callback(_end, child)
         if sys.platform == "linux":
             _kill_at_hangup(watched, child.pid)
-        yield child
+        with interrupted_by(child.kill):
+            yield child
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:
