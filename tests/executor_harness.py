@@ -43,7 +43,19 @@ _MODELS = [
             s = Add(x, one)
         }>
     }""",
+    """g (float[2] x) => (float[2] y) {
+        y = com.iree.ExternDispatch<kernel_name = "kernel", kernel_object = "kernel.o", push_constants = ["2"],
+                                    workgroup_size = [1, 1, 1], workgroup_count = ["1", "1", "1"]>(x)
+    }""",
 ]
+# It needs every kind of relocation, and an initializer.
+_EXTERN_KERNEL = """
+volatile float factor;
+float scale(float x) { return factor * x; }
+float (*chosen)(float) = scale;
+__attribute__((constructor)) static void start(void) { factor = 2; }
+void kernel(const float* x, float* y, int n, const void* group) { y[0] = chosen(x[0]), y[1] = scale(x[1]); }
+"""
 
 
 def build(program, *arguments, compiler="gcc"):
@@ -55,9 +67,13 @@ def write_seeds(folder):
     """Fills a folder for each fuzz target."""
     for target in FUZZ_TARGETS:
         (folder / target).mkdir(parents=True, exist_ok=True)
+    command = ["gcc", "-c", "-fPIC", "-ffreestanding", "-fno-stack-protector", "-xc", "-", "-o", folder / "kernel.o"]
+    subprocess.run(command, input=_EXTERN_KERNEL, text=True, check=True)
     with mock.patch.object(module, "encode_program", wraps=encode_program) as encode:
         for text in _MODELS:
-            our_session(parse(text, one=np.float32(1)), cache=0)
+            model = parse(text, one=np.float32(1))
+            model.opset_import.add(domain="com.iree", version=1)
+            our_session(model, cache=0, extern_kernel_path=folder)
     assert encode.call_count == len(_MODELS)
     for number, call in enumerate(encode.call_args_list):
         steps, kernels, libraries, *rest = call.args
