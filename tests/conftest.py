@@ -38,7 +38,9 @@ def _isolated(tmp_path_factory, request):
         if request.config.getoption("--interpret"):
             from interpreter import Interpreter
 
-            patch.setattr("ortkiln.backends.cpu.backend.CpuBackend.build", Interpreter)
+            patch.setattr(
+                "ortkiln.backends.cpu.backend.CpuBackend.build", lambda backend, program: Interpreter(program)
+            )
         yield
 
 

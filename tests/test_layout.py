@@ -17,9 +17,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_a_class_name_has_one_meaning():
-    """Back ends may each have their own class of a name."""
-    package = Path(ortkiln.__file__).parent
-    files = [file for file in package.rglob("*.py") if not file.is_relative_to(package / "backends")]
+    files = Path(ortkiln.__file__).parent.rglob("*.py")
     names = Counter(name for file in files for name in re.findall(r"^class (\w+)", file.read_text("utf-8"), re.M))
 
     assert [name for name, count in names.items() if count > 1] == []

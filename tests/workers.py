@@ -70,4 +70,4 @@ def use_interpreter():
     from interpreter import Interpreter
     from ortkiln.backends.cpu import backend as cpu
 
-    cpu.CpuBackend.build = Interpreter
+    cpu.CpuBackend.build = lambda backend, program: Interpreter(program)

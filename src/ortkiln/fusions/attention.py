@@ -30,7 +30,7 @@ def fuse_attention(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
     # Exporters may merge and split the batch axes on the way, or spell the same sizes differently.
     batch, last = scores.shape[:-2], scores.rank - 1
     if same_axes := scores.rank == node.rank and _only_respelled(node.args[0]):
-        values = _respelled(g, values, (*batch, scores.shape[-1], heads[1]))
+        values = g.respell(values, (*batch, scores.shape[-1], heads[1]))
     elif scores.shape[-2:] == node.args[0].shape[-2:] and dims.product(batch) == dims.product(node.shape[:-2]):
         values = g.reshape(values, (*batch, *values.shape[-2:]))
     else:
@@ -39,7 +39,7 @@ def fuse_attention(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
     attrs = fused.AttentionAttrs(zero_nan=zeroed is not None, order=tuple(range(last + 1)))
     g.origin = softmax.origin
     result = g.node(fused.ATTENTION, operands, (*scores.shape[:-1], heads[1]), F32, attrs, scores.epilogue)
-    result = _respelled(g, result, node.shape) if same_axes else g.reshape(result, node.shape)
+    result = g.respell(result, node.shape) if same_axes else g.reshape(result, node.shape)
     return finish(g, node, result)
 
 
@@ -90,12 +90,6 @@ def _only_respelled(x: Tensor) -> bool:
             return False
         x = x.args[0]
     return True
-
-
-def _respelled(g: Graph, x: Tensor, shape: dims.Shape) -> Tensor:
-    if x.shape == shape:
-        return x
-    return g.node(ops.SLICE, [x], shape, x.dtype, ops.SliceAttrs(starts=(0,) * x.rank, steps=(1,) * x.rank, whole=True))
 
 
 def _without_nan(node: Tensor, uses: Uses) -> Tensor | None:

@@ -170,9 +170,8 @@ def _concat(g: Graph, node: Tensor) -> Tensor | None:
         return None
     parts = [g.transpose(part, _inverse(perm)) for part in node.args]
     shape = _permuted(node.shape, _inverse(perm))
-    return g.transpose(
-        g.node(ops.CONCAT, parts, shape, node.dtype, ops.ConcatAttrs(axis=perm[node.get(ops.ConcatAttrs).axis])), perm
-    )
+    attrs = ops.ConcatAttrs(perm[node.get(ops.ConcatAttrs).axis])
+    return g.transpose(g.node(ops.CONCAT, parts, shape, node.dtype, attrs), perm)
 
 
 def _by_axes(g: Graph, node: Tensor) -> Tensor | None:

@@ -29,12 +29,7 @@ class RotaryFuser:
         self._find_periods = cache(_find_periods)  # All layers share their tables.
 
     def __call__(self, g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
-        if (
-            node.op is not ops.ADD
-            or node.rank != 5
-            or node.dtype != F32
-            or any(arg.op is not ops.MUL for arg in node.args)
-        ):
+        if node.rank != 5 or node.dtype != F32 or [x.op for x in (node, *node.args)] != [ops.ADD, ops.MUL, ops.MUL]:
             return None
         (paired, cos), (partners, signed) = (arg.args for arg in node.args)
         if partners.op is not ops.SLICE or partners.args != (paired,) or signed.op is not ops.MUL:

@@ -147,9 +147,12 @@ class Graph(Recorder):
         for own, size in zip(x.shape, shape, strict=True):
             self.check(dims.equal(own, size), "a tensor has shape {} where {} is needed", x.shape, shape)
             self.same_size(own, size)
-        return self.node(
-            ops.SLICE, [x], shape, x.dtype, ops.SliceAttrs(starts=(0,) * x.rank, steps=(1,) * x.rank, whole=True)
-        )
+        return self.respell(x, shape)
+
+    def respell(self, x: Tensor, shape: Shape) -> Tensor:
+        """`with_shape` for sizes that are known to be equal."""
+        attrs = ops.SliceAttrs((0,) * x.rank, (1,) * x.rank, whole=True)
+        return x if x.shape == shape else self.node(ops.SLICE, [x], shape, x.dtype, attrs)
 
     def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         shape = tuple(shape)
@@ -186,9 +189,7 @@ class Graph(Recorder):
         message = "{} elements from position {} on do not lie in an axis of size {}"
         self.check(dims.any_of(dims.equal(size, 0), inside), message, size, start, x.shape[axis])
         starts, steps = replaced((0,) * x.rank, axis, start), replaced((1,) * x.rank, axis, step)
-        return self.node(
-            ops.SLICE, [x], replaced(x.shape, axis, size), x.dtype, ops.SliceAttrs(starts=starts, steps=steps)
-        )
+        return self.node(ops.SLICE, [x], replaced(x.shape, axis, size), x.dtype, ops.SliceAttrs(starts, steps))
 
     def window(
         self, x: Tensor, axes: Sequence[int], sizes: Sequence[Dim], steps: Sequence[Dim], dilations: Sequence[int]
@@ -208,9 +209,8 @@ class Graph(Recorder):
             return x
         self._check_sizes([*lows, *highs])
         shape = [low + size + high for low, size, high in zip(lows, x.shape, highs, strict=True)]
-        return self.node(
-            ops.PAD, [x, self.reshape(self.tensor(fill, x.dtype), ())], shape, x.dtype, ops.PadAttrs(lows=tuple(lows))
-        )
+        filling = self.reshape(self.tensor(fill, x.dtype), ())
+        return self.node(ops.PAD, [x, filling], shape, x.dtype, ops.PadAttrs(tuple(lows)))
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         assert len({part.dtype for part in parts}) == 1
@@ -227,7 +227,7 @@ class Graph(Recorder):
         if len(parts) == 1:
             return parts[0]
         shape[axis] = dims.total(part.shape[axis] for part in parts)
-        return self.node(ops.CONCAT, parts, shape, parts[0].dtype, ops.ConcatAttrs(axis=axis))
+        return self.node(ops.CONCAT, parts, shape, parts[0].dtype, ops.ConcatAttrs(axis))
 
     def gather(self, x: Tensor, indices: Sequence[Tensor]) -> Tensor:
         """`x[a, b, ...]` as in NumPy, with an int64 tensor for every axis. Indices are clamped: `verify` them."""
@@ -263,12 +263,12 @@ class Graph(Recorder):
         assert x.dtype != F16
         real = tuple(sorted({axis for axis in axes if x.shape[axis] != 1}))
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-        result = self.node(ops.REDUCE, [x], shape, x.dtype, ops.ReduceAttrs(kind=kind, axes=real)) if real else x
+        result = self.node(ops.REDUCE, [x], shape, x.dtype, ops.ReduceAttrs(kind, real)) if real else x
         return result if keepdims else self.reshape(result, [s for axis, s in enumerate(shape) if axis not in axes])
 
     def scan(self, kind: Op, x: Tensor, axis: int) -> Tensor:
         """Running add, mul, min or max, each element included."""
-        return self.node(ops.SCAN, [x], x.shape, x.dtype, ops.ScanAttrs(kind=kind, axis=axis))
+        return self.node(ops.SCAN, [x], x.shape, x.dtype, ops.ScanAttrs(kind, axis))
 
     def argsort(self, x: Tensor, count: Dim, *, descending: bool = False) -> Tensor:
         """The first `count` indices that sort the last axis. Equal elements keep their order."""
@@ -286,13 +286,8 @@ class Graph(Recorder):
         shared = [self.same_size(*pair, "it multiplies along axes of sizes {} and {}") for pair in pairs]
         a = self.with_shape(a, (*shared[:batch], *rows, *shared[batch:]))
         b = self.with_shape(b, (*shared, b.shape[-1]))
-        return self.node(
-            ops.CONTRACT,
-            [a, b],
-            (*shared[:batch], *rows, b.shape[-1]),
-            dtype,
-            ops.ContractAttrs(batch=batch, depth=depth),
-        )
+        shape = (*shared[:batch], *rows, b.shape[-1])
+        return self.node(ops.CONTRACT, [a, b], shape, dtype, ops.ContractAttrs(batch, depth))
 
     def beneath_views(self, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
         """An elementwise function of `x`, applied before the views that `x` is, which may repeat elements."""

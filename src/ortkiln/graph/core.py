@@ -36,7 +36,7 @@ def require(condition: object, reason: str) -> None:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Tensor:
-    """An operator and its result. Python's operators build elementwise nodes; `==` is identity."""
+    """A node: an operator and its result. Python's operators build elementwise nodes; `==` is identity."""
 
     graph: Graph
     op: Op

@@ -1,4 +1,4 @@
-"""Builds control flow: a choice between two blocks, and a loop."""
+"""Builds control flow: a choice between two blocks, a loop, and a call of a user's kernel."""
 
 from __future__ import annotations
 
@@ -86,11 +86,12 @@ def loop(
     return results[: len(initial)], results[len(initial) :]
 
 
-def _results(g: Graph, owner: Tensor, types: Sequence[tuple[list[Dim], DType]]) -> list[Tensor]:
-    return [
-        g.node(ops.RESULT, [owner], shape, dtype, ops.ResultAttrs(position=position))
-        for position, (shape, dtype) in enumerate(types)
-    ]
+def call_extern(g: Graph, call: ops.ExternCall, operands: Sequence[Tensor]) -> list[Tensor]:
+    return _results(g, g.effect(ops.EXTERN, operands, call), call.outputs)
+
+
+def _results(g: Graph, owner: Tensor, types: Sequence[tuple[Sequence[Dim], DType]]) -> list[Tensor]:
+    return [g.node(ops.RESULT, [owner], *type_, ops.ResultAttrs(position)) for position, type_ in enumerate(types)]
 
 
 def _made_since(first: Atom, *sizes: Dim) -> bool:

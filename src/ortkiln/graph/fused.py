@@ -125,7 +125,7 @@ def _attention_products(node: Tensor) -> tuple[Dim, Dim]:
 
 
 def _block_products(node: Tensor) -> tuple[Dim, Dim]:
-    depth = node.args[1].shape[1] * (32 // node.get(BlockDenseAttrs).bits)  # the weights are packed in words
+    depth = node.args[1].shape[1] * (32 // node.get(BlockDenseAttrs).bits)  # as a CPU packs them, in words
     return depth, 2 * node.size * depth
 
 

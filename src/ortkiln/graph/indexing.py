@@ -16,6 +16,10 @@ def keeps_order(tensor: Tensor) -> bool:
     return tensor.op is ops.RESHAPE or (tensor.op is ops.SLICE and tensor.get(ops.SliceAttrs).whole)
 
 
+def is_update(node: Tensor) -> bool:
+    return node.op is ops.SCATTER and node.get(ops.ScatterAttrs).update
+
+
 def underlying(tensor: Tensor) -> Tensor:
     """The tensor beneath such views, whose memory can serve for both."""
     while keeps_order(tensor):

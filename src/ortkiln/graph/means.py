@@ -33,7 +33,7 @@ def pivot(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
     missing = [1 - size if axis in axes else 0 for axis, size in enumerate(shape)]
     places = [sample_places(size) if axis in axes else [0, 0, 0] for axis, size in enumerate(x.shape)]
     samples = (
-        g.node(ops.SLICE, [x], shape, x.dtype, ops.SliceAttrs(starts=starts, steps=(1,) * x.rank))
+        g.node(ops.SLICE, [x], shape, x.dtype, ops.SliceAttrs(starts, (1,) * x.rank))
         for starts in zip(*places, strict=True)
     )
     middle = g.pad(median(g.apply, *samples), [0] * x.rank, missing)

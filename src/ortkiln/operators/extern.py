@@ -11,7 +11,7 @@ from ortkiln.graph import dims, storage
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import I32, I64, Declined, Tensor, require
 from ortkiln.graph.dims import Dim, Shape
-from ortkiln.graph.extern import call_extern
+from ortkiln.graph.flow import call_extern
 from ortkiln.graph.ops import ExternCall
 from ortkiln.graph.source import DeclaredShape, SourceNode, TensorData
 from ortkiln.operators.rule import Family, Node

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
-from ortkiln.graph.indexing import keeps_order, underlying
+from ortkiln.graph.indexing import is_update, keeps_order, underlying
 from ortkiln.steps.schedule import Schedule
 
 
@@ -33,7 +33,3 @@ def reusable_inputs(g: Graph, in_place: Collection[int], schedule: Schedule) -> 
         if source.op is ops.INPUT and readers[source] == 1 and source not in others:
             reusable[node] = source
     return reusable
-
-
-def is_update(node: Tensor) -> bool:
-    return node.op is ops.SCATTER and node.get(ops.ScatterAttrs).update

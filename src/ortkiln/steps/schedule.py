@@ -98,11 +98,11 @@ class Schedule:
         for node in computed:
             if node.op is ops.RESHAPE and _merges_last_axis(node) and not is_flat(node.args[0]):
                 self.stored.add(node.args[0])
-            fused = [arg for arg in node.args if arg not in self.stored and arg.op.is_fusible and not is_literal(arg)]
-            if len(self.reads(node)) > _MAX_BUFFERS or any(depths[arg] >= _MAX_DEPTH for arg in fused):
-                self.stored.update(fused)
+            inlined = [arg for arg in node.args if arg not in self.stored and arg.op.is_fusible and not is_literal(arg)]
+            if len(self.reads(node)) > _MAX_BUFFERS or any(depths[arg] >= _MAX_DEPTH for arg in inlined):
+                self.stored.update(inlined)
             self._sources[node] = self.reads(node)
-            depths[node] = _levels(node) + max((depths[arg] for arg in fused if arg not in self.stored), default=0)
+            depths[node] = _levels(node) + max((depths[arg] for arg in inlined if arg not in self.stored), default=0)
             in_order = keeps_order(node) or (
                 node.op.is_elementwise and all(a.size in (1, node.size) for a in node.args)
             )

@@ -13,11 +13,10 @@ from ortkiln.fusions import fuse
 from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
-from ortkiln.graph.indexing import underlying
+from ortkiln.graph.indexing import is_update, underlying
 from ortkiln.graph.source import DeclaredShape, SourceGraph
 from ortkiln.operators.tracer import Trace, trace
 from ortkiln.steps.guard import Guard
-from ortkiln.steps.reuse import is_update
 from ortkiln.variants.settings import Settings
 
 

@@ -16,7 +16,7 @@ def pretend(mx, monkeypatch):
     """Changes what the back end believes of its device, so that a CPU runs what a GPU would be given."""
     from ortkiln.backends.mlx import backend
 
-    device = backend.Device(mx.Device(mx.cpu), is_gpu=False, compiles=False)
+    device = backend.MlxDevice(mx.Device(mx.cpu), is_gpu=False, compiles=False)
     return lambda **traits: monkeypatch.setattr(backend, "default_device", lambda: device._replace(**traits))
 
 

@@ -73,15 +73,15 @@ def test_only_one_thread_evaluates(mx, monkeypatch):
 
 def test_ctrl_c_stops_a_loop_and_the_session_works_until_exit(tmp_path):
     script = """
-        from ortkiln.backends.mlx.run import Run
+        from ortkiln.backends.mlx.run import MlxRun
 
         def interrupt_once(run, *arrays):
-            Run.wait = wait
+            MlxRun.wait = wait
             time.sleep(0.2)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        wait, Run.wait = Run.wait, interrupt_once
+        wait, MlxRun.wait = MlxRun.wait, interrupt_once
         try:
             count(2**60)
         except KeyboardInterrupt:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 
 from ortkiln.backends.codegen.expressions import Expression
-from ortkiln.backends.codegen.memory import Memory
+from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.graph import dims
 from ortkiln.graph.core import DType
@@ -20,7 +20,7 @@ class KernelBuilder(ABC):
 
     def __init__(self, code: Code, size_type: DType) -> None:
         self.code, self._size_type = code, size_type
-        self.buffers: dict[BufferKey, Memory] = {}
+        self.buffers: dict[BufferKey, Memref] = {}
         self.arguments: dict[Dim, Value] = {}  # sizes that the host works out
         self._local: set[Atom] = set()
 

@@ -14,8 +14,8 @@ def element_type(dtype: DType) -> DType:
 
 
 @dataclass(frozen=True)
-class Memory:
-    """A memref. Offsets count elements. A vector needs only its elements' alignment."""
+class Memref:
+    """Offsets count elements. A vector needs only its elements' alignment."""
 
     code: Code
     name: str
@@ -24,7 +24,7 @@ class Memory:
     space: str = ""  # an attribute, unless it is ordinary memory
 
     @classmethod
-    def on_stack(cls, code: Code, dtype: DType, length: int) -> Memory:
+    def on_stack(cls, code: Code, dtype: DType, length: int) -> Memref:
         memory = cls(code, code.fresh_name(), dtype, length)
         code.emit(f"{memory.name} = memref.alloca() alignment = 64 : {memory.type}")
         return memory

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from ortkiln.graph import dims, fused, ops, storage
 from ortkiln.graph.builder import Graph, replaced
@@ -66,25 +67,21 @@ def convert_attention(g: Graph, node: Tensor, isa: InstructionSet, *, bfloat16: 
     axis, pairs = values.rank - 2, dims.ceil_div(count, 2)
     values = g.pad(values, [0] * values.rank, [0] * axis + [dims.maximum(2 * pairs - count, 0), 0])
     shape = (*values.shape[:axis], pairs, values.shape[-1])
-    steps = (*[1] * axis, 2, 1)
-    low, high = (
-        g.cast(
-            narrow(
-                g.node(ops.SLICE, [values], shape, F32, ops.SliceAttrs(starts=(*[0] * axis, first, 0), steps=steps))
-            ),
-            I32,
-        )
-        for first in (0, 1)
-    )
+    halves = (ops.SliceAttrs((*[0] * axis, first, 0), (*[1] * axis, 2, 1)) for first in (0, 1))
+    low, high = (g.cast(narrow(g.node(ops.SLICE, [values], shape, F32, half)), I32) for half in halves)
     operands = [q, _left_operand(g, keys, 0, narrow), low | high << 16, *extras]
     return g.like(node, operands, node.get(fused.AttentionAttrs)._replace(dot=Dot.BFLOAT16))
 
 
+def nearest_bfloat16(builder: Any, x: Any) -> Any:
+    """In the high half of an int32, by a `Graph` or a `Code`. Ties round away from zero, in a third of the steps."""
+    return builder.where(builder.equal(x, x), builder.bitcast(x, I32) + 0x8000, -1)
+
+
 def _to_bfloat16(g: Graph, x: Tensor) -> Tensor:
-    """An activation's ties round away from zero, which takes a third of the instructions."""
     if x.is_constant:
         return storage.narrow(g, x, ElementType.BFLOAT16)
-    return g.cast(g.where(g.equal(x, x), g.bitcast(x, I32) + 0x8000, -1) >> 16, ElementType.BFLOAT16.storage)
+    return g.cast(nearest_bfloat16(g, x) >> 16, ElementType.BFLOAT16.storage)
 
 
 def _left_operand(g: Graph, a: Tensor, missing: dims.Dim, convert: Callable[[Tensor], Tensor]) -> Tensor:

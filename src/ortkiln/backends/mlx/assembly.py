@@ -13,11 +13,11 @@ import mlx.core as mx
 import numpy as np
 
 from ortkiln.backends.interface import RunFailure
-from ortkiln.backends.mlx.device import Device, mlx_type, upload
+from ortkiln.backends.mlx.device import MlxDevice, mlx_type, upload
 from ortkiln.backends.mlx.elementwise import formula_function
 from ortkiln.backends.mlx.lower import mlx_ops
 from ortkiln.backends.mlx.operations import OPERATIONS, Sizes
-from ortkiln.backends.mlx.run import Routine, Run, Step
+from ortkiln.backends.mlx.run import MlxRun, Routine, Step
 from ortkiln.backends.timeline import KernelRun
 from ortkiln.errors import InputError
 from ortkiln.fusions.names import kernel_kind
@@ -34,7 +34,7 @@ _LAZY_ITERATIONS = 16  # a loop waits after so many, which bounds MLX's graph an
 class Assembler:
     """Gives each tensor, symbol and shape a slot. Shapes are worked out by steps too, each once in a run."""
 
-    def __init__(self, device: Device, *, timed: bool) -> None:
+    def __init__(self, device: MlxDevice, *, timed: bool) -> None:
         self.values: list[Any] = []  # what the slots hold when a run starts
         self.constants: dict[Tensor, int] = {}  # their slots, which the caller fills
         self._device, self._timed, self._memory = device, timed, mx.get_memory_limit()
@@ -80,7 +80,7 @@ class Assembler:
         """On a CPU, MLX crashes if it cannot allocate an array."""
         slot, most = self._sizes(node.shape), self._memory // node.dtype.itemsize
 
-        def check(run: Run) -> None:
+        def check(run: MlxRun) -> None:
             shape = run.values[slot]
             if math.prod(shape) > most or max(shape, default=0) > _LONGEST_AXIS:
                 run.wait()
@@ -108,18 +108,15 @@ class Assembler:
                 assert node.content is not None
                 return _apply(partial(_from_sizes, node), [self._sizes(tuple(node.content.flat))], self.slot(node))
         step = self._compute(node)
-        return (
-            _time(step, node, self.slot(node))
-            if self._timed and not node.op.is_view and node.op is not ops.RESULT
-            else step
-        )
+        computes = not node.op.is_view and node.op is not ops.RESULT
+        return _time(step, node, self.slot(node)) if self._timed and computes else step
 
     def _compute(self, node: Tensor) -> Step:
         dtype, result, operands = mlx_type(node.dtype), self.slot(node), list(map(self.slot, node.args))
         shape, operation = self._shape(node), self._operation(node)
         dynamic = {name: self._sizes(value) for name, value in keywords(node.attrs).items() if _has_symbols(value)}
 
-        def step(run: Run) -> None:
+        def step(run: MlxRun) -> None:
             values = run.values
             if 0 in (sizes := values[shape]):  # A compiled formula would broadcast 0 and 1 to 1.
                 values[result] = mx.zeros(sizes, dtype)
@@ -141,7 +138,7 @@ class Assembler:
     def _check(self, condition: Dim, failure: int) -> Step:
         slot = self._sizes((condition,))
 
-        def step(run: Run) -> None:
+        def step(run: MlxRun) -> None:
             if not run.values[slot][0]:
                 run.wait()  # An earlier failure may be the cause.
                 raise RunFailure(failure)
@@ -151,7 +148,7 @@ class Assembler:
     def _read(self, node: Tensor) -> Step:
         source, symbols = self.slot(node.args[0]), list(map(self.slot, node.get(ops.ReadAttrs).symbols))
 
-        def step(run: Run) -> None:
+        def step(run: MlxRun) -> None:
             run.wait(array := run.values[source])
             run.assign(symbols, np.asarray(array).ravel().tolist())
 
@@ -162,7 +159,7 @@ class Assembler:
         then, otherwise = map(self.routine, flow.bodies)
         outer = [self.slot(size.outer) for size in flow.varying]
 
-        def step(run: Run) -> None:
+        def step(run: MlxRun) -> None:
             run.values[result] = results = run.call(then if run.values[condition][0] else otherwise, ())
             run.assign(outer, _varying_sizes(flow, results))
 
@@ -174,7 +171,7 @@ class Assembler:
         inner = [self.slot(flow.index), *(self.slot(size.inner) for size in flow.varying if size.inner)]
         outer = [self.slot(flow.count), *(self.slot(size.outer) for size in flow.varying)]
 
-        def step(run: Run) -> None:
+        def step(run: MlxRun) -> None:
             (trips, proceed), carried = run.values[start], [run.values[slot] for slot in initial]
             count, stacks = 0, list[list[mx.array]]([] for _ in body.results[len(initial) : -1])
             while proceed and count < trips:
@@ -192,7 +189,7 @@ class Assembler:
 
 
 def _apply(function: Callable[..., Any], operands: Sequence[int], result: int) -> Step:
-    def step(run: Run) -> None:
+    def step(run: MlxRun) -> None:
         values = run.values
         values[result] = function(*[values[slot] for slot in operands])
 
@@ -200,7 +197,7 @@ def _apply(function: Callable[..., Any], operands: Sequence[int], result: int) -
 
 
 def _time(step: Step, node: Tensor, result: int) -> Step:
-    def timed(run: Run) -> None:
+    def timed(run: MlxRun) -> None:
         start = time.perf_counter_ns()
         step(run)
         run.wait(array := run.values[result])

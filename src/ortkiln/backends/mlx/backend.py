@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from ortkiln.backends.interface import Compiled, Executable, Program, SharedWeights, StoredProgram
-from ortkiln.backends.mlx.device import Device, default_device
+from ortkiln.backends.mlx.device import MlxDevice, default_device
 from ortkiln.backends.mlx.lower.prepare import prepare
 from ortkiln.backends.mlx.runtime import LoadedProgram
 from ortkiln.errors import ArtifactError
@@ -36,12 +36,8 @@ class MlxBackend:
         return dtype != F64 or not self._device.is_gpu
 
     def refusal(self, node: Tensor) -> str | None:
-        if (
-            self._device.is_gpu
-            and node.op is ops.SCATTER
-            and node.get(ops.ScatterAttrs).kind
-            and node.dtype.itemsize == 8
-        ):
+        combines = node.op is ops.SCATTER and node.get(ops.ScatterAttrs).kind
+        if self._device.is_gpu and combines and node.dtype.itemsize == 8:
             return f"it scatters {node.dtype} with a reduction, which MLX does for at most 32 bits on a GPU"
         return None
 
@@ -56,7 +52,7 @@ class MlxBackend:
 @dataclass(frozen=True)
 class MlxProgram:
     program: Program
-    device: Device
+    device: MlxDevice
 
     cached = False
     code = None

@@ -13,17 +13,17 @@ from ortkiln.graph.source import Array
 _LEAST_CACHE_BYTES = 2**28
 
 
-class Device(NamedTuple):
+class MlxDevice(NamedTuple):
     handle: mx.Device
     is_gpu: bool
     # On a CPU, `mx.compile` runs a C++ compiler for each kernel, which takes far longer than it saves.
     compiles: bool
 
 
-def default_device() -> Device:
+def default_device() -> MlxDevice:
     handle = mx.default_device()
     is_gpu = handle.type == mx.gpu
-    return Device(handle, is_gpu, compiles=is_gpu)
+    return MlxDevice(handle, is_gpu, compiles=is_gpu)
 
 
 def mlx_type(dtype: DType) -> mx.Dtype:

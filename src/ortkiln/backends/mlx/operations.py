@@ -67,9 +67,8 @@ def _reduce(shape: Sizes, x: mx.array, *, kind: Op, axes: Sizes) -> mx.array:
 
 
 def _scan(shape: Sizes, x: mx.array, *, kind: Op, axis: int) -> mx.array:
-    return {ops.ADD: mx.cumsum, ops.MUL: mx.cumprod, ops.MIN: mx.cummin, ops.MAX: mx.cummax}[kind](x, axis).astype(
-        x.dtype
-    )
+    function = {ops.ADD: mx.cumsum, ops.MUL: mx.cumprod, ops.MIN: mx.cummin, ops.MAX: mx.cummax}[kind]
+    return function(x, axis).astype(x.dtype)
 
 
 def _argsort(shape: Sizes, x: mx.array, *, descending: bool) -> mx.array:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from ortkiln.backends.mlx.device import Device
+from ortkiln.backends.mlx.device import MlxDevice
 from ortkiln.errors import BackendUnavailable
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class _Owner:
         self._thread: threading.Thread | None = None
         self._lost_gpu = self._used_gpu
 
-    def call(self, device: Device, function: Callable[[], T], cancel: Callable[[], None] = lambda: None) -> T:
+    def call(self, device: MlxDevice, function: Callable[[], T], cancel: Callable[[], None] = lambda: None) -> T:
         """Runs `function` with `device` as the default. On Ctrl-C, `cancel` asks it to end soon."""
         if device.is_gpu and self._lost_gpu:
             raise BackendUnavailable("MLX cannot use the GPU after a fork; start the process with the method 'spawn'")

@@ -11,18 +11,18 @@ import mlx.core as mx
 from ortkiln.backends.interface import RunFailure
 from ortkiln.backends.timeline import KernelRun
 
-Step: TypeAlias = Callable[["Run"], None]
+Step: TypeAlias = Callable[["MlxRun"], None]
 
 
 class Routine(NamedTuple):
-    """A block. Its numbers are slots of `Run.values`."""
+    """A block. Its numbers are slots of `MlxRun.values`."""
 
     parameters: Sequence[int]
     steps: Sequence[tuple[Step, Sequence[int]]]  # each with the slots that nothing reads after it
     results: Sequence[int]
 
 
-class Run:
+class MlxRun:
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = list(values)  # arrays, sizes and shapes
         self.doubts: list[tuple[int, mx.array]] = []  # a failure, and whether it has happened

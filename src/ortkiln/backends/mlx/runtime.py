@@ -12,9 +12,9 @@ import numpy as np
 from ortkiln.backends.interface import Allocate, Program, SharedWeights
 from ortkiln.backends.mlx import owner
 from ortkiln.backends.mlx.assembly import Assembler
-from ortkiln.backends.mlx.device import CacheKeeper, Device, upload
+from ortkiln.backends.mlx.device import CacheKeeper, MlxDevice, upload
 from ortkiln.backends.mlx.operations import Sizes
-from ortkiln.backends.mlx.run import Run
+from ortkiln.backends.mlx.run import MlxRun
 from ortkiln.backends.timeline import Invocation
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.source import Array
@@ -24,7 +24,7 @@ _cache = CacheKeeper()
 
 
 class LoadedProgram:
-    def __init__(self, program: Program, shared: SharedWeights, device: Device) -> None:
+    def __init__(self, program: Program, shared: SharedWeights, device: MlxDevice) -> None:
         self._program, self._device = program, device
         owner.call(device, partial(self._load, shared))
 
@@ -39,7 +39,7 @@ class LoadedProgram:
             self._values[slot] = shared[key]
 
     def run(self, inputs: Sequence[Array], sizes: Sequence[int], outputs: Sequence[Array], allocate: Allocate) -> None:
-        start, run, given = time.perf_counter(), Run(self._values), iter(outputs)
+        start, run, given = time.perf_counter(), MlxRun(self._values), iter(outputs)
         results = owner.call(self._device, partial(self._compute, run, inputs, sizes), run.cancel)
         for position, (result, shape) in enumerate(results):
             output = next(given) if position in self._program.guard.in_place else allocate(position, shape)
@@ -47,7 +47,7 @@ class LoadedProgram:
         if (timeline := self._program.timeline) is not None:
             timeline.append(Invocation(start, time.perf_counter(), time.perf_counter_ns(), run.kernels.copy))
 
-    def _compute(self, run: Run, inputs: Sequence[Array], sizes: Sequence[int]) -> list[tuple[Array, Sizes]]:
+    def _compute(self, run: MlxRun, inputs: Sequence[Array], sizes: Sequence[int]) -> list[tuple[Array, Sizes]]:
         """Each result, in MLX's memory, with its ONNX shape."""
         try:
             run.assign(self._symbols, sizes)

@@ -62,9 +62,12 @@ def limits(dtype: DType, bits: int | None = None) -> tuple[int, int]:
 
 def saturate(g: Graph, x: Tensor, dtype: DType, bits: int | None = None) -> Tensor:
     """Whole floats as integers. NaN becomes the least."""
-    low, high = limits(dtype, bits)
+    return g.cast(_clamp(g, x, *limits(dtype, bits)), dtype)
+
+
+def _clamp(g: Graph, x: Tensor, low: Tensor | int, high: Tensor | int) -> Tensor:
     x = g.where(x > low, x, low)
-    return g.cast(g.where(x < high, x, high), dtype)
+    return g.where(x < high, x, high)
 
 
 def to_steps(g: Graph, x: Tensor, zero: Tensor, bits: int | None = None) -> Tensor:
@@ -72,8 +75,7 @@ def to_steps(g: Graph, x: Tensor, zero: Tensor, bits: int | None = None) -> Tens
     if x.dtype != F32 or zero.dtype.itemsize > 2:
         return saturate(g, g.apply(ops.ROUND, x) + g.cast(zero, F32), zero.dtype, bits)
     low, high = (limit - g.cast(zero, F32) for limit in limits(zero.dtype, bits))
-    x = g.where(x > low, x, low)
-    rounded = g.bitcast(g.where(x < high, x, high) + _ROUNDER, I32)
+    rounded = g.bitcast(_clamp(g, x, low, high) + _ROUNDER, I32)
     return g.cast(rounded + g.cast(zero, I32), zero.dtype)
 
 

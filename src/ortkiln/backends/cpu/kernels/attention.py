@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ortkiln.backends.codegen.memory import Memory
+from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.transcendental import exp_nonpositive
 from ortkiln.backends.cpu.kernels.attention_query import SingleQuery
@@ -18,6 +18,7 @@ from ortkiln.backends.cpu.kernels.dots import accumulate_dot
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.microkernel import Axis, accumulate, scalar_readers
 from ortkiln.backends.cpu.kernels.rows import greater_of
+from ortkiln.backends.cpu.operands import nearest_bfloat16
 from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, I32, Tensor
@@ -131,10 +132,10 @@ class _Attention:
         state = k.loop(self.first_key, 0, k.size(self.keys), one_block, initial, self.block)
         self._write(first, state[vectors:])
 
-    def _row(self, memory: Memory, row: Value) -> list[Value]:
+    def _row(self, memory: Memref, row: Value) -> list[Value]:
         return [memory.load(row * self.width + part * self.k.lanes, self.k.lanes) for part in range(len(self.parts))]
 
-    def _set_row(self, memory: Memory, row: Value, values: list[Value]) -> None:
+    def _set_row(self, memory: Memref, row: Value, values: list[Value]) -> None:
         for part, value in enumerate(values):
             memory.store(self.k.code.bitcast(value, F32), row * self.width + part * self.k.lanes)
 
@@ -156,7 +157,7 @@ class _Attention:
             rows = [self.scores.load(row * k.lanes, k.lanes) for row in range(k.lanes)]
             rows = _transposed(code, rows)
             if self.dot is Dot.BFLOAT16:
-                nearest = [code.where(code.equal(x, x), code.bitcast(x, I32) + 0x8000, -1) for x in rows]
+                nearest = [nearest_bfloat16(code, x) for x in rows]
                 rows = list(map(_as_words, nearest[::2], nearest[1::2]))
             for row, words in enumerate(rows):
                 self.packed.store(
@@ -265,10 +266,8 @@ class _Attention:
 
         code.loop(0, self.value_head, 1, divide)
         index = (*self.batch_index, self.query.dim, self.feature.dim + k.lane.dim)
-        offset, part = (
-            ravel([index[axis] for axis in self.node.get(fused.AttentionAttrs).order], self.node.shape),
-            k.symbol(),
-        )
+        order = self.node.get(fused.AttentionAttrs).order
+        offset, part = ravel([index[axis] for axis in order], self.node.shape), k.symbol()
 
         def some_features() -> None:
             places = (k.size((self.feature.dim + row) * width + part.dim) for row in range(k.lanes))

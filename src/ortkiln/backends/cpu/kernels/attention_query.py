@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ortkiln.backends.codegen.expressions import Expression
-from ortkiln.backends.codegen.memory import Memory
+from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.transcendental import exp_nonpositive
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
@@ -22,7 +22,7 @@ from ortkiln.steps.calls import RESULT
 class SingleQuery:
     """Takes a vector's worth of keys at a time, with a running softmax. `scratch` has room for as many vectors."""
 
-    def __init__(self, k: CpuKernel, node: Tensor, batch: Shape, query: Atom, scratch: Memory) -> None:
+    def __init__(self, k: CpuKernel, node: Tensor, batch: Shape, query: Atom, scratch: Memref) -> None:
         self._k, self._node, self._batch, self._query, self._scratch = k, node, batch, query, scratch
         self._first, self._key = k.symbol(), k.symbol()
         key = self._first.dim + self._key.dim

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ortkiln.backends.codegen.memory import Memory
+from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Code, Value, type_text
 from ortkiln.backends.cpu.kernels import dots
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
@@ -88,14 +88,14 @@ def quantize_blocks(k: CpuKernel, node: Tensor) -> None:
 
     The result is `[chunk, rows..., word]`. A chunk's bytes are followed by its scale and by `factor` times its sum.
     """
-    code, [x], block, number = k.code, node.args, node.get(QuantizeAttrs).block, k.symbol()
+    code, [x], (block, evens_first, factor), number = k.code, node.args, node.get(QuantizeAttrs), k.symbol()
     words, rows = dims.static(node.shape[-1]) - 2, dims.product(x.shape[:-1])
     chunk, space = 4 * words, (rows, x.shape[-1] // block)
     row, place = unravel(number.dim, space)
     first, index = place * block + k.lane.dim, unravel(row, x.shape[:-1])
     elements = [k.expressions.element(x, (*index, first + at)) for at in range(0, block, k.lanes)]
     # The low halves of a word of 4-bit weights are its even steps.
-    within = (0, 2, 4, 6, 1, 3, 5, 7) if node.get(QuantizeAttrs).evens_first else range(8)
+    within = (0, 2, 4, 6, 1, 3, 5, 7) if evens_first else range(8)
     order, result = [start + at for start in range(0, chunk, 8) for at in within], k.buffer(RESULT, I32)
 
     def one_block() -> None:
@@ -114,9 +114,7 @@ def quantize_blocks(k: CpuKernel, node: Tensor) -> None:
             start = k.size(ravel((place * (block // chunk) + part, row, 0), (node.shape[0], rows, words + 2)))
             result.store(_as_type(code, code.shuffle(narrow, narrow, order), I32), start)
             result.store(code.bitcast(scale, I32), start + words)
-            result.store(
-                k.fold_lanes(ops.ADD, reduce(Value.__add__, own)) * node.get(QuantizeAttrs).factor, start + (words + 1)
-            )
+            result.store(k.fold_lanes(ops.ADD, reduce(Value.__add__, own)) * factor, start + (words + 1))
 
     k.loop(number, *k.share(dims.product(space), len(elements) * (cost_of(elements[0]) + 6) + 24), one_block)
 
@@ -148,18 +146,15 @@ def _sum_of_pairs(code: Code, isa: InstructionSet, total: Value, weights: Sequen
 class _BlockDense(Tiles):
     def __init__(self, k: CpuKernel, node: Tensor) -> None:
         assert k.target.isa
-        self.isa, self.bits, self.dot = (
-            k.target.isa,
-            node.get(fused.BlockDenseAttrs).bits,
-            node.get(fused.BlockDenseAttrs).dot,
-        )
+        attrs = node.get(fused.BlockDenseAttrs)
+        self.isa, self.bits, self.dot = k.target.isa, attrs.bits, attrs.dot
         _, words, width = map(dims.static, node.args[1].shape)
         depth, self.blocks = words * 32 // self.bits, dims.static(node.args[2].shape[1])
         super().__init__(k, node, width=width, height=_HEIGHT, depth=depth, sums=F32)
         self.block = depth // self.blocks
         self.zero = scalar_value(node.args[3])
 
-    def _operand(self, position: int) -> Memory:
+    def _operand(self, position: int) -> Memref:
         tensor = self.node.args[position]
         return self.k.buffer(self.k.expressions.element(tensor, (0,) * tensor.rank).payload, tensor.dtype)
 

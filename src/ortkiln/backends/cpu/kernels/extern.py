@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ortkiln.backends.codegen.memory import Memory
+from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.subnormals import subnormal_mode
@@ -30,11 +30,11 @@ def call_function(k: CpuKernel, call: ExternCall, buffers: int) -> Import:
     def number(dim: Dim) -> Value:
         return code.constant(dim) if isinstance(dim, int) else k.argument(dim)
 
-    def address(memory: Memory) -> Value:
+    def address(memory: Memref) -> Value:
         pointer = code.pure(f"memref.extract_aligned_pointer_as_index {memory.name} : {memory.type} -> index")
         return code.pure(f"arith.index_cast {pointer} : index to i64")
 
-    workgroup = Memory.on_stack(code, I32, 9)
+    workgroup = Memref.on_stack(code, I32, 9)
     pointers = [address(k.buffer(position, U8)) for position in range(buffers)]
     arguments = [*pointers, *map(number, call.constants), address(workgroup)]
     signature = f"({', '.join(argument.type for argument in arguments)}) -> ()"

@@ -9,7 +9,7 @@ from typing import Any
 from ortkiln.backends.codegen import transcendental
 from ortkiln.backends.codegen.expressions import CHOICE, LITERAL, LOAD, MULTIPLY_ADD, SIZE, Expression, Expressions
 from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
-from ortkiln.backends.codegen.memory import Memory
+from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.sizes import Sizes
 from ortkiln.graph import dims, ops
@@ -37,7 +37,7 @@ class CpuKernel(KernelBuilder):
         self.grains: Dim = 1  # of work
         self.mask: Value | None = None
         self.scratch_bytes = 0
-        self._scratch: list[Memory] = []
+        self._scratch: list[Memref] = []
         self.size = Sizes(self.code, self._resolve)
         self.expressions = Expressions(stored, self.symbol)
         self.lane = self._new_lane()
@@ -65,15 +65,15 @@ class CpuKernel(KernelBuilder):
         """
         return self.code.pure(f'llvm.inline_asm "", "=r,0" {value} : (i64) -> i64')
 
-    def scratch(self, dtype: DType, length: int) -> Memory:
+    def scratch(self, dtype: DType, length: int) -> Memref:
         """Memory that a workgroup has to itself, from whoever runs it."""
-        self._scratch.append(Memory(self.code, f"%scratch{len(self._scratch)}", dtype, length, _SCRATCH))
+        self._scratch.append(Memref(self.code, f"%scratch{len(self._scratch)}", dtype, length, _SCRATCH))
         self.scratch_bytes += -(-length * dtype.itemsize // 64) * 64
         return self._scratch[-1]
 
-    def buffer(self, key: BufferKey, dtype: DType) -> Memory:
+    def buffer(self, key: BufferKey, dtype: DType) -> Memref:
         if key not in self.buffers:
-            self.buffers[key] = Memory(self.code, f"%buffer{len(self.buffers)}", dtype)
+            self.buffers[key] = Memref(self.code, f"%buffer{len(self.buffers)}", dtype)
         return self.buffers[key]
 
     def _resolve(self, atom: Atom) -> Value | None:
@@ -231,7 +231,7 @@ class CpuKernel(KernelBuilder):
     def finish(self, epilogue: Epilogue, main: Value, extras: Sequence[Expression]) -> Value:
         return self.code.spread(epilogue.run(main, [self.value(extra) for extra in extras], self.apply), main.lanes)
 
-    def load(self, memory: Memory, offset: Dim) -> Value:
+    def load(self, memory: Memref, offset: Dim) -> Value:
         stride = self.lane_stride(offset)
         if stride == 0:
             return memory.load(self.size(offset))
@@ -244,7 +244,7 @@ class CpuKernel(KernelBuilder):
         low, high = dims.bounds(stride * self.lane.dim)
         return memory.gather(base, self.code.cast(steps, I32) if max(-low, high) < 2**28 else steps, self.mask)
 
-    def store(self, memory: Memory, offset: Dim, value: Value) -> None:
+    def store(self, memory: Memref, offset: Dim, value: Value) -> None:
         """To one element, or to consecutive ones."""
         if self.varies(offset):
             memory.store(self.code.spread(value, self.lanes), self.size(offset - self.lane.dim), self.mask)
@@ -301,8 +301,8 @@ class CpuKernel(KernelBuilder):
         return f"#hal.pipeline.layout<constants = {constants}, bindings = [{bindings}]>"
 
     @property
-    def _bindings(self) -> list[Memory]:
-        table = [Memory(self.code, "%table", I64)] if len(self.arguments) > MOST_ARGUMENTS else []
+    def _bindings(self) -> list[Memref]:
+        table = [Memref(self.code, "%table", I64)] if len(self.arguments) > MOST_ARGUMENTS else []
         return [*self.buffers.values(), *table]
 
     def text(self) -> str:

@@ -90,7 +90,7 @@ class Tiles(ABC):
     def _finish(self, height: Value, sums: Value | int = 0) -> None:
         """Applies the epilogue in a loop over the tile, which keeps the code small and costs next to nothing."""
         with self.k.widened(math.gcd(self.vectors, 4)):
-            self._apply_formula(height, sums)
+            self._apply_epilogue(height, sums)
 
     def _epilogue_operands(self, column: Dim) -> tuple[list[Expression], Dim]:
         """The extras at a column of the current row, and the result's offset there."""
@@ -113,7 +113,7 @@ class Tiles(ABC):
 
         k.loop(self.row, first, first + height, one_row)
 
-    def _apply_formula(self, height: Value, sums: Value | int) -> None:
+    def _apply_epilogue(self, height: Value, sums: Value | int) -> None:
         k, code, node = self.k, self.k.code, self.node
         extras, offset = self._epilogue_operands(self.column.dim + k.lane.dim)
         first_row, first_column = k.size(self.first_row.dim), k.size(self.panel.dim * self.width)

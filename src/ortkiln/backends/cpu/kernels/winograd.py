@@ -73,15 +73,10 @@ FROM_WINOGRAD = Op("from_winograd", OpKind.KERNEL, main_operands=4)
 def rewrite_convolution(g: Graph, node: Tensor, lanes: int, pack: Callable[[Tensor], Tensor]) -> Tensor | None:
     """Replaces a `dense` node if it is such a convolution, and suits the method. `pack` prepares the new products."""
     taps, filters, *extras = node.args
-    if (
-        not filters.is_constant
-        or taps.dtype != F32
-        or filters.shape[:-2] != (3, 3)
-        or node.get(ops.ContractAttrs).batch
-    ):
+    if not filters.is_constant or taps.dtype != F32 or filters.shape[:-2] != (3, 3):
         return None
     convolution = as_convolution(taps)
-    if not convolution or not convolution.is_standard(grouped=False):
+    if not convolution or not convolution.is_standard(grouped=False) or node.get(ops.ContractAttrs).batch:
         return None
     if convolution.attrs != ops.WindowAttrs((1, 2), steps=(1, 1), dilations=(1, 1)):
         return None

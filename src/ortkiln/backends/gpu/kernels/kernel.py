@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ortkiln.backends.codegen.expressions import CHOICE, LITERAL, LOAD, SIZE, Expression, Expressions
 from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
-from ortkiln.backends.codegen.memory import Memory, element_type
+from ortkiln.backends.codegen.memory import Memref, element_type
 from ortkiln.backends.codegen.mlir import Value, type_text
 from ortkiln.backends.gpu.kernels import functions
 from ortkiln.backends.gpu.kernels.code import Indices, ThreadCode
@@ -23,7 +23,7 @@ _GLOBAL, _SHARED = "#hal.descriptor_type<storage_buffer>", "#gpu.address_space<w
 
 
 @dataclass(frozen=True)
-class DeviceMemory(Memory):
+class DeviceMemref(Memref):
     space: str = _GLOBAL
 
     @property
@@ -73,7 +73,7 @@ class GpuKernel(KernelBuilder):
         self.counts: dict[Dim, None] = {}  # what the host must find small enough for int32
         self.iterations: Dim = 0  # at most, of all of a thread's loops together
         self._repeats: Dim = 1
-        self._shared: list[Memory] = []
+        self._shared: list[Memref] = []
         self.size = Indices(self.code, self._resolve)
         self.expressions = _Expressions(stored, self.symbol, self.counts)
         self.thread = self.let(self._builtin("gpu.thread_id x"), WORKGROUP_SIZE - 1)
@@ -92,12 +92,12 @@ class GpuKernel(KernelBuilder):
             return self.code.cast(self.value(self.expressions.indirect[atom]), I32)
         return self.argument(atom.dim) if self._local.isdisjoint(atom.symbols) else None
 
-    def buffer(self, key: BufferKey, dtype: DType) -> Memory:
-        return self.buffers.setdefault(key, DeviceMemory(self.code, f"%buffer{len(self.buffers)}", dtype))
+    def buffer(self, key: BufferKey, dtype: DType) -> Memref:
+        return self.buffers.setdefault(key, DeviceMemref(self.code, f"%buffer{len(self.buffers)}", dtype))
 
-    def shared(self, dtype: DType, length: int) -> Memory:
+    def shared(self, dtype: DType, length: int) -> Memref:
         """Memory that a workgroup's threads share."""
-        self._shared.append(DeviceMemory(self.code, f"%shared{len(self._shared)}", dtype, length, _SHARED))
+        self._shared.append(DeviceMemref(self.code, f"%shared{len(self._shared)}", dtype, length, _SHARED))
         return self._shared[-1]
 
     @property
@@ -192,9 +192,9 @@ class GpuKernel(KernelBuilder):
         self.buffer(RESULT, value.dtype).store(value, self.size(offset))
 
     @property
-    def _bindings(self) -> list[tuple[Memory, bool]]:
+    def _bindings(self) -> list[tuple[Memref, bool]]:
         """Each with whether it is only read. Arguments past the push constants come last, in a table."""
-        table = [(DeviceMemory(self.code, "%table", I32), True)] if len(self.arguments) > MOST_ARGUMENTS else []
+        table = [(DeviceMemref(self.code, "%table", I32), True)] if len(self.arguments) > MOST_ARGUMENTS else []
         return [*((memory, isinstance(key, Tensor)) for key, memory in self.buffers.items()), *table]
 
     @property

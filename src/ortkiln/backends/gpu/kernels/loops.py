@@ -101,7 +101,7 @@ def scan(k: GpuKernel, node: Tensor) -> None:
     team.launch(one_line)
 
 
-class _Row:
+class _TeamRow:
     """A row along the last axis, and the team that works on it. Each pass computes the operand again."""
 
     def __init__(self, k: GpuKernel, node: Tensor, team: Team, number: Dim) -> None:
@@ -131,13 +131,13 @@ class _Row:
         k.when(team.is_real, all_elements)
 
 
-def _for_each_row(k: GpuKernel, node: Tensor, body: Callable[[_Row], None]) -> None:
+def _for_each_row(k: GpuKernel, node: Tensor, body: Callable[[_TeamRow], None]) -> None:
     team = Team(k, dims.product(node.shape[:-1]), node.shape[-1])
-    team.launch(lambda number: body(_Row(k, node, team, number)), enabled=dims.less(0, node.shape[-1]))
+    team.launch(lambda number: body(_TeamRow(k, node, team, number)), enabled=dims.less(0, node.shape[-1]))
 
 
 def softmax(k: GpuKernel, node: Tensor) -> None:
-    def one_row(row: _Row) -> None:
+    def one_row(row: _TeamRow) -> None:
         top = row.total(ops.MAX, lambda x: x)
         scale = 1 / row.total(ops.ADD, lambda x: exp_nonpositive(k.code, x - top))
         row.write(lambda x, _: exp_nonpositive(k.code, x - top) * scale)
@@ -148,7 +148,7 @@ def softmax(k: GpuKernel, node: Tensor) -> None:
 def normalize(k: GpuKernel, node: Tensor) -> None:
     code = k.code
 
-    def one_row(row: _Row) -> None:
+    def one_row(row: _TeamRow) -> None:
         count = code.cast(k.size(node.shape[-1]), F32)
         mean = row.mean(count) if node.get(fused.NormalizeAttrs).center else None
 

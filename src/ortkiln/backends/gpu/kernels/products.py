@@ -53,11 +53,8 @@ class Product:
         return self.k.expressions.element(self.node.args[1], index)
 
     def _dequantized(self, column: Dim, depth: Dim) -> Expression:
-        make, element, bits = (
-            self.k.expressions.make,
-            self.k.expressions.element,
-            self.node.get(fused.BlockDenseAttrs).bits,
-        )
+        make, element = self.k.expressions.make, self.k.expressions.element
+        bits = self.node.get(fused.BlockDenseAttrs).bits
         steps, scales, zeros = self.node.args[1:4]
         per_byte = 8 // bits
         block, byte = unravel(depth // per_byte, steps.shape[1:])

@@ -37,12 +37,8 @@ def lower_scatter(g: Graph, node: Tensor) -> Tensor:
     rows, updates = g.reshape(x, (count, *row)), g.reshape(updates, (turns, *row))
 
     def put(spared: Tensor, values: Tensor, kind: Op) -> Tensor:
-        return g.slice(
-            g.node(mlx_ops.PUT, [spared, slots, values], spared.shape, spared.dtype, mlx_ops.PutAttrs(kind)),
-            0,
-            0,
-            count,
-        )
+        whole = g.node(mlx_ops.PUT, [spared, slots, values], spared.shape, spared.dtype, mlx_ops.PutAttrs(kind))
+        return g.slice(whole, 0, 0, count)
 
     if kind := node.get(ops.ScatterAttrs).kind:
         return g.reshape(put(g.pad(rows, [0] * rows.rank, [1] + [0] * len(row)), updates, kind), node.shape)

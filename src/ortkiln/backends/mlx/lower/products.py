@@ -96,8 +96,5 @@ def lower_block_dense(g: Graph, node: Tensor) -> Tensor | None:
     a = g.pad(a, [0] * a.rank, [0] * (a.rank - 1) + [blocks * block - a.shape[-1]])
     scales = g.cast(scales, F32)
     weights = g.reshape(steps, (columns, blocks * length)), per_group(scales), per_group(-g.cast(zeros, F32) * scales)
-    return finish(
-        g,
-        node,
-        g.node(mlx_ops.QUANTIZED_MATMUL, [a, *weights], node.shape, F32, mlx_ops.QuantizedMatmulAttrs(group, bits)),
-    )
+    attrs = mlx_ops.QuantizedMatmulAttrs(group, bits)
+    return finish(g, node, g.node(mlx_ops.QUANTIZED_MATMUL, [a, *weights], node.shape, F32, attrs))
