@@ -25,6 +25,7 @@ from benchmarks.workloads import TIMED, UNTUNED, WORKLOADS, workload_name
 from ortkiln import Error
 from ortkiln.cli.assignments import parse_provider_options
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
+from ortkiln.provider.cores import usable_cores
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "performance.md"
 RESULTS = Path(__file__).with_name("results.json")
@@ -70,7 +71,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def benchmark(arguments: argparse.Namespace) -> list[str]:
     """Returns what went wrong. A workload that fails does not stop the others."""
-    options = parse_provider_options(arguments.option, arguments.threads)
+    options = {"threads": usable_cores()} | parse_provider_options(arguments.option, arguments.threads)
     engines = select_engines(DEFAULT_BACKEND, options)
     label = " ".join(f"{name}={options[name]}" for name in sorted(options.keys() - {"threads", "cache_dir"}))
     results = Results(describe_machine(engines.threads))

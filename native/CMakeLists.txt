@@ -7,7 +7,7 @@ string(REGEX MATCH "\".*\"" quoted_version "${version}")
 set(system $<IF:$<BOOL:${WIN32}>,windows,posix>)
 set(executor elf.c interpreter.c memory.c platform_${system}.c program.c reader.c scheduler.c workspace.c)
 list(TRANSFORM executor PREPEND executor/)
-add_library(_shim MODULE environment.c extern_schema.c interpreter.c memory.c node.c shim.c system_${system}.c ${executor})
+add_library(_shim MODULE environment.c extern_schema.c interpreter.c memory.c node.c profiler.c shim.c system_${system}.c termination.c ${executor})
 set_target_properties(_shim PROPERTIES PREFIX "" C_STANDARD 11 WINDOWS_EXPORT_ALL_SYMBOLS ON SKIP_BUILD_RPATH ON)
 target_compile_definitions(_shim PRIVATE KILN_VERSION=${quoted_version})
 

@@ -15,6 +15,10 @@
 #include "interpreter.h"
 #include "ort_abi.h"
 #include "shim.h"
+#include "termination.h"
+
+// The first API with OrtEp.CreateProfiler. An earlier release ignores that slot.
+#define KILN_PROFILER_VERSION 25
 
 #define TRY(call)                \
   do {                           \
@@ -54,6 +58,7 @@ typedef struct {
   atomic_bool finished;
   atomic_size_t running;      // runs in the executor
   atomic_size_t most_joined;  // threads that have worked on one of them at once
+  Runs runs;
 } Provider;
 
 // Returns an OrtStatus.
@@ -64,6 +69,10 @@ void* kiln_finish(Provider* provider);
 
 // A slot of OrtEp, from node.c.
 void kiln_release_nodes(void* provider, void** nodes, size_t count);
+
+// From profiler.c: a slot of OrtEp, and the profiler that times the node which this thread computes, if one does.
+void* kiln_create_profiler(void* provider, void** profiler);
+extern _Thread_local void* kiln_profiler;
 
 // Slots of OrtEpFactory and OrtEp, from memory.c.
 void* kiln_create_shared_allocator(void* factory, void* memory_info, void* options, void** allocator);

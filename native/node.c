@@ -2,6 +2,7 @@
 // threads. Any other goes to Python.
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "common.h"
 #include "executor/platform.h"
@@ -9,6 +10,7 @@
 // A node with more inputs describes them on the heap.
 #define STACK_INPUTS 64
 #define NANOSECONDS_BETWEEN_POLLS 20000000
+#define MOST_PROFILE_WORDS (1 << 20)  // for one run
 
 typedef struct Variant {
   Program* program;
@@ -29,7 +31,8 @@ typedef struct {
   KilnCall call;
   Node* node;
   void* status;  // why the host stopped the run
-  int64_t next_signals;
+  int64_t next_signals, next_termination;
+  uint64_t epoch;  // for kiln_poll_termination
   Program* program;  // the latest that ran, with how that ended
   int outcome;
 } NodeRun;
@@ -88,9 +91,20 @@ static bool is_due(int64_t* next, int64_t now) {
   return due;
 }
 
+// The rest of a long loop gets one record, of no node, which lacks its end so far.
+static void close_profile(Host* host, int64_t now) {
+  int64_t* record = kiln_append(host->profile, 4);
+  if (!record) return;
+  memcpy(record, (int64_t[]){-1, now, now, 0}, 4 * sizeof(int64_t));
+  host->profile = NULL;
+}
+
 static bool should_stop(Host* host, bool is_idle) {
   NodeRun* run = (NodeRun*)host;
   int64_t now = kiln_now();
+  if (is_idle && host->profile && host->profile->count > MOST_PROFILE_WORDS) close_profile(host, now);
+  if (!run->status && is_due(&run->next_termination, now))
+    run->status = kiln_poll_termination(&run->node->provider->runs, &run->epoch);
   if (!run->status && is_idle && is_due(&run->next_signals, now)) run->status = let_signals_in();
   return run->status;
 }
@@ -108,7 +122,8 @@ static void execute(NodeRun* run, Program* program) {
   Host* host = &run->host;
   Provider* provider = run->node->provider;
   Words profile = {0};
-  host->profile = run->node->traits.is_profiled ? &profile : NULL;
+  uintptr_t profiler = (uintptr_t)kiln_profiler;
+  host->profile = profiler || run->node->traits.is_profiled ? &profile : NULL;
   int64_t start = host->profile ? kiln_now() : 0;
 
   choose_threads(host, provider, run->node->traits.threads, atomic_fetch_add(&provider->running, 1));
@@ -117,8 +132,11 @@ static void execute(NodeRun* run, Program* program) {
   if (host->most_joined > atomic_load_explicit(&provider->most_joined, memory_order_relaxed))
     atomic_store_explicit(&provider->most_joined, host->most_joined, memory_order_relaxed);
 
-  if (host->profile && run->outcome == KILN_DONE)
-    CALL_HOOK(run->status, report_profile, (uintptr_t)program, start, kiln_now(), profile.words, profile.count);
+  if (start && run->outcome == KILN_DONE) {
+    int64_t end = kiln_now();
+    if (!host->profile) profile.words[profile.count - 2] = end;
+    CALL_HOOK(run->status, report_profile, profiler, (uintptr_t)program, start, end, profile.words, profile.count);
+  }
   free(profile.words);
 }
 

@@ -27,6 +27,8 @@
 #define ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED 0
 #define ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT 1
 #define INPUT_OUTPUT_VARIADIC 2
+#define ORT_DISABLE_ALL 0
+#define OrtProfilingEventCategory_KERNEL 2
 
 typedef struct {
   void* (*GetApi)(uint32_t);
@@ -41,16 +43,19 @@ typedef struct {
   void* unused_4[4];
   void* (*CreateSessionFromArray)(void*, void*, size_t, void*, void**);
   void* (*Run)(void*, void*, const char**, void**, size_t, const char**, size_t, void**);
-  void* unused_10[1];
+  void* (*CreateSessionOptions)(void**);
   void* (*SetOptimizedModelFilePath)(void*, const char*);
   void* (*CloneSessionOptions)(void*, void**);
-  void* unused_13[2];
+  void* unused_13[1];
+  void* (*EnableProfiling)(void*, const char*);
   void* (*DisableProfiling)(void*);
   void* unused_16[3];
   void* (*DisableCpuMemArena)(void*);
   void* unused_20[2];
   void* (*SetSessionLogSeverityLevel)(void*, int);
-  void* unused_23[3];
+  void* (*SetSessionGraphOptimizationLevel)(void*, int);
+  void* (*SetIntraOpNumThreads)(void*, int);
+  void* unused_25[1];
   void* (*CreateCustomOpDomain)(const char*, void**);
   void* (*CustomOpDomain_Add)(void*, void*);
   void* unused_28[21];
@@ -90,7 +95,12 @@ typedef struct {
   void* unused_119[12];
   void* (*CreateAllocator)(void*, void*, void**);
   void (*ReleaseAllocator)(void*);
-  void* unused_133[17];
+  void* (*RunWithBinding)(void*, void*, void*);
+  void* (*CreateIoBinding)(void*, void**);
+  void (*ReleaseIoBinding)(void*);
+  void* unused_136[2];
+  void* (*BindOutputToDevice)(void*, const char*, void*);
+  void* unused_139[11];
   void* (*AddInitializer)(void*, const char*, void*);
   void* unused_151[60];
   void* (*CreateOpAttr)(const char*, void*, int, int, void**);
@@ -172,6 +182,7 @@ typedef struct {
   bool (*TensorTypeAndShape_HasShape)(void*);
   void* unused_391[23];
   void* (*GetTensorElementTypeAndShapeDataReference)(void*, int*, const int64_t**, size_t*);
+  void* unused_415[4];
 } OrtApi;
 
 typedef struct {
@@ -186,7 +197,11 @@ typedef struct {
   uint32_t (*MemoryDevice_GetVendorId)(void*);
   void* unused_12[4];
   void* (*CreateHardwareDevice)(int, uint32_t, uint32_t, const char*, void*, void**);
-  void* unused_17[33];
+  void* unused_17[48];
+  void* (*CreateProfilingEvent)(int, int32_t, int32_t, const char*, int64_t, int64_t, const char**, const char**, size_t, void**);
+  void (*ReleaseProfilingEvent)(void*);
+  void* unused_67[5];
+  void* (*ProfilingEventsContainer_AddEvents)(void*, void**, size_t);
 } OrtEpApi;
 
 typedef struct {
@@ -212,6 +227,7 @@ typedef struct {
   void* unused_13[3];
   void* (*GetNumCustomOpDomains)(void*, size_t*);
   void* (*GetCustomOpDomains)(void*, void**, size_t);
+  void* unused_18[2];
 } OrtEpFactory;
 
 typedef struct {
@@ -223,11 +239,13 @@ typedef struct {
   void* (*GetPreferredDataLayout)(void*, int*);
   void* unused_6[2];
   void* (*OnRunStart)(void*, void*);
-  void* unused_9[1];
+  void* (*OnRunEnd)(void*, void*, bool);
   void* (*CreateAllocator)(void*, void*, void**);
   void* unused_11[1];
   const char* (*GetCompiledModelCompatibilityInfo)(void*, void*);
-  void* unused_13[2];
+  void* unused_13[3];
+  void* (*CreateProfiler)(void*, void**);
+  void* unused_17[5];
 } OrtEp;
 
 typedef struct {
@@ -243,7 +261,7 @@ typedef struct {
   void (*Free)(void*, void*);
   void* (*Info)(void*);
   void* (*Reserve)(void*, size_t);
-  void* unused_5[2];
+  void* unused_5[3];
 } OrtAllocator;
 
 typedef struct {
@@ -278,3 +296,12 @@ typedef struct {
   void* (*CreateKernelV2)(void*, void*, void*, void**);
   void* unused_18[8];
 } OrtCustomOp;
+
+typedef struct {
+  uint32_t ort_version_supported;
+  void (*Release)(void*);
+  void* (*StartProfiling)(void*, int64_t);
+  void* (*StartEvent)(void*, uint64_t);
+  void* (*StopEvent)(void*, uint64_t, void*);
+  void* (*EndProfiling)(void*, void*);
+} OrtEpProfilerImpl;

@@ -68,12 +68,23 @@ static const char* describe_code(void* self, void* graph) {
   return text;
 }
 
-static void* start_run(void* self, void* run_options) { return kiln_finish(self); }
+static void* start_run(void* self, void* run_options) {
+  TRY(kiln_finish(self));
+  kiln_profiler = NULL;  // The event of an earlier run that was refused has never been stopped.
+  kiln_begin_run(&((Provider*)self)->runs, run_options);
+  return NULL;
+}
+
+static void* end_run(void* self, void* run_options, bool synchronize) {
+  kiln_end_run(&((Provider*)self)->runs);
+  return NULL;
+}
 
 static void release_provider(void* factory, void* provider) {
   NOTIFY_HOOK(release_provider, (uintptr_t)provider);
   void* options = ((Provider*)provider)->session_options;
   if (options) kiln_api->ReleaseSessionOptions(options);
+  kiln_release_runs(&((Provider*)provider)->runs);
   free(provider);
 }
 
@@ -82,7 +93,7 @@ static void* create_provider(void* factory, void** devices, void** metadata, siz
   Provider* provider = calloc(1, sizeof(Provider));
   if (!provider) return kiln_fail("out of memory");
   provider->base = (OrtEp){
-      .ort_version_supported = ORT_API_VERSION,
+      .ort_version_supported = KILN_PROFILER_VERSION,
       .GetName = get_provider_name,
       .GetPreferredDataLayout = get_layout,
       .GetCapability = get_capability,
@@ -90,6 +101,8 @@ static void* create_provider(void* factory, void** devices, void** metadata, siz
       .ReleaseNodeComputeInfos = kiln_release_nodes,
       .GetCompiledModelCompatibilityInfo = describe_code,
       .OnRunStart = start_run,
+      .OnRunEnd = end_run,
+      .CreateProfiler = kiln_create_profiler,
       .CreateAllocator = kiln_create_session_allocator,
   };
   provider->name = ((Factory*)factory)->name;

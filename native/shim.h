@@ -57,7 +57,9 @@ typedef struct {
   void* (*finish)(uintptr_t provider);
   void* (*compute)(uintptr_t node, KilnCall* call);
   void* (*handle_signals)(bool* is_deaf);
-  void* (*report_profile)(uintptr_t program, int64_t start, int64_t end, const int64_t* records, size_t words);
+  void* (*report_profile)(uintptr_t profiler, uintptr_t program, int64_t start, int64_t end, const int64_t* records,
+                          size_t words);                                 // profiler 0 stands for none
+  void* (*end_trace)(uintptr_t profiler, int64_t origin, void* events);  // Without `events`, it is dropped.
   void* (*release_provider)(uintptr_t provider);
   void* (*find_allocator)(uintptr_t provider, void* memory_info, void** allocator);  // provider 0 stands for none
   void* (*allocate)(uintptr_t allocator, size_t size, uintptr_t* address);

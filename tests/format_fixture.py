@@ -56,7 +56,7 @@ def describe_convention(compiled):
         "fields of a variant": sorted(variant),
         "fields of a guard": sorted(guard),
         "lengths of a step, an atom and a failure": [len(weight), len(code["atoms"][0]), len(guard["failures"][0])],
-        "layout": re.sub(r"-?\d+", "0", json.dumps(variant["layout"])),  # Its form is fixed, not its numbers.
+        "layout": {name: sorted({len(row) for row in table.values()}) for name, table in variant["layout"].items()},
         "arguments of a host program": list(inspect.signature(convention.arrange_arguments).parameters),
     }
     facts |= {f"constant {name}": repr(value) for name, value in vars(convention).items() if name.isupper()}

@@ -83,7 +83,7 @@ class Options(OptionSet):
     """What a user can set, as provider options or as `ep.iree.NAME` session entries."""
 
     threads: int = option(0, between(0, MAX_THREADS, _THREAD_COUNT), Affects.NOTHING)
-    """1 to 256. ORT gives a provider no way to read `SessionOptions.intra_op_num_threads`.
+    """The most threads of ORT's pool that work on one run: 1 to 256. `intra_op_num_threads` sizes that pool.
     Default: The session entry `session.intra_op_num_threads`, else the cores that the process may use."""
     precision: str = option("exact", one_of("exact", "bf16", "fp16"), Affects.ANSWERS, kept=True, rounds=ROUNDING)
     """`bf16` or `fp16` rounds the operands of matrix products to that type. Sums and normalization stay float32.

@@ -177,6 +177,15 @@ def test_threads_and_parallel_execution_reach_onnx_runtime(dense, x):
     np.testing.assert_array_equal(session.run({"x": x})["y"], 2 * x)
 
 
+def test_without_threads_onnx_runtime_keeps_its_own_threading(dense):
+    settings = Session(dense, "iree-cpu")._runner.session.get_session_options()
+
+    assert settings.intra_op_num_threads == 0
+    for key in ("ep.iree.threads", "session.intra_op.allow_spinning"):
+        with pytest.raises(RuntimeError, match="does not have"):
+            settings.get_session_config_entry(key)
+
+
 def test_threads_share_a_session(dense):
     session = Session(dense, "iree-cpu")
 

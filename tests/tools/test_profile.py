@@ -87,3 +87,11 @@ def test_a_product_with_4_bit_weights_counts_its_operations(rng):
     )
 
     assert sum(kernel.operations for kernel in profile(model, x=normal(rng, 3, 64)).kernels) == 2 * 3 * 64 * 16
+
+
+def test_a_node_with_two_kernels_counts_as_one_call(rng):
+    model = parse("g (float[N] x, int64[K] at, float[K] new) => (float[N] y) { y = ScatterElements(x, at, new) }")
+
+    kernels = profile(model, x=normal(rng, 9), at=np.array([1, 4]), new=normal(rng, 2)).kernels
+
+    assert [kernel.calls for kernel in kernels if kernel.kind == "Scatter"] == [1]

@@ -1,4 +1,4 @@
-"""What a profiled program records. Kernels are timed in ticks of the device's own clock, whose rate is constant."""
+"""What a profiled program records. Times are seconds, by `time.perf_counter`."""
 
 from __future__ import annotations
 
@@ -13,16 +13,15 @@ class KernelRun(NamedTuple):
     shape: tuple[int, ...]  # of its result
     depth: int  # the length of a contraction's sums, or the number of attention's keys; else 0
     operations: int  # the multiplications and additions of those two; else 0
-    start_tick: int
-    ticks: int
+    start: float
+    seconds: float
 
 
 class Invocation(NamedTuple):
     """One run of a partition."""
 
-    start: float  # by `time.perf_counter`
+    start: float
     end: float
-    last_tick: int  # shortly before the end
     kernels: Callable[[], list[KernelRun]]
 
 

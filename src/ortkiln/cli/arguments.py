@@ -26,7 +26,8 @@ Options = Annotated[
     list[str] | None, typer.Option("--option", metavar="NAME=VALUE", help="A provider option. May be repeated.")
 ]
 Threads = Annotated[
-    int | None, typer.Option("--threads", metavar="N", help="Threads for each engine. By default, all usable cores.")
+    int | None,
+    typer.Option("--threads", metavar="N", help="Threads for each engine. By default, ONNX Runtime chooses."),
 ]
 Dims = Annotated[
     list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="The size of a dynamic axis. May be repeated.")

@@ -10,7 +10,15 @@ import typer
 from ortkiln.agreement.checking import describe_shapes, run_reference
 from ortkiln.cli.arguments import Backend, Dims, Json, Options, Threads
 from ortkiln.cli.assignments import parse_dims, parse_provider_options
-from ortkiln.cli.output import counted, percent, print_fallbacks, print_json, print_table, say, show_progress
+from ortkiln.cli.output import (
+    describe_threads,
+    percent,
+    print_fallbacks,
+    print_json,
+    print_table,
+    say,
+    show_progress,
+)
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.engines.timing import ROUNDS
 from ortkiln.models.model import load_model
@@ -49,13 +57,13 @@ def bench(
     cached = bool(plan.partitions) and all(partition.cached for partition in plan.partitions)
     if json:
         shapes = {key: getattr(value, "shape", None) for key, value in feeds.items()}
-        setup = {"model": name, "backend": ours.backend, "threads": engines.threads, "inputs": shapes}
+        setup = {"model": name, "backend": ours.backend, "threads": engines.threads or None, "inputs": shapes}
         compilation = {"compile_seconds": compile_seconds, "cached": cached, "share": plan.share}
         print_json(setup | asdict(timing) | {"error": result.error, "agrees": result.agrees} | compilation)
         return
 
     print_fallbacks(ours.fallback_events)
-    say(f"{name} on {counted(engines.threads, 'thread')}: {describe_shapes(feeds)}", "bold")
+    say(f"{name} on {describe_threads(engines.threads)}: {describe_shapes(feeds)}", "bold")
     row = {
         "CPU provider": f"{timing.reference_seconds * 1e3:.3f} ms",
         ours.backend: f"{timing.seconds * 1e3:.3f} ms",

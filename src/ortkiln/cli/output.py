@@ -29,6 +29,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def describe_threads(threads: int) -> str:
+    return counted(threads, "thread") if threads else "ONNX Runtime's default threads"
+
+
 def say(text: str = "", style: str = "") -> None:
     Console().print(Text(plain(text), style), soft_wrap=True)
 

@@ -15,7 +15,15 @@ from ortkiln.agreement.checking import describe_shapes
 from ortkiln.backends.timeline import Timeline
 from ortkiln.cli.arguments import Backend, Dims, Inputs, Json, ModelArgument, Options, Threads
 from ortkiln.cli.assignments import parse_dims, parse_provider_options, read_inputs
-from ortkiln.cli.output import counted, describe_placement, print_json, print_table, say, show_progress
+from ortkiln.cli.output import (
+    counted,
+    describe_placement,
+    describe_threads,
+    print_json,
+    print_table,
+    say,
+    show_progress,
+)
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.models.model import load_model
 from ortkiln.tools.fastest import resolve_fastest
@@ -52,14 +60,14 @@ def profile(
     total = result.kernel_seconds
     if json:
         shapes = {key: getattr(value, "shape", None) for key, value in feeds.items()}
-        setup = {"model": model, "backend": ours.backend, "threads": engines.threads, "inputs": shapes}
+        setup = {"model": model, "backend": ours.backend, "threads": engines.threads or None, "inputs": shapes}
         counts = {"share": ours.plan.share, "runs": result.runs}
         times = {"kernel_seconds": total, "outside_seconds": result.outside_seconds}
         kinds = [{"kind": kind} | _totals(kernels, total) for kind, kernels in _by_kind(result)]
         kernels = [asdict(kernel) | _totals([kernel], total) for kernel in result.kernels]
         print_json(setup | counts | times | {"kinds": kinds, "kernels": kernels})
     else:
-        say(f"{model} on {counted(engines.threads, 'thread')}: {describe_shapes(feeds)}", "bold")
+        say(f"{model} on {describe_threads(engines.threads)}: {describe_shapes(feeds)}", "bold")
         say(describe_placement(ours.plan, ours.backend))
         _print_profile(result, top)
     if trace:

@@ -27,7 +27,6 @@ from ortkiln.models.embedded import detach_archives
 from ortkiln.models.model import Model
 from ortkiln.options import MAX_THREADS, parse_options
 from ortkiln.parsers import between, parse_switch
-from ortkiln.provider.cores import usable_cores
 from ortkiln.provider.request import Request
 from ortkiln.report import Plan
 
@@ -68,12 +67,11 @@ class Engines:
 
     selection: Selection
     options: Mapping[str, str]  # of our provider
-    threads: int
+    threads: int  # 0 leaves their number to ONNX Runtime
     common: EngineOptions = field(default_factory=EngineOptions)
     vendors: Mapping[str, VendorOptions] = field(default_factory=dict)
     sample_inputs: Mapping[str, Any] = field(default_factory=dict)  # on which `fastest` compares
     config: Mapping[str, str] = field(default_factory=dict)
-    own_config: Mapping[str, str] = field(default_factory=dict)  # entries for our own back ends only
     serves: bool = False  # whether runs are for their answers; others time or check our code, so they wait for it
     profile_prefix: Path | None = None  # if given, ONNX Runtime's profiler writes there
     progress: Progress = lambda message: None
@@ -152,8 +150,6 @@ class Engines:
         A vendor's provider gets its cache only for a given `model`.
         """
         settings = self._settings(log_level)
-        for key, value in self.own_config.items() if backend in DRIVERS else ():
-            settings.add_session_config_entry(key, value)
         if self.profile_prefix:
             settings.enable_profiling, settings.profile_file_prefix = True, str(self.profile_prefix)
         return settings, self._add_provider(settings, backend, later, model)
@@ -204,9 +200,8 @@ class Engines:
         self, settings: ort.SessionOptions, backend: str, later: Sequence[str], model: Model | None
     ) -> str:
         if backend in DRIVERS:
-            # Our provider cannot read the session's own number of threads.
             waiting = {} if self.serves else {"background_compile": "0"}
-            own_provider(backend).add_to(settings, {**self.options, "threads": str(self.threads), **waiting})
+            own_provider(backend).add_to(settings, {**self.options, **waiting})
         elif backend in VENDORS:
             options = self.vendor(backend)
             keys, device = options._provider_options(), getattr(options, "device_id", 0)
@@ -256,7 +251,7 @@ def select_engines(
     given = {option_name(name): value for name, value in options.items() if value is not None}
     vendors = {name: kind.parse(given.pop(name), name) for name, (_, kind) in VENDORS.items() if name in given}
     common = EngineOptions.parse({name: given.pop(name, None) for name in declared(EngineOptions)})
-    threads = parse_options(given, others=(*declared(EngineOptions), *VENDORS)).threads or usable_cores()
+    threads = parse_options(given, others=(*declared(EngineOptions), *VENDORS)).threads
     texts = {name: as_text(value) for name, value in given.items()}
     if selection.required and selection.names[0] not in NAMES:
         other_provider(selection.names[0])

@@ -20,6 +20,7 @@ from ortkiln.provider.interrupts import raise_in
 if TYPE_CHECKING:
     from ortkiln.provider.kernel import PartitionKernel
     from ortkiln.provider.provider import Provider
+    from ortkiln.provider.traces import ProfiledRuns
 
 _WORTH_COLLECTING = 2**26  # bytes
 
@@ -27,6 +28,7 @@ _WORTH_COLLECTING = 2**26  # bytes
 _providers: dict[int, Provider] = {}
 _homes: dict[int, memory.Home] = {}  # of each provider's tensors
 _kernels: WeakValueDictionary[int, PartitionKernel] = WeakValueDictionary()
+_traces: dict[int, ProfiledRuns] = {}
 
 
 def list_factories(registration_name: Pointer, factories: Pointer, count: Pointer) -> None:
@@ -95,11 +97,18 @@ def handle_signals(is_deaf: Pointer) -> None:
     is_deaf[0] = threading.current_thread() is not threading.main_thread()
 
 
-def report_profile(program: int, start: int, end: int, records: Pointer, words: int) -> None:
+def report_profile(profiler: int, program: int, start: int, end: int, records: Pointer, words: int) -> None:
     from ortkiln.backends.cpu.executor import find_program
+    from ortkiln.provider.traces import ProfiledRuns
 
-    if profiler := find_program(program).profiler:
-        profiler.record(start, end, ffi.buffer(records, 8 * words)[:] if words else b"")
+    recording = find_program(program).record(start, end, ffi.buffer(records, 8 * words)[:] if words else b"")
+    if profiler:
+        _traces.setdefault(profiler, ProfiledRuns()).add(recording)
+
+
+def end_trace(profiler: int, origin: int, events: Pointer) -> None:
+    if (trace := _traces.pop(profiler, None)) and events:
+        trace.write(origin, events)
 
 
 def release_provider(provider: int) -> None:
@@ -157,6 +166,7 @@ _HOOKS: list[Callable[..., None]] = [
     compute,
     handle_signals,
     report_profile,
+    end_trace,
     release_provider,
     find_allocator,
     allocate,

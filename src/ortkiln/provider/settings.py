@@ -26,7 +26,7 @@ def read_settings(device: OfferedDevice, entries: Mapping[str, str], request: Re
     options = parse_options(
         {key[len(OPTION_PREFIX) :]: entries[key] for key in entries if key.lower().startswith(OPTION_PREFIX)}
     )
-    threads = options.threads or min(_intra_op_threads(entries) or usable_cores(), MAX_THREADS)
+    threads = 1 if device.driver == "local-sync" else options.threads or _default_threads(entries)
     warn = cache(partial(log_warning, logger))  # Each message is given once.
     exports = entries.get("ep.context_enable") == "1"
     flushes = entries.get("session.set_denormal_as_zero") == "1"
@@ -67,7 +67,7 @@ def read_entries(session_options: Pointer, name: str) -> dict[str, str]:
     return entries | own
 
 
-def _intra_op_threads(entries: Mapping[str, str]) -> int:
-    # The C API has no getter for `SessionOptions.intra_op_num_threads`; only its form as an entry can be read.
+def _default_threads(entries: Mapping[str, str]) -> int:
+    """Our share of ONNX Runtime's pool, whose size we are not told, and which by default ignores CPU quotas."""
     text = entries.get("session.intra_op_num_threads", "")
-    return int(text) if text.isdecimal() else 0
+    return min((int(text) if text.isdecimal() else 0) or usable_cores(), MAX_THREADS)

@@ -27,8 +27,6 @@ from ortkiln.session.cuda_graph import CudaGraph, check_cuda_graph
 from ortkiln.session.specs import Signature, TensorSpec, describe, fixed_shape
 
 _PROFILE_NAME = "ortkiln_profile"
-# Beside nodes on the CPU provider, ONNX Runtime's idle workers would take the cores from ours.
-_OWN_CONFIG = {"session.intra_op.allow_spinning": "0"}
 
 
 def _parse_profiling(given: object) -> Path | None:
@@ -67,7 +65,7 @@ class Session:
         **options: object,
     ) -> None:
         engines = select_engines(backend, options | {"threads": threads, "dims": dims})
-        engines = replace(engines, sample_inputs=named_inputs(sample_inputs), own_config=_OWN_CONFIG)
+        engines = replace(engines, sample_inputs=named_inputs(sample_inputs))
         self._profile_prefix = ProfilingOptions.parse({"profiling": profiling}).profiling
         loaded = load_model(model)
         loaded.require_dims(engines.common.dims)

@@ -67,23 +67,14 @@ class _Run(NamedTuple):
 def measure_profile(runner: SessionRunner, timeline: Timeline, feeds: Values) -> Profile:
     """`runner` is a session that records in `timeline`."""
     runner.run(feeds)  # compiles a more general program if these inputs need one, and allocates
-    run = runner.bind(feeds)
-    runs = _repeat(run, timeline)
-    if (
-        rest := runs[0].start + _SECONDS - time.perf_counter()
-    ) > 0:  # The clocks' rates are compared over the whole time.
-        time.sleep(rest)
-        for _ in range(_MIN_RUNS):
-            run()
-
-    tick = _tick_seconds(timeline) if timeline else 0.0
+    runs = _repeat(runner.bind(feeds), timeline)
     typical = sorted(runs, key=lambda run: run.end - run.start)[len(runs) // 2]
     outside = (run.end - run.start - sum(call.end - call.start for call in run.invocations) for run in runs)
     return Profile(
         runs=len(runs),
-        kernels=_kernel_times(runs, tick),
+        kernels=_kernel_times(runs),
         outside_seconds=statistics.median(outside),
-        spans=tuple(_spans(typical, tick)),
+        spans=tuple(_spans(typical)),
     )
 
 
@@ -100,7 +91,7 @@ def measure_node_profile(engines: Engines, model: Model, feeds: Values) -> Profi
     nodes: list[dict[str, Any]] = []
     samples: dict[str, list[KernelTime]] = defaultdict(list)
     for event in events:
-        if event["name"].endswith(_NODE_SUFFIX):
+        if event["cat"] == "Node" and event["name"].endswith(_NODE_SUFFIX):
             nodes.append(event)
         elif event["name"] == "model_run":
             spans = [
@@ -139,14 +130,7 @@ def _medians(samples: Iterable[list[KernelTime]]) -> tuple[KernelTime, ...]:
     return tuple(sorted(times, key=lambda time: time.seconds)[len(times) // 2] for times in samples)
 
 
-def _tick_seconds(timeline: Timeline) -> float:
-    """The median of estimates over long intervals, since a thread may be held up between the two clocks' readings."""
-    first, last = timeline[:_MIN_RUNS], timeline[-_MIN_RUNS:]
-    pairs = ((a, b) for a in first for b in last if b.last_tick > a.last_tick)
-    return statistics.median([(b.end - a.end) / (b.last_tick - a.last_tick) for a, b in pairs] or [0.0])
-
-
-def _kernel_times(runs: Iterable[_Run], tick: float) -> tuple[KernelTime, ...]:
+def _kernel_times(runs: Iterable[_Run]) -> tuple[KernelTime, ...]:
     samples: dict[Hashable, list[KernelTime]] = defaultdict(list)
     for run in runs:
         by_site: dict[Hashable, list[KernelRun]] = defaultdict(list)
@@ -154,17 +138,16 @@ def _kernel_times(runs: Iterable[_Run], tick: float) -> tuple[KernelTime, ...]:
             by_site[kernel.site].append(kernel)
         for site, calls in by_site.items():
             last = calls[-1]
-            operations, seconds = sum(call.operations for call in calls), tick * sum(call.ticks for call in calls)
+            operations, seconds = sum(call.operations for call in calls), sum(call.seconds for call in calls)
             samples[site].append(
                 KernelTime(last.node, last.kind, last.shape, last.depth, len(calls), operations, seconds)
             )
     return _medians(samples.values())
 
 
-def _spans(run: _Run, tick: float) -> Iterable[Span]:
+def _spans(run: _Run) -> Iterable[Span]:
     yield Span("Run", 0.0, run.end - run.start)
     for call in run.invocations:
         yield Span("Partition", call.start - run.start, call.end - call.start)
         for kernel in call.kernels():
-            start = max(call.end - tick * (call.last_tick - kernel.start_tick), call.start)
-            yield Span(kernel.kind, start - run.start, tick * kernel.ticks, kernel)
+            yield Span(kernel.kind, kernel.start - run.start, kernel.seconds, kernel)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 from ortkiln.backends.cpu.executor import ExecutorProgram
-from ortkiln.backends.cpu.profiler import Profiler
 from ortkiln.backends.interface import Compiled, Executable, NativeExecutable, Program, SharedWeights, StoredProgram
 from ortkiln.backends.iree.tracing import is_traced
+from ortkiln.backends.timeline import Timeline
 from ortkiln.graph.core import DType, Tensor
 from ortkiln.options import Options
 from ortkiln.targets import TARGETS, Dot, find_target
@@ -60,7 +60,7 @@ class CpuBackend:
 
         module = CpuModule(program, self.target, self.options)
         stored, cached = module.compile(self.warn, for_executor=self.uses_executor)
-        return CpuProgram(self, stored, cached, program if program.timeline is not None else None)
+        return CpuProgram(self, stored, cached, program.timeline)
 
     def restore(self, code: StoredProgram) -> Compiled:
         return CpuProgram(self, code, cached=True)
@@ -71,21 +71,19 @@ class CpuProgram:
     backend: CpuBackend
     stored: StoredProgram
     cached: bool
-    profiled: Program | None = None
+    timeline: Timeline | None = None
 
     @property
     def code(self) -> StoredProgram | None:
-        return None if self.profiled else self.stored
+        return self.stored if self.timeline is None else None
 
     def load(self, shared: SharedWeights) -> Executable | NativeExecutable:
-        timeline = self.profiled.timeline if self.profiled else None
         if self.backend.uses_executor:
-            profiler = Profiler(self.profiled.graph, timeline) if self.profiled and timeline is not None else None
-            return ExecutorProgram(self.stored, shared, profiler)
+            return ExecutorProgram(self.stored, shared, self.timeline)
         from ortkiln.backends.cpu.plain_device import open_cpu
         from ortkiln.backends.iree.runtime import HostProgram
 
-        return HostProgram(self.stored, shared, open_cpu(self.backend.threads), timeline)
+        return HostProgram(self.stored, shared, open_cpu(self.backend.threads), self.timeline)
 
 
 def _runtime_of_iree() -> str:

@@ -46,9 +46,9 @@ def encode_program(
     kernels: Sequence[str],
     libraries: Sequence[bytes],
     scratch_bytes: int,
-    notes: Callable[[int], Sequence[Dim]],
+    notes: Callable[[Dispatch], Sequence[Dim]],
 ) -> bytes:
-    """`kernels` are the libraries' exports, in order. `notes` gives what a profile records of a node."""
+    """`kernels` are the libraries' exports, in order. `notes` gives what a profile records beside the times."""
     encoder = _Encoder(steps, {name: number for number, name in enumerate(kernels)}, notes)
     encoder.program()
     counts = {
@@ -162,7 +162,7 @@ class _Assembler:
 
 
 class _Encoder(_Assembler):
-    def __init__(self, steps: StepList, kernels: Mapping[str, int], notes: Callable[[int], Sequence[Dim]]) -> None:
+    def __init__(self, steps: StepList, kernels: Mapping[str, int], notes: Callable[[Dispatch], Sequence[Dim]]) -> None:
         super().__init__()
         self._list, self._kernels, self._notes = steps, kernels, notes
         first_input = 1 + steps.weights
@@ -221,9 +221,7 @@ class _Encoder(_Assembler):
             case Dispatch():
                 head = self._kernels[step.kernel], step.node, *self.sizes([dims.product(step.grid), step.work])
                 buffers = list(map(self._buffer, step.buffers))
-                self.emit(
-                    shim.KILN_DISPATCH, *head, self.sizes(step.sizes), buffers, self.sizes(self._notes(step.node))
-                )
+                self.emit(shim.KILN_DISPATCH, *head, self.sizes(step.sizes), buffers, self.sizes(self._notes(step)))
             case Copy():
                 span = self.sizes([step.length, step.offset])
                 self.emit(shim.KILN_COPY, self._buffer(step.source), self._buffer(step.target), *span)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ctypes
 from weakref import WeakValueDictionary, finalize
 
-from ortkiln.backends.cpu.profiler import Profiler
+from ortkiln.backends.cpu.profiler import Recording
 from ortkiln.backends.cpu.weights import load_weights
 from ortkiln.backends.interface import NativeExecutable, SharedWeights, StoredProgram
+from ortkiln.backends.timeline import Timeline
 from ortkiln.native import Pointer, address_of, ffi, shim
 
 _open: WeakValueDictionary[int, ExecutorProgram] = WeakValueDictionary()  # by the handle's address
@@ -18,8 +19,9 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_weights_in_use))
 
 
 class ExecutorProgram(NativeExecutable):
-    def __init__(self, stored: StoredProgram, shared: SharedWeights, profiler: Profiler | None) -> None:
-        self.profiler, self._weights = profiler, load_weights(stored.weights, shared)
+    def __init__(self, stored: StoredProgram, shared: SharedWeights, timeline: Timeline | None) -> None:
+        self._layout, self._timeline = stored.layout, timeline
+        self._weights = load_weights(stored.weights, shared)
         spans = [number for array in self._weights for number in (array.ctypes.data, array.nbytes)]
         handle = ffi.new("void**")
         if problem := shim.kiln_open_program(stored.module, len(stored.module), spans, len(self._weights), handle):
@@ -27,6 +29,13 @@ class ExecutorProgram(NativeExecutable):
         self.handle = handle[0]
         _open[address_of(self.handle)], _weights_in_use[address_of(self.handle)] = self, self._weights
         finalize(self, _close, self.handle).atexit = False  # It calls nothing once Python has begun to exit.
+
+    def record(self, start: int, end: int, records: bytes) -> Recording:
+        """Takes the times of a run that has just ended."""
+        recording = Recording(self._layout, start, end, records)
+        if self._timeline is not None:
+            self._timeline.append(recording.to_invocation())
+        return recording
 
 
 def _close(handle: Pointer) -> None:

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from ortkiln.backends.cpu.encoding import encode_program
 from ortkiln.backends.cpu.library import CpuLibrary
 from ortkiln.backends.cpu.plain import FLAGS, HOST_STYLE
 from ortkiln.backends.cpu.prepare import KERNELS, prepare
-from ortkiln.backends.cpu.profiler import notes_on
 from ortkiln.backends.cpu.standalone import Standalone, make_standalone
 from ortkiln.backends.interface import Program, StoredProgram
 from ortkiln.backends.iree.compiler import Job, Lowered, compile_module
 from ortkiln.backends.iree.convention import describe_call
 from ortkiln.backends.iree.host import print_host_program
 from ortkiln.forks import cached_property
+from ortkiln.fusions.names import kernel_kind
+from ortkiln.graph.cost import products
+from ortkiln.graph.dims import Dim
 from ortkiln.graph.source import ElementType
 from ortkiln.options import Options
 from ortkiln.steps.lowering import lower
-from ortkiln.steps.records import StepList
+from ortkiln.steps.records import Dispatch, StepList, walk
 from ortkiln.steps.schedule import Schedule
 from ortkiln.targets import Target
 
@@ -40,7 +43,8 @@ class CpuModule:
         """The code, and whether it came from the cache."""
         flags, make = ((*FLAGS, *_ONLY_KERNELS), self._for_executor) if for_executor else (FLAGS, self._for_iree)
         job = Job(self._program, self._schedule.weights, self._library.target.key, flags, make)
-        return compile_module(job, self._options, warn, partial(self.standalone, self._options.threads))
+        stored, cached = compile_module(job, self._options, warn, partial(self.standalone, self._options.threads))
+        return self._with_names(stored) if for_executor else stored, cached
 
     def standalone(self, threads: int, output_types: Sequence[ElementType] = ()) -> Standalone:
         return make_standalone(self._for_iree(), self._program, self._schedule.weights, threads, output_types)
@@ -51,6 +55,12 @@ class CpuModule:
         self._library.require_room(program.graph)
         return lower(program.graph, self._schedule, program.guard, program.output_shapes, self._library.calls)
 
+    def _with_names(self, stored: StoredProgram) -> StoredProgram:
+        """For profiles. Models that differ only in their names share an entry of the cache, so that has numbers."""
+        nodes = list(self._program.graph.main.walk())
+        names = {str(at): [nodes[at].origin, kernel_kind(nodes[at])] for at in stored.layout["dispatched"]}
+        return replace(stored, layout={"kernels": names})
+
     def _for_iree(self) -> Lowered:
         host = print_host_program(self._steps, HOST_STYLE)
         return Lowered("\n".join([self._library.text(with_loaders=True), host]), describe_call(self._steps))
@@ -58,6 +68,11 @@ class CpuModule:
     def _for_executor(self) -> Lowered:
         steps, nodes = self._steps, list(self._program.graph.main.walk())
         is_profiled, executables = self._program.timeline is not None, self._library.executables()
+        last_calls = {step.node: step for step in walk(steps.steps) if isinstance(step, Dispatch)}
+
+        def notes(step: Dispatch) -> list[Dim]:
+            node = nodes[step.node]
+            return [*products(node), *node.shape] if is_profiled and step is last_calls[step.node] else []
 
         def link(listing: bytes) -> bytes:
             binaries = {name.decode(): bytes.fromhex(digits.decode()) for name, digits in _BINARY.findall(listing)}
@@ -66,7 +81,7 @@ class CpuModule:
                 [entry.name for each in executables for entry in each.entries.values()],
                 [binaries[each.name] for each in executables],
                 self._library.scratch_bytes,
-                lambda node: notes_on(nodes[node]) if is_profiled else (),
+                notes,
             )
 
-        return Lowered(self._library.text(with_loaders=False), {}, link)
+        return Lowered(self._library.text(with_loaders=False), {"dispatched": list(last_calls)}, link)

@@ -1,37 +1,59 @@
-"""Turns the executor's times of dispatches into a timeline."""
+"""Reads the executor's times of dispatches."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from ortkiln.backends.timeline import Invocation, KernelRun, Timeline
-from ortkiln.fusions.names import kernel_kind
-from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import Tensor
-from ortkiln.graph.cost import products
-from ortkiln.graph.dims import Dim
+from ortkiln.backends.timeline import Invocation, KernelRun
 
 
-def notes_on(node: Tensor) -> list[Dim]:
-    """What a profiled program records beside the times."""
-    return [*products(node), *node.shape]
+class KernelName(NamedTuple):
+    origin: str  # the ONNX node, as in `Tensor.origin`
+    kind: str
 
 
-class Profiler:
-    def __init__(self, g: Graph, timeline: Timeline) -> None:
-        self._nodes = [(node.origin, kernel_kind(node)) for node in g.main.walk()]
-        self._timeline = timeline
+_REST = KernelName("", "Unrecorded")  # all that follows the last record of a run that had too many
 
-    def record(self, start: int, end: int, records: bytes) -> None:
-        """A run that has just ended, in nanoseconds. Decoding waits until it is asked for, and so adds no time."""
-        now = time.perf_counter()
-        words = memoryview(records).cast("q")
-        self._timeline.append(Invocation(now - (end - start) / 1e9, now, end, lambda: list(self._decode(words))))
 
-    def _decode(self, words: Sequence[int]) -> Iterator[KernelRun]:
-        at = 0
+class Record(NamedTuple):
+    """Its times are nanoseconds on the executor's clock."""
+
+    node: int
+    name: KernelName
+    start: int
+    end: int
+    notes: Sequence[int]
+
+
+class Recording(NamedTuple):
+    """One run of a program. Decoding waits until it is asked for, and so adds no time to the run."""
+
+    layout: Mapping[str, Any]  # the program's
+    start: int
+    end: int
+    records: bytes
+
+    def decode(self) -> Iterator[Record]:
+        words, at = memoryview(self.records).cast("q"), 0
         while at < len(words):
             node, start, end, count = words[at : at + 4]
-            depth, operations, *shape = words[at + 4 : (at := at + 4 + count)]
-            yield KernelRun((self, node), *self._nodes[node], tuple(shape), depth, operations, start, end - start)
+            name = _REST if node < 0 else KernelName(*self.layout["kernels"][str(node)])
+            yield Record(node, name, start, end, words[at + 4 : (at := at + 4 + count)])
+
+    def to_invocation(self) -> Invocation:
+        """For a run of a profiled program that has just ended."""
+        now = time.perf_counter()
+        return Invocation(now - (self.end - self.start) / 1e9, now, lambda: list(self._kernel_runs(now)))
+
+    def _kernel_runs(self, ended_at: float) -> Iterator[KernelRun]:
+        """A node's kernels count as one. Only the last of them has notes."""
+        first: Record | None = None
+        for record in self.decode():
+            first = first if first and first.node == record.node else record
+            if record.notes or record.name is _REST:
+                depth, operations, *shape = record.notes or (0, 0)
+                times = ended_at - (self.end - first.start) / 1e9, (record.end - first.start) / 1e9
+                yield KernelRun((id(self.layout), record.node), *record.name, tuple(shape), depth, operations, *times)
+                first = None

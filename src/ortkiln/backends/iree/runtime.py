@@ -100,7 +100,7 @@ class HostProgram(ProcessBound):
                 self._deliver(DeviceArray(device, buffer, output.shape, output.dtype), output)
                 at += 1 + rank
             if self._timeline is not None:
-                self._timeline.append(Invocation(start, time.perf_counter(), 0, list))
+                self._timeline.append(Invocation(start, time.perf_counter(), list))
 
     def _stand_in(self, position: int, like: Array | DeviceArray) -> DeviceArray:
         """Kept between runs, since allocating on a GPU is slow."""

@@ -198,11 +198,11 @@ def _apply(function: Callable[..., Any], operands: Sequence[int], result: int) -
 
 def _time(step: Step, node: Tensor, result: int) -> Step:
     def timed(run: MlxRun) -> None:
-        start = time.perf_counter_ns()
+        start = time.perf_counter()
         step(run)
         run.wait(array := run.values[result])
-        ticks = time.perf_counter_ns() - start
-        run.kernels.append(KernelRun(node, node.origin, kernel_kind(node), array.shape, 0, 0, start, ticks))
+        seconds = time.perf_counter() - start
+        run.kernels.append(KernelRun(node, node.origin, kernel_kind(node), array.shape, 0, 0, start, seconds))
 
     return timed
 

@@ -45,7 +45,7 @@ class LoadedProgram:
             output = next(given) if position in self._program.guard.in_place else allocate(position, shape)
             output[...] = result.reshape(output.shape)
         if (timeline := self._program.timeline) is not None:
-            timeline.append(Invocation(start, time.perf_counter(), time.perf_counter_ns(), run.kernels.copy))
+            timeline.append(Invocation(start, time.perf_counter(), run.kernels.copy))
 
     def _compute(self, run: MlxRun, inputs: Sequence[Array], sizes: Sequence[int]) -> list[tuple[Array, Sizes]]:
         """Each result, in MLX's memory, with its ONNX shape."""
