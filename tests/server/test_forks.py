@@ -12,7 +12,8 @@ def test_workers_of_a_pre_forking_server_use_drop_or_ignore_what_they_inherit(sc
     script("""
         import ctypes, multiprocessing
 
-        sessions = [serve(), serve(threads=3), serve(driver="local-sync"), ortkiln.Session(LAYERS, "iree-cpu")]
+        # In a child, ONNX Runtime hangs when it releases a plain session with a pool, whatever the provider.
+        sessions = [serve(threads=1), serve(driver="local-sync", threads=1), ortkiln.Session(LAYERS, "iree-cpu")]
         prepared = ortkiln.Session(LAYERS, "iree-cpu", threads=2).prepare({"x": case(LARGE)[0]})
         check(sessions[-1])
         time.sleep(0.2)  # ONNX Runtime's own workers fall asleep.
@@ -32,6 +33,13 @@ def test_workers_of_a_pre_forking_server_use_drop_or_ignore_what_they_inherit(sc
         os.fork = ctypes.PyDLL(None).fork  # as uWSGI forks, without telling Python
         in_fork(lambda: (use(), sessions.clear()), finalize=False)
         use()
+    """)
+
+
+def test_a_child_runs_an_inherited_session_without_the_pool_s_threads(script):
+    script("""
+        session = serve(threads=3)
+        in_fork(lambda: check(session), finalize=False)
     """)
 
 
