@@ -109,11 +109,18 @@ def test_the_last_resort_runs_in_pythons_onnx_runtime_beside_the_hosts(host, add
     # Only the first program is in the cache, and there is no time to compile the one that broadcasts.
     fill_cache = "import sys; from helpers import our_session; our_session(sys.argv[1], optimize=True)"
     run(sys.executable, "-c", fill_cache, adder, cwd=ROOT / "tests", ORTKILN_CACHE_DIR=tmp_path)
+    entries = ["ep.iree.compile_timeout", "0.001", "ep.iree.background_compile", "0"]
 
-    result = run(host, LIBRARY, adder, "ep.iree.compile_timeout", "0.001", ORTKILN_CACHE_DIR=tmp_path)
+    result = run(host, LIBRARY, adder, *entries, ORTKILN_CACHE_DIR=tmp_path)
 
     assert result.stdout == "ok\n"
     assert "the CPU provider runs it for them" in result.stderr
+
+
+def test_a_host_may_release_its_sessions_and_exit_while_they_compile_in_the_background(host, adder, tmp_path):
+    result = run(host, LIBRARY, adder, ORTKILN_CACHE_DIR=tmp_path)
+
+    assert (result.stdout, result.stderr) == ("ok\n", "")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has neither signal")

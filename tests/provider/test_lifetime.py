@@ -36,7 +36,15 @@ def test_concurrent_runs_keep_their_results_apart():
         assert all(pool.map(run, range(32)))
 
 
-def test_a_failed_run_raises_and_leaves_the_session_usable(provider_module, monkeypatch):
+@pytest.fixture
+def through_python():
+    """Runs enter Python, as if they fitted no variant."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ortkiln.runtime.runner.Runner.native_programs", [])
+        yield
+
+
+def test_a_failed_run_raises_and_leaves_the_session_usable(provider_module, monkeypatch, through_python):
     session = create(SUPPORTED)
 
     with monkeypatch.context() as patch, pytest.raises(Exception, match="node 'a' dislikes this"):
@@ -54,7 +62,7 @@ def test_an_interrupt_while_planning_reaches_the_caller(provider_module, monkeyp
         create(SUPPORTED, fallback=True)
 
 
-def test_an_interrupt_while_running_reaches_the_caller(provider_module, monkeypatch, interruptible):
+def test_an_interrupt_while_running_reaches_the_caller(provider_module, monkeypatch, interruptible, through_python):
     session = create(SUPPORTED)
 
     def interrupt_once(*_):
