@@ -24,7 +24,7 @@ LOAD_COMPILED = """
 import importlib.util, json, sys
 import numpy as np, onnxruntime as ort, ortkiln
 
-assert importlib.util.find_spec("iree.compiler") is None and ortkiln.__file__.startswith(sys.prefix)
+assert importlib.util.find_spec("iree") is None and ortkiln.__file__.startswith(sys.prefix)
 ortkiln.register()
 options = ort.SessionOptions()
 options.add_provider_for_devices([next(d for d in ort.get_ep_devices() if d.ep_name == "IREE")], {})
@@ -54,13 +54,13 @@ def model(tmp_path, rng):
     return tmp_path / "model.onnx"
 
 
-def test_the_small_install_loads_a_compiled_model_without_any_compiler(model, tmp_path, rng):
+def test_the_small_install_loads_a_compiled_model_without_any_compiler_or_iree(model, tmp_path, rng):
     build_wheel(tmp_path, **{BUILD_TYPE: ""})
     [wheel] = tmp_path.glob("ortkiln-*-py3-none-*.whl")
     python = create_environment(tmp_path / "small")
     install = ("--python", python, "install", "--no-compile")
     pip(*install, "--no-deps", wheel, PATH="")
-    pip(*install, "--group", f"{ROOT / 'pyproject.toml'}:runtime", PATH="")
+    pip(*install, *(name for name in PROJECT["dependency-groups"]["runtime"] if "iree" not in name), PATH="")
     ortkiln.compile(model, tmp_path / "compiled.onnx")
     np.save(tmp_path / "x.npy", x := normal(rng, 3, 19))
 

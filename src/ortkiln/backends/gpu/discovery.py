@@ -92,7 +92,7 @@ def _architecture(details: Mapping[str, str]) -> str | None:
 
 
 def _ask_drivers(flag: str, timeout: float, meanwhile: Callable[[], object] | None = None) -> str | None:
-    """None if the tool crashed or hung. A frozen program may lack it, and then has no GPUs."""
+    """None if the tool crashed or hung. A small install or a frozen program may lack it, and then has no GPUs."""
     try:
         with start_child([*_tool(), flag]) as child:
             if meanwhile:
@@ -110,7 +110,7 @@ def _ask_drivers(flag: str, timeout: float, meanwhile: Callable[[], object] | No
 
 
 def _tool() -> list[str]:
-    package = find_spec("iree._runtime_libs")
+    package = find_spec("iree._runtime_libs") if find_spec("iree") else None
     if not package or not package.origin:
         raise FileNotFoundError
     return [str(Path(package.origin).with_name("iree-run-module"))]
