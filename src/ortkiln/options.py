@@ -84,7 +84,8 @@ class Options(OptionSet):
 
     threads: int = option(0, between(0, MAX_THREADS, _THREAD_COUNT), Affects.NOTHING)
     """The most threads of ORT's pool that work on one run: 1 to 256. `intra_op_num_threads` sizes that pool.
-    Default: The session entry `session.intra_op_num_threads`, else the cores that the process may use."""
+    Default: The session entry `session.intra_op_num_threads`, else the cores that the process may use.
+    With `session.intra_op_thread_affinities`, the whole pool."""
     precision: str = option("exact", one_of("exact", "bf16", "fp16"), Affects.ANSWERS, kept=True, rounds=ROUNDING)
     """`bf16` or `fp16` rounds the operands of matrix products to that type. Sums and normalization stay float32.
     [Each back end](backends.md#precision) has its own needs."""

@@ -1,5 +1,9 @@
 """ONNX Runtime's settings decide which threads work."""
 
+import os
+
+import pytest
+
 from provider.support import needs_ort
 
 IMPORT = "from server.controls import *"
@@ -26,6 +30,20 @@ def test_a_global_pool_works_for_us_and_its_runs_can_be_terminated(script):
 
         options = run_options()
         terminate(begin(open_session(use_per_session_threads=False), options), options)
+    """)
+
+
+@pytest.mark.skipif(len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2, reason="it pins two threads apart")
+def test_a_pinned_caller_shares_its_work_with_workers_that_are_pinned_elsewhere(script):
+    script(f"""
+        {IMPORT}
+        own, other, *_ = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {{own}})
+        entries = {{"session.intra_op_thread_affinities": str(other + 1), "session.intra_op.allow_spinning": "0"}}
+        options = session_options(entries=entries)
+        options.intra_op_num_threads = 2
+
+        assert share_of_other_threads(ort.InferenceSession(LAYERS.SerializeToString(), options)) > 0.05
     """)
 
 

@@ -70,4 +70,7 @@ def read_entries(session_options: Pointer, name: str) -> dict[str, str]:
 def _default_threads(entries: Mapping[str, str]) -> int:
     """Our share of ONNX Runtime's pool, whose size we are not told, and which by default ignores CPU quotas."""
     text = entries.get("session.intra_op_num_threads", "")
-    return min((int(text) if text.isdecimal() else 0) or usable_cores(), MAX_THREADS)
+    # One for each worker. They may lie outside the caller's own mask, from which the usable cores are counted.
+    affinities = entries.get("session.intra_op_thread_affinities")
+    pinned = affinities.count(";") + 2 if affinities else 0
+    return min((int(text) if text.isdecimal() else 0) or pinned or usable_cores(), MAX_THREADS)
