@@ -61,7 +61,8 @@ class Tensor:
 
     @property
     def bodies(self) -> tuple[Block, ...]:
-        return self.attrs.bodies if isinstance(self.attrs, (ops.BranchFlow, ops.LoopFlow)) else ()
+        flow = self.attrs
+        return flow.bodies if self.op.is_effect and isinstance(flow, (ops.BranchFlow, ops.LoopFlow)) else ()
 
     @property
     def extras(self) -> tuple[Tensor, ...]:

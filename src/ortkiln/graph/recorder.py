@@ -101,8 +101,8 @@ class Recorder:
         key = op, tuple(args), attrs, epilogue, shape, dtype
         if (found := self._seen.get(key)) is not None:
             return found
-        static = all(isinstance(dim, int) for dim in shape) and has_static_attributes(attrs)
-        constant = static and op.meaning is not None and all(arg.is_constant for arg in args)
+        constant = op.meaning is not None and all(arg.is_constant for arg in args)
+        constant = constant and all(isinstance(dim, int) for dim in shape) and has_static_attributes(attrs)
         # An iota stays visible as one, because an index that is an iota makes a gather contiguous.
         keeps_iota = op is ops.IOTA or (op is ops.RESHAPE and args[0].op is ops.IOTA)
         if constant and not keeps_iota and is_small(shape) and all(is_small(arg.shape) for arg in args):
