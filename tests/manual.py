@@ -1,4 +1,4 @@
-"""Reads the manual's pages: their links, their headings, and their examples as a script."""
+"""Reads the manual's pages: their links, headings and words of code, and their examples as a script."""
 
 import re
 import shlex
@@ -21,6 +21,13 @@ def _tokens(text):
 def links(text):
     inline = [child for token in _tokens(text) for child in token.children or ()]
     return [address for token in inline if (address := token.attrGet("href") or token.attrGet("src"))]
+
+
+def code_words(text):
+    """Those of the inline code and of the shell's blocks."""
+    tokens = _tokens(text)
+    inline = [child for token in tokens for child in token.children or () if child.type == "code_inline"]
+    return [word for token in [*inline, *(t for t in tokens if t.info == "sh")] for word in token.content.split()]
 
 
 def anchors(text):
