@@ -33,11 +33,7 @@ def detach_weights(graph: SourceGraph) -> tuple[SourceGraph, dict[str, TensorDat
         read = (name for node in graph.nodes for name in node.inputs)
         renamed = {name: name_of(large[name]) for name in read if name in large}
         nodes = tuple(
-            replace(
-                node,
-                inputs=tuple(renamed.get(name, name) for name in node.inputs),
-                attributes={k: detach(v) if isinstance(v, SourceGraph) else v for k, v in node.attributes.items()},
-            )
+            replace(node.map_bodies(detach), inputs=tuple(renamed.get(name, name) for name in node.inputs))
             for node in graph.nodes
         )
         kept = {name: tensor for name, tensor in graph.constants.items() if name not in large or name in graph.outputs}

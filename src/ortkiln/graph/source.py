@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -111,8 +111,23 @@ class SourceNode:
         """The node's name, or for an unnamed node that of its first output."""
         return self.name or next((name for name in self.outputs if name), "")
 
+    @property
+    def bodies(self) -> list[SourceGraph]:
+        return [value for value in self.attributes.values() if isinstance(value, SourceGraph)]
+
     def reads(self) -> Iterator[str]:
         return (name for name in (*self.inputs, *self.implicit_inputs) if name)
+
+    def walk(self) -> Iterator[SourceNode]:
+        """This node, and those in its bodies at any depth."""
+        yield self
+        for body in self.bodies:
+            for node in body.nodes:
+                yield from node.walk()
+
+    def map_bodies(self, change: Callable[[SourceGraph], SourceGraph]) -> SourceNode:
+        bodies = {name: change(value) for name, value in self.attributes.items() if isinstance(value, SourceGraph)}
+        return replace(self, attributes={**self.attributes, **bodies}) if bodies else self
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,17 +141,14 @@ class SourceGraph:
     constants: Mapping[str, TensorData]  # with those of outer graphs that it reads
     opsets: Mapping[str, int]
 
-    def all_constants(self) -> Iterator[TensorData]:
-        """With those of its nodes' bodies."""
-        yield from self.constants.values()
-        for value in (value for node in self.nodes for value in node.attributes.values()):
-            if isinstance(value, SourceGraph):
-                yield from value.all_constants()
+    def all_constants(self) -> Iterator[tuple[str, TensorData]]:
+        """With those of its nodes' bodies, so a name may repeat."""
+        yield from self.constants.items()
+        for body in (body for node in self.nodes for body in node.bodies):
+            yield from body.all_constants()
 
     def used_opsets(self) -> dict[str, int]:
         """ONNX Runtime lists every domain that the process happens to have registered."""
         domains = {"", *(node.domain for node in self.nodes)}
-        for value in (value for node in self.nodes for value in node.attributes.values()):
-            if isinstance(value, SourceGraph):
-                domains.update(value.used_opsets())
+        domains.update(domain for node in self.nodes for body in node.bodies for domain in body.used_opsets())
         return {domain: self.opsets[domain] for domain in sorted(domains) if domain in self.opsets}

@@ -98,7 +98,7 @@ class Rounding:
         results = [name for name in node.outputs[: 1 if node.op_type == "Split" else None] if self._is_half(name)]
         if not results or not any(map(self._is_half, operands)) or any(map(self._leaves, node.outputs)):
             return False
-        if any(isinstance(value, SourceGraph) for value in node.attributes.values()):
+        if node.bodies:
             return False
         makers = [self._makers[name] for name in operands if name in self._makers and self._is_half(name)]
         neighbours = [*makers, *(reader for name in results for reader in self._readers[name])]

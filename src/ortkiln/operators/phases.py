@@ -52,7 +52,7 @@ _FLOATS = (ElementType.FLOAT, ElementType.DOUBLE, ElementType.FLOAT16, ElementTy
 
 def find_phases(graph: SourceGraph, *, is_body: bool = False) -> dict[int, str]:
     """The nodes that are or hold such a transform, with the reason. What reads a body's outputs cannot be seen."""
-    if not any(map(_holds_transform, graph.nodes)):
+    if not any(inner.op_type in _TRANSFORMS for node in graph.nodes for inner in node.walk()):
         return {}
     search = _Search()
     outputs = search.visit(graph, {}, None)
@@ -61,14 +61,6 @@ def find_phases(graph: SourceGraph, *, is_body: bool = False) -> dict[int, str]:
         for marks in outputs:
             search.reasons = dict.fromkeys(_origins(marks, _Form.SIGNED), reason) | search.reasons
     return search.reasons
-
-
-def _bodies(node: SourceNode) -> list[SourceGraph]:
-    return [value for value in node.attributes.values() if isinstance(value, SourceGraph)]
-
-
-def _holds_transform(node: SourceNode) -> bool:
-    return node.op_type in _TRANSFORMS or any(_holds_transform(inner) for body in _bodies(node) for inner in body.nodes)
 
 
 def _origins(marks: _Marks, form: _Form) -> set[int]:
@@ -91,7 +83,7 @@ class _Search:
             results = [_NONE] * len(node.outputs)
             if node.op_type in _TRANSFORMS:
                 results = [frozenset({(_Form.SIGNED, origin)})]
-            elif bodies := _bodies(node):
+            elif bodies := node.bodies:
                 for body in bodies:
                     given = self._visit_body(node, body, operands, values, origin)
                     results = [a | b for a, b in zip(results, _last(given, len(results)), strict=True)]

@@ -7,19 +7,10 @@ whole.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from ortkiln.graph.source import SourceGraph, SourceNode, TensorData
-
-
-def bodies_of(node: SourceNode) -> Iterator[SourceGraph]:
-    return (value for value in node.attributes.values() if isinstance(value, SourceGraph))
-
-
-def map_bodies(node: SourceNode, change: Callable[[SourceGraph], SourceGraph]) -> SourceNode:
-    bodies = {name: change(value) for name, value in node.attributes.items() if isinstance(value, SourceGraph)}
-    return replace(node, attributes={**node.attributes, **bodies}) if bodies else node
 
 
 def restore_bodies(graph: SourceGraph, originals: Mapping[str, SourceGraph]) -> SourceGraph:
@@ -28,7 +19,7 @@ def restore_bodies(graph: SourceGraph, originals: Mapping[str, SourceGraph]) -> 
 
 
 def _restore_node(node: SourceNode, originals: Mapping[str, SourceGraph]) -> SourceNode:
-    return map_bodies(node, lambda body: _restore_body(body, originals))
+    return node.map_bodies(lambda body: _restore_body(body, originals))
 
 
 def _restore_body(body: SourceGraph, originals: Mapping[str, SourceGraph]) -> SourceGraph:
@@ -53,4 +44,4 @@ def _hand_down(node: SourceNode, outer: Mapping[str, TensorData]) -> SourceNode:
         constants = {**{name: read[name] for name in read if name not in local}, **body.constants}
         return replace(body, nodes=tuple(_hand_down(each, constants) for each in body.nodes), constants=constants)
 
-    return map_bodies(node, complete)
+    return node.map_bodies(complete)

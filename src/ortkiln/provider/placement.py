@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Set
 
-from ortkiln.graph.source import SourceNode
-from ortkiln.provider.bodies import bodies_of
 from ortkiln.provider.reader import Offer
 from ortkiln.report import Decline, NotOffered, PartitionReport, Plan
 from ortkiln.variants.partition import Partition
@@ -34,7 +32,7 @@ class Placement:
         """Starts again from `offer`, in which the nodes `claimed` are about to be compiled."""
         self._declines.update(((decline.node, decline.op_type), decline) for decline in declines)
         self.partitions, self._declined = {}, []
-        for node in _with_bodies(node for node in offer.graph.nodes if node.id not in claimed):
+        for node in (inner for outer in offer.graph.nodes if outer.id not in claimed for inner in outer.walk()):
             owner = offer.owners.get(node, _CPU)
             if owner != _CPU and node.name in self._compiled:
                 self.partitions[node.name] = self._compiled[node.name]
@@ -69,10 +67,3 @@ class Placement:
             if not report.variants
             for node, op_type in zip(report.nodes, report.op_types, strict=True)
         ]
-
-
-def _with_bodies(nodes: Iterable[SourceNode]) -> Iterator[SourceNode]:
-    for node in nodes:
-        yield node
-        for body in bodies_of(node):
-            yield from _with_bodies(body.nodes)

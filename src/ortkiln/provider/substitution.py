@@ -9,7 +9,6 @@ import numpy as np
 
 from ortkiln.errors import ArtifactError, CompileError
 from ortkiln.graph.source import SourceGraph, SourceNode, TensorData, ValueInfo
-from ortkiln.provider.bodies import bodies_of, map_bodies
 from ortkiln.provider.contexts import Claim
 from ortkiln.provider.memory import find_home
 from ortkiln.provider.supplied import SuppliedWeights
@@ -36,10 +35,10 @@ def substitute(graph: SourceGraph, supplied: SuppliedWeights, settings: Settings
     if not on_gpu:
         inputs = tuple(name for name in graph.constants if name in unread)
         graph = replace(_without_constants(graph, set(inputs)), inputs=graph.inputs + inputs)
-    lost |= {name for name, tensor in _constants(graph) if name in names and not _fits(values.get(name), tensor)}
+    lost |= {name for name, tensor in graph.all_constants() if name in names and not _fits(values.get(name), tensor)}
     reasons = {}
     for node in graph.nodes:
-        inner = (name for body in bodies_of(node) for name in _constant_names(body))
+        inner = (name for body in node.bodies for name in _constant_names(body))
         if found := lost.intersection([*node.reads(), *inner]):
             reasons[node.id] = _UNREACHABLE.format(min(found))
     return graph, reasons
@@ -50,7 +49,7 @@ def substitute_stored(claim: Claim, node: SourceNode, supplied: SuppliedWeights)
     stored, settings = claim.partition.graph, claim.settings
     names = supplied.among(_constant_names(stored))
     values = supplied.read(names)
-    replaced = [(name, tensor) for name, tensor in _constants(stored) if name in names]
+    replaced = [(name, tensor) for name, tensor in stored.all_constants() if name in names]
     lost = {name for name, tensor in replaced if not _fits(values.get(name), tensor)}
     if lost := lost | (supplied.among(node.inputs) if _is_on_gpu(settings) else set()):
         raise ArtifactError(f"cannot load the compiled model: {_UNREACHABLE.format(min(lost))}; load its source")
@@ -76,16 +75,9 @@ def _is_on_gpu(settings: Settings) -> bool:
     return find_home(settings.driver, settings.options.device_id) is not None
 
 
-def _constants(graph: SourceGraph) -> Iterator[tuple[str, TensorData]]:
-    """With those of its bodies: a supplied weight replaces every one of its name."""
-    yield from graph.constants.items()
-    for node in graph.nodes:
-        for body in bodies_of(node):
-            yield from _constants(body)
-
-
 def _constant_names(graph: SourceGraph) -> Iterator[str]:
-    return (name for name, _ in _constants(graph))
+    """With those of its bodies: a supplied weight replaces every one of its name."""
+    return (name for name, _ in graph.all_constants())
 
 
 def _fits(value: TensorData | None, original: TensorData) -> bool:
@@ -109,7 +101,7 @@ def _with_values(graph: SourceGraph, values: Mapping[str, TensorData]) -> Source
     }
     return replace(
         graph,
-        nodes=tuple(map_bodies(node, lambda body: _with_values(body, values)) for node in graph.nodes),
+        nodes=tuple(node.map_bodies(lambda body: _with_values(body, values)) for node in graph.nodes),
         values={**graph.values, **{name: ValueInfo(value.type, value.shape) for name, value in changed.items()}},
         constants={**graph.constants, **changed},
     )
@@ -117,7 +109,7 @@ def _with_values(graph: SourceGraph, values: Mapping[str, TensorData]) -> Source
 
 def _without_constants(graph: SourceGraph, names: Set[str]) -> SourceGraph:
     def strip(node: SourceNode) -> SourceNode:
-        return map_bodies(node, lambda body: _without_constants(body, names & set(node.implicit_inputs)))
+        return node.map_bodies(lambda body: _without_constants(body, names & set(node.implicit_inputs)))
 
     constants = {name: tensor for name, tensor in graph.constants.items() if name not in names}
     return replace(graph, nodes=tuple(map(strip, graph.nodes)), constants=constants)

@@ -121,4 +121,4 @@ class Runner:
 
     def _release_weights(self) -> None:
         """Whatever has read them has made its own copy. The pages that kernels read in place come back with a run."""
-        release_pages(tensor.array for tensor in self.graph.all_constants())
+        release_pages(tensor.array for _, tensor in self.graph.all_constants())

@@ -68,7 +68,7 @@ def _plain_weights(graphs: list[SourceGraph], encoder: Encoder) -> set[int]:
     if any(calls_extern(node) for graph in graphs for node in graph.nodes):  # A kernel may take anything as an index.
         return set()
     plain, others = set[int](), set[int]()
-    for tensor in (tensor for graph in graphs for tensor in graph.all_constants()):
+    for tensor in (tensor for graph in graphs for _, tensor in graph.all_constants()):
         is_plain = tensor.type in _WEIGHT_TYPES and tensor.array.nbytes > _SMALL_BYTES
         (plain if is_plain else others).add(encoder.array(tensor.array))
     return plain - others  # Equal bytes share a buffer, whatever their types.

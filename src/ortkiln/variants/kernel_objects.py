@@ -38,10 +38,7 @@ def attach_objects(graph: SourceGraph, settings: Settings, *, trusted: bool = Fa
         return replace(graph, nodes=tuple(attach(graph, node) if calls_extern(node) else node for node in graph.nodes))
 
     def attach(graph: SourceGraph, node: SourceNode) -> SourceNode:
-        attributes = {
-            name: attach_all(value) if isinstance(value, SourceGraph) else value
-            for name, value in node.attributes.items()
-        }
+        attributes = dict(node.map_bodies(attach_all).attributes)
         if is_extern(node):
             # A partition renames sizes, so the shapes are noted before the graph is cut.
             shapes = [graph.values[name].shape if name else None for name in (*node.inputs, *node.outputs)]
@@ -59,8 +56,7 @@ def attach_objects(graph: SourceGraph, settings: Settings, *, trusted: bool = Fa
 
 def calls_extern(node: SourceNode) -> bool:
     """Whether it is an ExternDispatch node, or has one in its bodies."""
-    bodies = (value for value in node.attributes.values() if isinstance(value, SourceGraph))
-    return is_extern(node) or any(calls_extern(inner) for body in bodies for inner in body.nodes)
+    return any(map(is_extern, node.walk()))
 
 
 def _find_object(
