@@ -22,7 +22,7 @@ def scalar_value(tensor: Tensor) -> float | None:
     """The number that fills a tensor, if that is known."""
     while tensor.op in (ops.BROADCAST, ops.RESHAPE, ops.TRANSPOSE):
         tensor = tensor.args[0]
-    return constant_value(tensor).item() if tensor.is_constant and tensor.size == 1 else None
+    return constant_value(tensor).item() if tensor.is_literal else None
 
 
 class Graph(Recorder):

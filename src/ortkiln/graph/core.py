@@ -60,6 +60,11 @@ class Tensor:
         return product(self.shape)
 
     @property
+    def is_literal(self) -> bool:
+        """Whether it is a constant of one element, which kernels hold in their code."""
+        return self.is_constant and self.size == 1
+
+    @property
     def bodies(self) -> tuple[Block, ...]:
         flow = self.attrs
         return flow.bodies if self.op.is_effect and isinstance(flow, (ops.BranchFlow, ops.LoopFlow)) else ()

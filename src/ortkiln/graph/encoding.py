@@ -16,9 +16,9 @@ from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.dims import Atom, Dim
+from ortkiln.graph.evaluate import in_order
 from ortkiln.graph.op import Op, keywords
 from ortkiln.graph.source import Array, ElementType, SourceGraph, SourceNode, TensorData, ValueInfo
-from ortkiln.graph.structure import in_order
 from ortkiln.pages import read_once
 
 Json: TypeAlias = Any

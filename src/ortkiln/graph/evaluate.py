@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,14 +29,19 @@ def constant_value(tensor: Tensor) -> Array:
     """The value of a tensor whose `is_constant` is set."""
     checkpoint()
     values: dict[Tensor, Array] = {}
-    pending = [tensor]
-    while pending:
-        node = pending[-1]
-        missing = [arg for arg in node.args if arg not in values]
-        if missing:
-            pending += missing
-        elif pending.pop() not in values:
-            args = [values[arg] for arg in node.args]
-            known = node.content
-            values[node] = known if known is not None else evaluate(node.op, args, node.attrs, node.shape, node.dtype)
+    for node in in_order([tensor]):
+        args, known = [values[arg] for arg in node.args], node.content
+        values[node] = known if known is not None else evaluate(node.op, args, node.attrs, node.shape, node.dtype)
     return values[tensor]
+
+
+def in_order(constants: Iterable[Tensor]) -> list[Tensor]:
+    """These constant expressions and their operands, each once and after its own operands."""
+    done: dict[Tensor, None] = {}
+    pending = list(constants)[::-1]
+    while pending:
+        if missing := [arg for arg in pending[-1].args if arg not in done]:
+            pending += missing
+        else:
+            done[pending.pop()] = None
+    return list(done)

@@ -69,11 +69,11 @@ class Recorder:
             self._constants[key] = self.leaf(ops.CONSTANT, array.shape, array.dtype, array)
         return self._constants[key]
 
-    def from_sizes(self, sizes: Dim | Sequence[Dim], dtype: DType = I64) -> Tensor:
-        """A scalar or a vector that holds symbolic sizes."""
+    def from_sizes(self, sizes: Dim | Sequence[Dim]) -> Tensor:
+        """An int64 scalar or vector that holds symbolic sizes."""
         if isinstance(sizes, int | Poly):
-            return self._from_content(object_array([sizes], ()), dtype)
-        return self._from_content(object_array(sizes, (len(sizes),)), dtype)
+            return self._from_content(object_array([sizes], ()), I64)
+        return self._from_content(object_array(sizes, (len(sizes),)), I64)
 
     def _from_content(self, content: Any, dtype: DType) -> Tensor:
         if not any(isinstance(item, Poly) for item in content.flat):

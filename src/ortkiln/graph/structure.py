@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 from ortkiln.artifacts.archive import digest
 from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Block, Tensor
-from ortkiln.graph.evaluate import constant_value
+from ortkiln.graph.evaluate import constant_value, in_order
 from ortkiln.graph.folding import SMALL
 
 
@@ -23,7 +23,7 @@ def describe_structure(g: Graph) -> str:
             if isinstance(attrs, (ops.BranchFlow, ops.LoopFlow)):
                 attrs = vars(attrs) | {"bodies": [block(body) for body in attrs.bodies]}
             value = tensor.content.tolist() if tensor.op is ops.DIMS and tensor.content is not None else None
-            if tensor.is_constant and tensor.size == 1:
+            if tensor.is_literal:
                 value = constant_value(tensor).tobytes()
             operands = [number(arg) for arg in tensor.args]
             lines.append(f"{tensor} {tensor.is_constant} {operands} {attrs} {tensor.epilogue.steps} {value}")
@@ -35,18 +35,6 @@ def describe_structure(g: Graph) -> str:
 
     lines.append(repr(block(g.main)))
     return "\n".join(lines)
-
-
-def in_order(constants: Iterable[Tensor]) -> list[Tensor]:
-    """These constant expressions and their operands, each once and after its own operands."""
-    done: dict[Tensor, None] = {}
-    pending = list(constants)[::-1]
-    while pending:
-        if missing := [arg for arg in pending[-1].args if arg not in done]:
-            pending += missing
-        else:
-            done[pending.pop()] = None
-    return list(done)
 
 
 def constant_keys(constants: Sequence[Tensor]) -> list[Hashable]:

@@ -53,7 +53,7 @@ def create_provider(provider: int, name: Pointer, hardware: Pointer, session_opt
     with request.report.recording_error():
         settings = read_settings(devices.read_device(hardware), entries, request, logger)
     _providers[provider] = Provider(decode(name), settings, Contexts(entries, request.archives), request)
-    _homes[provider] = memory.find_home(settings.driver, settings.options.device_id)
+    _homes[provider] = memory.find_home(settings)
 
 
 def claim(provider: int, graph: Pointer, support: Pointer, layout_asked: bool) -> None:

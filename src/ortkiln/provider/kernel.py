@@ -30,7 +30,7 @@ class Ports(NamedTuple):
 
 def fusion_options(settings: Settings) -> Pointer:
     """A GPU's back end uploads the constants itself. As inputs of a fused node, ONNX Runtime would upload them too."""
-    on_gpu = find_home(settings.driver, settings.options.device_id) is not None
+    on_gpu = find_home(settings) is not None
     options = ffi.new("OrtNodeFusionOptions*")
     options.ort_version_supported, options.drop_constant_initializers = shim.ORT_API_VERSION, on_gpu
     return options
@@ -50,7 +50,7 @@ class PartitionKernel:
         self._output_slots = [output_slots.get(name) for name in ports.outputs]
         # A session that writes a compiled model is seldom run, and may be unable to.
         self._runner = None if settings.exports else Runner(partition, settings)
-        self.home = find_home(settings.driver, settings.options.device_id)
+        self.home = find_home(settings)
         self._node: Pointer = None
         self._installed: set[NativeExecutable] = set()
 

@@ -22,6 +22,7 @@ from ortkiln.provider.pool import Lease
 if TYPE_CHECKING:
     from ortkiln.backends.iree.device import DeviceArray
     from ortkiln.graph.source import Array
+    from ortkiln.variants.settings import Settings
 
 # Where tensors live: on a GPU, by its driver and its index, or else in host memory.
 Home: TypeAlias = tuple[str, int] | None
@@ -51,8 +52,8 @@ _on_host: dict[int, Array] = {}  # by address
 _counter = itertools.count()
 
 
-def find_home(driver: str, index: int | None) -> Home:
-    return (driver, index or 0) if driver in GPU_DRIVERS else None
+def find_home(settings: Settings) -> Home:
+    return (settings.driver, settings.options.device_id or 0) if settings.driver in GPU_DRIVERS else None
 
 
 def find_allocator(memory_info: Pointer, home: Home) -> Pointer:

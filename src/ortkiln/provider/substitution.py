@@ -25,7 +25,7 @@ def substitute(graph: SourceGraph, supplied: SuppliedWeights, settings: Settings
 
     A weight that cannot be read now becomes an input, which ONNX Runtime fills. It does so only in host memory.
     """
-    names, on_gpu = supplied.among(_constant_names(graph)), _is_on_gpu(settings)
+    names, on_gpu = supplied.among(_constant_names(graph)), find_home(settings) is not None
     if not names and not (on_gpu and supplied.among(graph.inputs)):
         return graph, {}
     values = supplied.read(names)
@@ -51,7 +51,7 @@ def substitute_stored(claim: Claim, node: SourceNode, supplied: SuppliedWeights)
     values = supplied.read(names)
     replaced = [(name, tensor) for name, tensor in stored.all_constants() if name in names]
     lost = {name for name, tensor in replaced if not _fits(values.get(name), tensor)}
-    if lost := lost | (supplied.among(node.inputs) if _is_on_gpu(settings) else set()):
+    if lost := lost | (supplied.among(node.inputs) if find_home(settings) else set()):
         raise ArtifactError(f"cannot load the compiled model: {_UNREACHABLE.format(min(lost))}; load its source")
     if all(_is_equal(values[name], tensor) for name, tensor in replaced):
         return claim
@@ -69,10 +69,6 @@ def _compile(graph: SourceGraph, settings: Settings) -> Partition:
             raise ArtifactError(problem) from error
         settings.warn(f"ortkiln leaves a partition to the CPU provider, because {problem}")
         return Partition(graph, ())
-
-
-def _is_on_gpu(settings: Settings) -> bool:
-    return find_home(settings.driver, settings.options.device_id) is not None
 
 
 def _constant_names(graph: SourceGraph) -> Iterator[str]:

@@ -69,19 +69,14 @@ def pack_operands(g: Graph, kernels: Kernels[Tuning, Any], tuning: Tuning) -> No
     rewrite(g, pack)
 
 
-def is_literal(tensor: Tensor) -> bool:
-    """Whether kernels hold it in their code."""
-    return tensor.is_constant and tensor.size == 1
-
-
 def read_with_strides(*operands: Tensor) -> Iterator[Tensor]:
     """For `stores`: these operands may be any views of stored tensors."""
-    return (source for source in map(beneath_views, operands) if not is_literal(source))
+    return (source for source in map(beneath_views, operands) if not source.is_literal)
 
 
 def read_in_order(*operands: Tensor) -> Iterator[Tensor]:
     """For `stores`: these operands must lie in memory as they stand."""
-    return (source for source in map(underlying, operands) if not is_literal(source))
+    return (source for source in map(underlying, operands) if not source.is_literal)
 
 
 def broadcasts_extra(node: Tensor, position: int) -> bool:

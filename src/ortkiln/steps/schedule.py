@@ -11,7 +11,7 @@ from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.folding import SMALL
 from ortkiln.graph.indexing import beneath_views, keeps_order, reshape_groups, underlying
-from ortkiln.steps.kernels import Kernels, is_literal
+from ortkiln.steps.kernels import Kernels
 
 _READ_BY_THE_HOST = (ops.READ, ops.LOOP, ops.EXTERN)
 
@@ -52,7 +52,7 @@ class Schedule:
         ways: dict[Tensor, set[Hashable]] = defaultdict(set)
         computed = []
         for node in reversed(self._nodes):
-            if node.is_constant and (not ways[node] or is_literal(node)):
+            if node.is_constant and (not ways[node] or node.is_literal):
                 continue
             cheap = self._cost[node] <= (_CHEAP_IF_SMALL if dims.estimate(node.size) <= SMALL else _CHEAP)
             shared = len(ways[node]) > 1 or _REPEATEDLY in ways[node]
@@ -70,7 +70,7 @@ class Schedule:
             own = {node} if node in self.stored else ways[node]
             for position, arg in enumerate(node.args):
                 if arg.op is ops.CONSTANT:
-                    if not is_literal(arg):
+                    if not arg.is_literal:
                         self.stored.add(arg)
                 elif self._repeats(node, position) or _REPEATEDLY in own or len(own) > 1:
                     ways[arg].add(_REPEATEDLY)
@@ -98,7 +98,7 @@ class Schedule:
         for node in computed:
             if node.op is ops.RESHAPE and _merges_last_axis(node) and not is_flat(node.args[0]):
                 self.stored.add(node.args[0])
-            inlined = [arg for arg in node.args if arg not in self.stored and arg.op.is_fusible and not is_literal(arg)]
+            inlined = [arg for arg in node.args if arg not in self.stored and arg.op.is_fusible and not arg.is_literal]
             if len(self.reads(node)) > _MAX_BUFFERS or any(depths[arg] >= _MAX_DEPTH for arg in inlined):
                 self.stored.update(inlined)
             self._sources[node] = self.reads(node)
@@ -128,7 +128,7 @@ def _loaded_constants(nodes: Iterable[Tensor]) -> set[Tensor]:
     for node in nodes:
         if node.is_constant:
             source_bytes[node] = max((source_bytes.get(arg, size(arg)) for arg in node.args), default=0)
-            worthwhile = node.op is ops.TRANSPOSE or (node.op.cost > 0 and not is_literal(node))
+            worthwhile = node.op is ops.TRANSPOSE or (node.op.cost > 0 and not node.is_literal)
             if worthwhile and size(node) <= max(2 * source_bytes[node], 2**20):
                 loaded.add(node)
     return loaded

@@ -79,7 +79,7 @@ class Expressions:
         op, dtype = tensor.op, tensor.dtype
         if tensor.size == 0:  # only in code that never runs
             return self.make(LITERAL, dtype, payload=0)
-        if tensor.is_constant and tensor.size == 1:
+        if tensor.is_literal:
             return self.make(LITERAL, dtype, payload=constant_value(tensor).flat[0])
         if op.is_view:
             return self.element(tensor.args[0], source_index(tensor, index))

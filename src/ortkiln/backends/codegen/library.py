@@ -78,7 +78,7 @@ class Library(ABC):
             if tensor not in numbers:
                 if tensor in self._stored and tensor is not node:
                     how: Hashable = None
-                elif tensor.is_constant and tensor.size == 1:
+                elif tensor.is_literal:
                     how = constant_value(tensor).tobytes()
                 else:
                     sizes = () if tensor.content is None else tuple(tensor.content.flat)

@@ -9,9 +9,9 @@ import numpy as np
 from ortkiln.backends.interface import SharedWeights
 from ortkiln.graph import dims
 from ortkiln.graph.core import Tensor
-from ortkiln.graph.evaluate import constant_value
+from ortkiln.graph.evaluate import constant_value, in_order
 from ortkiln.graph.source import Array
-from ortkiln.graph.structure import constant_keys, in_order
+from ortkiln.graph.structure import constant_keys
 from ortkiln.pages import release_pages
 
 _ALIGNMENT = 64
