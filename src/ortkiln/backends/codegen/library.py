@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
@@ -19,8 +19,8 @@ from ortkiln.steps.calls import BufferKey, KernelCall
 MOST_KERNELS = 4096  # each takes about a tenth of a second to compile
 # The host gives the counts. Without these two IREE would lose a workgroup's size and scratch, or take the counts for 1.
 _GRID, _SAME = "(%device: !hal.device, %x: index, %y: index, %z: index)", "%x, %y, %z : index, index, index"
-GRID_COUNT = f"count{_GRID} -> (index, index, index) {{ hal.return {_SAME} }}"
-GRID_CONFIGURATION = f"{{ ^bb0{_GRID}: iree_codegen.yield {_SAME} }}"
+_GRID_COUNT = f"count{_GRID} -> (index, index, index) {{ hal.return {_SAME} }}"
+_GRID_CONFIGURATION = f"{{ ^bb0{_GRID}: iree_codegen.yield {_SAME} }}"
 
 
 class Entry(NamedTuple):
@@ -31,6 +31,17 @@ class Entry(NamedTuple):
 def call_of(kernel: KernelBuilder, name: str, grid: tuple[Dim, Dim, Dim]) -> KernelCall:
     sizes = list(kernel.arguments)
     return KernelCall(name, grid, sizes[:MOST_ARGUMENTS], list(kernel.buffers), sizes[MOST_ARGUMENTS:])
+
+
+def variant_body(entries: Mapping[str, Entry], *declarations: str) -> Iterator[str]:
+    """A variant's exports and its module, which is left open. `entries` are by the kernels' texts."""
+    for ordinal, entry in enumerate(entries.values()):
+        yield f"hal.executable.export public @{entry.name} ordinal({ordinal}) layout({entry.layout}) {_GRID_COUNT}"
+    yield "builtin.module {"
+    yield from declarations
+    for text, entry in entries.items():
+        yield f"func.func @{entry.name}{text}"
+        yield f"iree_codegen.dispatch_config @{entry.name} {_GRID_CONFIGURATION}"
 
 
 class Library(ABC):

@@ -74,12 +74,6 @@ class Memref:
             types = f"{self.type}, {mask.type}, {value.type}"
             self.code.emit(f"vector.maskedstore {self._at(offset)}, {mask}, {value} : {types}")
 
-    def add_atomically(self, change: int, offset: Value | int) -> Value:
-        """Returns what was there before."""
-        amount = self.code.constant(change, self.dtype)
-        types = f"({amount.type}, {self.type}) -> {amount.type}"
-        return self.code.effect(f"memref.atomic_rmw addi {amount}, {self._at(offset)} : {types}", self.dtype)
-
     def prefetch(self, offset: Value, locality: int) -> None:
         """Locality 3 is the first-level cache and 2 the second. An offset past the end is harmless."""
         self.code.emit(f"memref.prefetch {self._at(offset)}, read, locality<{locality}>, data : {self.type}")

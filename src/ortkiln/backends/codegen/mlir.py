@@ -193,14 +193,14 @@ class Code:
     def _structured(self, line: int, head: str, like: Sequence[Value]) -> list[Value]:
         """Fills in the first line of an operation with regions, once the types of its results are known."""
         results = self._like(like)
-        self.lines[line] = f"{', '.join(map(str, results))} = {head}" if results else head
+        self.lines[line] = f"{names_of(results)} = {head}" if results else head
         return results
 
     def _like(self, values: Sequence[Value]) -> list[Value]:
         return [Value(self, self.fresh_name(), value.dtype, value.lanes, value.opaque) for value in values]
 
     def _yield(self, values: Sequence[Value] | None, op: str = "scf.yield") -> None:
-        self.emit(f"{op} {', '.join(map(str, values))} : {_types(values)} }}" if values else f"{op} }}")
+        self.emit(f"{op} {names_of(values)} : {types_of(values)} }}" if values else f"{op} }}")
 
     def loop(
         self,
@@ -215,7 +215,7 @@ class Code:
         counter, inner = Value(self, self.fresh_name(), I64), self._like(carried)
         head = f"scf.for {counter} = {start} to {stop} step {step}"
         if carried:
-            head += f" iter_args({_assignments(inner, carried)}) -> ({_types(carried)})"
+            head += f" iter_args({_assignments(inner, carried)}) -> ({types_of(carried)})"
         self.emit("")
         line = len(self.lines) - 1
         with self.region():
@@ -234,7 +234,7 @@ class Code:
         self.emit(f"do {{ ^bb0({', '.join(f'{value}: {value.type}' for value in after)}):")
         with self.region():
             self._yield(body(*after))
-        head = f"scf.while ({_assignments(before, carried)}) : ({_types(carried)}) -> ({_types(carried)}) {{"
+        head = f"scf.while ({_assignments(before, carried)}) : ({types_of(carried)}) -> ({types_of(carried)}) {{"
         return self._structured(line, head, carried)
 
     def branch(
@@ -252,10 +252,14 @@ class Code:
             self.emit("else {")
             with self.region():
                 self._yield(otherwise())
-        return self._structured(line, f"scf.if {condition} -> ({_types(results or ())}) {{", results or ())
+        return self._structured(line, f"scf.if {condition} -> ({types_of(results or ())}) {{", results or ())
 
 
-def _types(values: Sequence[Value]) -> str:
+def names_of(values: Sequence[Value]) -> str:
+    return ", ".join(map(str, values))
+
+
+def types_of(values: Sequence[Value]) -> str:
     return ", ".join(value.type for value in values)
 
 

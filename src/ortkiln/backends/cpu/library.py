@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
-from ortkiln.backends.codegen.library import GRID_CONFIGURATION, GRID_COUNT, Entry, Library, call_of
+from ortkiln.backends.codegen.library import Entry, Library, call_of, variant_body
 from ortkiln.backends.codegen.mlir import object_attribute
 from ortkiln.backends.cpu.kernels.extern import Import, call_function
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
@@ -89,11 +89,5 @@ class CpuLibrary(Library):
             f'hal.executable.variant public @cpu target(<"llvm-cpu", "embedded-elf-{_FORMATS[target.architecture]}", '
             f"{{{configuration}}}>) {objects}{{"
         )
-        for ordinal, entry in enumerate(entries.values()):
-            yield f"hal.executable.export public @{entry.name} ordinal({ordinal}) layout({entry.layout}) {GRID_COUNT}"
-        yield "builtin.module {"
-        yield linked.declaration if linked else ""
-        for text, entry in entries.items():
-            yield f"func.func @{entry.name}{text}"
-            yield f"iree_codegen.dispatch_config @{entry.name} {GRID_CONFIGURATION}"
+        yield from variant_body(entries, linked.declaration if linked else "")
         yield "} } }"

@@ -13,7 +13,7 @@ from ortkiln.backends.cpu.plain import FLAGS, HOST_STYLE
 from ortkiln.backends.cpu.prepare import KERNELS, prepare
 from ortkiln.backends.cpu.standalone import Standalone, make_standalone
 from ortkiln.backends.interface import Program, StoredProgram
-from ortkiln.backends.iree.compiler import Job, Lowered, compile_module
+from ortkiln.backends.iree.compiler import Job, Lowered, compile_module, compile_text
 from ortkiln.backends.iree.convention import describe_call
 from ortkiln.backends.iree.host import print_host_program
 from ortkiln.forks import cached_property
@@ -43,11 +43,15 @@ class CpuModule:
         """The code, and whether it came from the cache."""
         flags, make = ((*FLAGS, *_ONLY_KERNELS), self._for_executor) if for_executor else (FLAGS, self._for_iree)
         job = Job(self._program, self._schedule.weights, self._library.target.key, flags, make)
-        stored, cached = compile_module(job, self._options, warn, partial(self.standalone, self._options.threads))
+        stored, cached = compile_module(job, self._options, warn, partial(self._compile_standalone, warn))
         return self._with_names(stored) if for_executor else stored, cached
 
     def standalone(self, threads: int, output_types: Sequence[ElementType] = ()) -> Standalone:
         return make_standalone(self._for_iree(), self._program, self._schedule.weights, threads, output_types)
+
+    def _compile_standalone(self, warn: Callable[[str], None]) -> tuple[str, bytes]:
+        source = self.standalone(self._options.threads)
+        return source.text, compile_text(source.text, source.flags, self._options, warn)
 
     @cached_property
     def _steps(self) -> StepList:

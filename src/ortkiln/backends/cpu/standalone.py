@@ -7,9 +7,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ortkiln.backends.codegen.mlir import Code, Value
+from ortkiln.backends.codegen.mlir import Code, Value, names_of, types_of
 from ortkiln.backends.codegen.sizes import Sizes
-from ortkiln.backends.cpu.plain import FLAGS, WORKER_FLAGS
+from ortkiln.backends.cpu.plain import FLAGS, HOST_STYLE, WORKER_FLAGS
 from ortkiln.backends.interface import Program
 from ortkiln.backends.iree.commands import BUFFER, LIST
 from ortkiln.backends.iree.compiler import Lowered
@@ -70,8 +70,8 @@ def _device(code: Code) -> str:
 
 
 def _placement(code: Code) -> str:
-    memory = code.pure('hal.memory_type<"HostVisible|DeviceLocal"> : i32')
-    usage = code.pure('hal.buffer_usage<"Transfer|DispatchStorage|Mapping"> : i32')
+    memory = code.pure(f'hal.memory_type<"{HOST_STYLE.memory_type}"> : i32')
+    usage = code.pure(f'hal.buffer_usage<"{HOST_STYLE.usage}"> : i32')
     return f"type({memory}) usage({usage})"
 
 
@@ -139,8 +139,8 @@ class _Entry:
                 sizes = [Value(code, code.fresh_name(), I64) for _ in shape]
                 returned += [buffers[at], *sizes]
                 shapes[at] = self._stored_shape(at, sizes)
-        call = f"util.call @main({_names(arguments)}) : ({_types(arguments)}) -> ({_types(returned)})"
-        code.emit(f"{_names(returned)} = {call}" if returned else call)
+        call = f"util.call @main({names_of(arguments)}) : ({types_of(arguments)}) -> ({types_of(returned)})"
+        code.emit(f"{names_of(returned)} = {call}" if returned else call)
         failure = code.effect(f"hal.buffer.load<{status} : {BUFFER}>[{code.index(0)}] : i32", I32)
         code.emit(f'cf.assert {code.equal(failure, 0)}, "an index or a divisor in the data is not valid"')
 
@@ -150,9 +150,9 @@ class _Entry:
         return "\n".join(
             [
                 f"util.func public @{_ENTRY}({', '.join(f'{view}: {_VIEW}' for view in views)}) "
-                f"-> ({_types(outputs)}) {{",
+                f"-> ({types_of(outputs)}) {{",
                 *code.lines,
-                f"util.return {_names(outputs)}{' : ' if outputs else ''}{_types(outputs)} }}",
+                f"util.return {names_of(outputs)}{' : ' if outputs else ''}{types_of(outputs)} }}",
             ]
         )
 
@@ -171,7 +171,7 @@ class _Entry:
     def _receive(self, position: int, view: str) -> Value:
         code, parameter = self._code, self._program.graph.main.parameters[position]
         element = code.pure(f"hal.element_type<{storage_name(parameter.dtype)}> : i32")
-        shape = _names([code.index(self._size(size)) for size in parameter.shape])
+        shape = names_of([code.index(self._size(size)) for size in parameter.shape])
         code.emit(
             f'hal.buffer_view.assert<{view} : {_VIEW}> message("input {position}") shape([{shape}]) '
             f"type({element}) encoding({self._row_major()})"
@@ -200,18 +200,10 @@ class _Entry:
         length = math.prod(shape, start=code.constant(dtype.itemsize))
         return code.effect(
             f"hal.buffer_view.create buffer({buffer} : {BUFFER})[{code.index(0)}, {code.index(length)}] "
-            f"shape([{_names(list(map(code.index, shape)))}]) type({code.pure(f'hal.element_type<{element}> : i32')}) "
+            f"shape([{names_of([*map(code.index, shape)])}]) type({code.pure(f'hal.element_type<{element}> : i32')}) "
             f"encoding({self._row_major()}) : {_VIEW}",
             opaque=_VIEW,
         )
 
     def _row_major(self) -> Value:
         return self._code.pure("hal.encoding_type<dense_row_major> : i32")
-
-
-def _names(values: Sequence[Value]) -> str:
-    return ", ".join(map(str, values))
-
-
-def _types(values: Sequence[Value]) -> str:
-    return ", ".join(value.type for value in values)

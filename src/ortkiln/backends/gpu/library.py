@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
 
-from ortkiln.backends.codegen.library import GRID_CONFIGURATION, GRID_COUNT, Library, call_of
+from ortkiln.backends.codegen.library import Library, call_of, variant_body
 from ortkiln.backends.gpu.convention import FEWEST_ITERATIONS, MOST_ELEMENTS, TOO_LARGE, TOO_LONG
 from ortkiln.backends.gpu.extern import CodeObjects
 from ortkiln.backends.gpu.kernels.kernel import GpuKernel
@@ -68,16 +68,11 @@ class GpuLibrary(Library):
         return "\n".join([f"#target = {_describe(self.target)}", *self.code_objects.executables(), *own])
 
     def _executable(self, name: str, texts: Sequence[str]) -> Iterator[str]:
-        entries = [self._entries[text] for text in texts]
+        entries = {text: self._entries[text] for text in texts}
         yield f"hal.executable private @{name} {{ hal.executable.variant public @gpu target(#target) {{"
-        for ordinal, entry in enumerate(entries):
-            yield f"hal.executable.export public @{entry.name} ordinal({ordinal}) layout({entry.layout}) {GRID_COUNT}"
-        yield "builtin.module {"
-        for entry, text in zip(entries, texts, strict=True):
-            yield f"func.func @{entry.name}{text}"
-            yield f"iree_codegen.dispatch_config @{entry.name} {GRID_CONFIGURATION}"
+        yield from variant_body(entries)
         yield "} } }"
-        yield from loader(name, "gpu", {entry.name: entry.name for entry in entries})
+        yield from loader(name, "gpu", {entry.name: entry.name for entry in entries.values()})
 
 
 def _describe(target: GpuTarget) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from ortkiln.artifacts.archive import Archive
 from ortkiln.artifacts.cache import Cache, make_key
@@ -30,16 +30,6 @@ class Lowered(NamedTuple):
     link: Callable[[bytes], bytes] = bytes  # makes the module from what the compiler prints
 
 
-class Source(Protocol):
-    """A module in the form that IREE's own tools run."""
-
-    @property
-    def text(self) -> str: ...
-
-    @property
-    def flags(self) -> Sequence[str]: ...
-
-
 @dataclass(frozen=True)
 class Job:
     """One module to compile. It must follow from the program's structure, its guard and the target."""
@@ -52,9 +42,9 @@ class Job:
 
 
 def compile_module(
-    job: Job, options: Options, warn: Callable[[str], None], standalone: Callable[[], Source] | None = None
+    job: Job, options: Options, warn: Callable[[str], None], standalone: Callable[[], tuple[str, bytes]] | None = None
 ) -> tuple[StoredProgram, bool]:
-    """The module, and whether it came from the cache. If files are kept, they are those of `standalone`."""
+    """The module, and whether it came from the cache. If files are kept, `standalone` gives their text and module."""
     program, lower = job.program, cache(job.lower)
     source = {
         "graph": describe_structure(program.graph),
@@ -72,16 +62,17 @@ def compile_module(
     stored = StoredProgram(bytes(entry.buffers[0]), job.weights, entry.content)
     if options.save_intermediates or options.enable_ep_context_cache:
         try:
-            text, module = _compile_source(standalone(), options, warn) if standalone else (lower().text, stored.module)
+            text, module = standalone() if standalone else (lower().text, stored.module)
             _keep(warn, text if options.save_intermediates else None, module, job.weights)
         except CompileError as error:
             warn(f"ortkiln cannot keep a program's files for iree-run-module: {error}")
     return stored, cached
 
 
-def _compile_source(source: Source, options: Options, warn: Callable[[str], None]) -> tuple[str, bytes]:
-    entry, _ = _find_or_compile({"text": source.text}, source.flags, lambda: Lowered(source.text, {}), options, warn)
-    return source.text, bytes(entry.buffers[0])
+def compile_text(text: str, flags: Sequence[str], options: Options, warn: Callable[[str], None]) -> bytes:
+    """`run_compiler` through the cache."""
+    entry, _ = _find_or_compile({"text": text}, flags, lambda: Lowered(text, {}), options, warn)
+    return bytes(entry.buffers[0])
 
 
 def _find_or_compile(

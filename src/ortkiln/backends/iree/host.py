@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ortkiln.backends.codegen.mlir import Code, Value
+from ortkiln.backends.codegen.mlir import Code, Value, names_of, types_of
 from ortkiln.backends.codegen.sizes import Sizes
 from ortkiln.backends.iree.commands import BUFFER, LIST, Commands, reserve_function
 from ortkiln.backends.iree.convention import CHECK_FAILED, SIZES_OFFSET, STATUS_SIGNALS, arrange_arguments
@@ -86,8 +86,8 @@ class _Printer:
         self._commands.submit()
 
         arguments = ", ".join(f"{value}: {value.type}" for value in self._arguments)
-        types = ", ".join(value.type for value in self._returned)
-        end = f"util.return {', '.join(map(str, self._returned))}{' : ' if types else ''}{types} }}"
+        types = types_of(self._returned)
+        end = f"util.return {names_of(self._returned)}{' : ' if types else ''}{types} }}"
         return "\n".join([f"util.func public @main({arguments}) -> ({types}) {{", *code.lines, end])
 
     def _buffer(self, buffer: Buffer) -> Value:

@@ -225,7 +225,7 @@ class CpuKernel(KernelBuilder):
         if op in (ops.SELECT, MULTIPLY_ADD):
             return code.where(*args) if op is ops.SELECT else code.multiply_add(*args)
         if op.is_transcendental or (op is ops.REM and dtype.kind == "f"):
-            return transcendental.apply(code, op, code.unify(args))
+            return transcendental.apply(code, op, args)
         return code.apply(op, *args)
 
     def finish(self, epilogue: Epilogue, main: Value, extras: Sequence[Expression]) -> Value:
@@ -284,12 +284,7 @@ class CpuKernel(KernelBuilder):
         code = self.code
         while vector.lanes > 1:
             half = vector.lanes // 2
-            halves = [
-                code.pure(
-                    f"vector.shuffle {vector}, {vector} {lanes} : {vector.type}, {vector.type}", vector.dtype, half
-                )
-                for lanes in (list(range(half)), list(range(half, 2 * half)))
-            ]
+            halves = [code.shuffle(vector, vector, range(start, start + half)) for start in (0, half)]
             vector = self.combine(kind, *halves)
         scalar = Value(code, "", vector.dtype)
         return code.pure(f"vector.extract {vector}[0] : {scalar.type} from {vector.type}", vector.dtype)
