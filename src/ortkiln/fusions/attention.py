@@ -9,7 +9,7 @@ from ortkiln.graph.fused import finish
 from ortkiln.graph.indexing import keeps_order
 from ortkiln.graph.rewriting import Uses
 
-_MAX_HEAD = 256  # the kernel keeps a block of queries and of results on the stack
+_MAX_HEAD = 256  # the kernel keeps a block of queries and of results in scratch memory
 
 
 def fuse_attention(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:

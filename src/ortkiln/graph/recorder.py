@@ -126,7 +126,7 @@ class Recorder:
         value, wrapped = dims.congruent(value, bits), dims.wrap(value, bits)
         if wrapped == value or not self.checks_sizes:
             return wrapped
-        # Python makes the main block's early checks, and the program makes the others in int64.
+        # The guard makes the main block's early checks and notices overflow. The others are made in plain int64.
         is_early, half = self.is_early(value), 2 ** (bits - 1)
         fits = dims.within(value, -half, half - 1) if is_early or bits < 64 else dims.cannot_overflow(value)
         if not dims.estimate(fits):  # such as a hash

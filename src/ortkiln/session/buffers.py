@@ -18,7 +18,7 @@ from ortkiln.graph.source import Array, ElementType
 from ortkiln.models.values import Values
 from ortkiln.session.specs import TensorSpec, element_type, fixed_shape
 
-_ALIGNMENT = 64  # what IREE needs to use memory in place
+_ALIGNMENT = 64  # as of ONNX Runtime's own host memory
 
 
 class Prepared:

@@ -54,7 +54,7 @@ def _reads_matrix(tensor: Tensor, budget: int = 8) -> bool:
 
 
 class _Attention:
-    """Attention for one block of queries, `vectors` wide. The stack buffers have the queries as their last axis."""
+    """Attention for one block of queries, `vectors` wide. Scratch memory has the queries as its last axis."""
 
     def __init__(self, k: CpuKernel, node: Tensor) -> None:
         assert k.target.isa

@@ -61,7 +61,7 @@ class SingleQuery:
             k.loop(self._key, 0, count, multiply)
             products = _sums_of_lanes(code, [scratch.load(row * k.lanes, k.lanes) for row in range(k.lanes)])
             with k.bound({}, mask := k.first_lanes(count)):
-                products = code.where(mask, products, 0)  # what the stack held often reads as subnormal, which is slow
+                products = code.where(mask, products, 0)  # stale scratch memory is often subnormal, which is slow
                 scores = code.where(mask, k.finish(node.epilogue, products, self._extras), -np.inf)
             top = code.spread(k.fold_lanes(ops.MAX, greater_of(code, old_top, scores)), k.lanes)
             # While every key so far is masked, the weights are 0, not NaN: a later key may be visible.

@@ -1,7 +1,7 @@
 """The kernels for `block_dense`, whose weights stay 4 or 8 bits wide in memory.
 
-A few steps of the depth are unpacked into registers, and then all rows of a tile pass by them, with their sums on the
-stack. So one row runs at the speed of memory, and many rows share the unpacking.
+A few steps of the depth are unpacked into registers, and then all rows of a tile pass by them, with their sums in
+scratch memory. So one row runs at the speed of memory, and many rows share the unpacking.
 """
 
 from __future__ import annotations

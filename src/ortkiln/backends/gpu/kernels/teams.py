@@ -80,12 +80,12 @@ class Team:
         self, kind: Op, value: Value, start: Dim, stop: int, step: int, wanted: Callable[[Dim], Dim] | None = None
     ) -> Value:
         k, code = self._k, self._k.code
-        board, first = k.shared(value.dtype, WORKGROUP_SIZE), k.thread - self.member * self._stride
-        board.store(value, k.size(k.thread))
+        shared, first = k.shared(value.dtype, WORKGROUP_SIZE), k.thread - self.member * self._stride
+        shared.store(value, k.size(k.thread))
         code.barrier()
 
         def take_in(offset: Dim, total: Value) -> list[Value]:
-            more = code.combine(kind, total, board.load(k.size(first + (start + offset) * self._stride)))
+            more = code.combine(kind, total, shared.load(k.size(first + (start + offset) * self._stride)))
             return [code.where(k.size.holds(wanted(start + offset)), more, total) if wanted else more]
 
         return k.loop(0, stop, step, take_in, [code.constant(identity_of(kind, value.dtype), value.dtype)])[0]

@@ -30,7 +30,7 @@ class _Tile:
     def __init__(self, product: Product) -> None:
         self.product, self.k = product, product.k
         # It holds both slabs, and at the end half the tile at a time.
-        self.board = self.k.shared(product.dtype, max(2 * _SLAB, _HALF) * _PITCH)
+        self.shared = self.k.shared(product.dtype, max(2 * _SLAB, _HALF) * _PITCH)
         self.half = self.k.thread // (WORKGROUP_SIZE // 2)
 
     def places(self) -> list[tuple[Dim, Dim]]:
@@ -43,15 +43,15 @@ class _Tile:
 
     def put(self, value: Value, side: int, line: Dim, depth: Dim) -> None:
         """Stores an element of the left or the right slab, whose lines are rows or columns."""
-        self.board.store(value, self.k.size((side * _SLAB + depth) * _PITCH + line))
+        self.shared.store(value, self.k.size((side * _SLAB + depth) * _PITCH + line))
 
     def multiply(self, sums: Sequence[Value]) -> list[Value]:
         k, places = self.k, self.places()
 
         def step(depth: Dim, *sums: Value) -> list[Value]:
             rows, columns = (dict.fromkeys(lines) for lines in zip(*places, strict=True))
-            left = {row: self.board.load(k.size(depth * _PITCH + self.half * _HALF + row)) for row in rows}
-            right = {column: self.board.load(k.size((_SLAB + depth) * _PITCH + column)) for column in columns}
+            left = {row: self.shared.load(k.size(depth * _PITCH + self.half * _HALF + row)) for row in rows}
+            right = {column: self.shared.load(k.size((_SLAB + depth) * _PITCH + column)) for column in columns}
             pairs = zip(places, sums, strict=True)
             return [k.code.add_product(left[row], right[column], total) for (row, column), total in pairs]
 
@@ -90,13 +90,13 @@ class _Tile:
 
         def hand_in() -> None:
             for (row, column), total in zip(self.places(), sums, strict=True):
-                self.board.store(total, k.size(row * _PITCH + column))
+                self.shared.store(total, k.size(row * _PITCH + column))
 
         def one_element(start: Dim) -> None:
             down, right = start + k.thread // _SIDE, k.thread % _SIDE
             row, column = k.let(top + down), k.let(left + right)
             inside = dims.all_of(dims.less(row, product.rows), dims.less(column, product.columns))
-            k.when(inside, lambda: product.write(self.board.load(k.size(down * _PITCH + right)), batch, row, column))
+            k.when(inside, lambda: product.write(self.shared.load(k.size(down * _PITCH + right)), batch, row, column))
 
         k.when(dims.equal(self.half, half), hand_in)
         k.code.barrier()
