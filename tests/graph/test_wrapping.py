@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from helpers import assert_matches_reference, parse
+from helpers import assert_matches_reference, our_session, parse
 from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import I32, I64
@@ -77,3 +77,29 @@ def test_without_assumptions_it_stays_symbolic():
     evaluate = dims.evaluator(g.input_symbols, [square])
     assert g.is_early(square)
     assert [evaluate(n)[0] for n in (3, 46341, 2**16)] == [9, 46341**2 - 2**32, 0]
+
+
+def folded_sizes(factor):
+    return parse(
+        """g (float[N, M, 0] x) => (int32[1] sum, int32[1] product) {
+            sizes = Shape<end = 2>(x)  narrow = Cast<to = 6>(sizes)  scaled = Mul(narrow, factor)
+            sum = ReduceSum(scaled)  product = ReduceProd(scaled)
+        }""",
+        factor=np.int32(factor),
+    )
+
+
+def test_a_reduction_of_sizes_that_typically_overflows_saturates_like_one_of_data():
+    session = our_session(folded_sizes(10**7))
+
+    results = session.run(None, {"x": np.zeros((200, 201, 0), np.float32)})
+
+    assert [result.item() for result in results] == [2**31 - 1] * 2
+
+
+def test_a_rare_overflow_in_a_reduction_of_sizes_is_refused_rather_than_wrapped():
+    session = our_session(folded_sizes(3))
+
+    assert [result.item() for result in session.run(None, {"x": np.zeros((2, 5, 0), np.float32)})] == [21, 90]
+    with pytest.raises(Exception, match=r"ReduceProd.*its result overflows"):
+        session.run(None, {"x": np.zeros((20_000, 20_001, 0), np.float32)})

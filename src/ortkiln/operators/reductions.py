@@ -9,7 +9,7 @@ import numpy as np
 
 from ortkiln.graph import dims, flow, ops
 from ortkiln.graph.builder import Graph, replaced
-from ortkiln.graph.core import BOOL, F64, DType, Tensor, require
+from ortkiln.graph.core import BOOL, F64, I64, DType, Tensor, require
 from ortkiln.graph.meanings import identity_of
 from ortkiln.graph.op import Op
 from ortkiln.operators import common
@@ -59,14 +59,29 @@ def _saturate(g: Graph, x: Tensor, dtype: DType) -> Tensor:
     return g.where(x >= float(limits.max), limits.max, g.cast(g.maximum(x, float(limits.min)), dtype))
 
 
+def _total(kind: Op, g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A sum or product. One of sizes stays symbolic, but then wraps where the CPU provider's would saturate."""
+    if not axes or x.op is not ops.DIMS or x.content is None:
+        return g.reduce(kind, _real(g, x) if axes else x, axes)
+    result, limits = g.reduce(kind, x, axes), np.iinfo(x.dtype)
+    exact = (np.sum if kind is ops.ADD else np.prod)(x.content, tuple(axes), keepdims=True)
+    wrapped = [value for value, held in zip(exact.flat, g.sizes(result), strict=True) if value != held]
+    fits = dims.all_of(*(dims.within(value, limits.min, limits.max) for value in wrapped))
+    if not dims.estimate(fits):
+        return g.reduce(kind, _real(g, x), axes)
+    if x.dtype != I64 or g.checks_early(fits):  # The program's own checks are made in int64.
+        g.check(fits, "its result overflows")
+    return result
+
+
 @_reduction("ReduceSum", versions=(1, 11, 13))
 def reduce_sum(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return g.reduce(ops.ADD, x if x.op is ops.DIMS or not axes else _real(g, x), axes)
+    return _total(ops.ADD, g, x, axes)
 
 
 @_reduction("ReduceProd")
 def reduce_prod(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return g.reduce(ops.MUL, x if x.op is ops.DIMS or not axes else _real(g, x), axes)
+    return _total(ops.MUL, g, x, axes)
 
 
 @_reduction("ReduceMean")
