@@ -42,6 +42,14 @@ def test_its_code_is_never_run_for_it_can_be_wrong(remove_compiler):
         load(read_fixture(), load_compiled=1)
 
 
+def test_its_warning_says_that_trust_is_no_remedy(remove_compiler, capfd):
+    remove_compiler()
+
+    load(read_fixture(), fallback=True)
+
+    assert "never runs, even if trusted: compile the source again" in capfd.readouterr().err
+
+
 @needs_ort(27, "a node whose body reads outer values is declined")
 def test_the_convention_does_not_change_without_its_version():
     recorded, now = json.loads(CONVENTION.read_text()), describe_convention(compile_source())

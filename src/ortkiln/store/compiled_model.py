@@ -28,6 +28,7 @@ from ortkiln.variants.variant import trace_whole
 
 _TRUSTING = f"If you trust the file as you would a program, set load_compiled=1 or {TRUST_VARIABLE}=1"
 _REFRESHING = "Install iree-base-compiler if it is missing, or compile the source model again for this machine"
+_UNSIGNED_RELEASE = " (code from a release that signed none never runs, even if trusted: compile the source again)"
 _SMALL_BYTES = 2**12
 # Code is compiled without regard to the values in a large tensor of weights, and clamps any index made from one.
 _WEIGHT_TYPES = frozenset(
@@ -87,7 +88,8 @@ class CompiledModel:
         options = replace(session.options, **{name: getattr(stored, name) for name in names - chosen})
         self.settings = session
         if options != session.options:
-            backend = open_backend(session.driver, options, session.threads, session.warn)
+            flushes = session.flushes_subnormals and not session.exports
+            backend = open_backend(session.driver, options, session.threads, session.warn, flush_subnormals=flushes)
             self.settings = replace(session, options=options, backend=backend)
         before, now = stored.kept, options.kept
         self._changes = {
@@ -107,7 +109,10 @@ class CompiledModel:
         if wish := self._reason_to_ignore_code():
             return self._compile(source, wish)
         if not self._is_trusted:
-            return self.replace_code(source, "it is not signed with this user's key, so its code is not trusted")
+            reason = "it is not signed with this user's key, so its code is not trusted"
+            # Trust alone would not help a model that no release had signed yet.
+            age = "" if "signature" in self._archive.content else _UNSIGNED_RELEASE
+            return self.replace_code(source, reason + age)
         code = self._archive.content["code"]
         rounding = spell_options(self.settings.options, Affects.ANSWERS)
         other_answers = "; ".join(text for name, text in self._changes.items() if name in rounding)

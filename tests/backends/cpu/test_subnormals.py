@@ -76,8 +76,9 @@ def keeps(source, **entries):
 
 source, flush = model.SerializeToString(), {"session.set_denormal_as_zero": "1"}
 print(keeps(source, **flush), keeps(source), keeps(source, **flush))
-keeps(source, **flush, **{"ep.context_enable": "1", "ep.context_file_path": sys.argv[1]})
+keeps(source, **flush, **{"ep.context_enable": "1", "ep.context_file_path": sys.argv[1], "ep.iree.winograd": "0"})
 print(keeps(sys.argv[1]), np.float32(1e-40) * 2 > 0)
+print(keeps(sys.argv[1], **flush, **{"ep.iree.load_compiled": "0"}))  # compiled again, with its stored option
 """
 
 
@@ -86,4 +87,4 @@ def test_only_the_session_that_asks_flushes_though_code_is_cached_and_stored(tmp
 
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
 
-    assert run.stdout.split() == ["False", "True", "False", "True", "True"], run.stderr
+    assert run.stdout.split() == ["False", "True", "False", "True", "True", "False"], run.stderr
