@@ -13,6 +13,7 @@ CONSTANTS = {
     "last": np.array([-1]),
     "zero": np.float32(0),
     "two": np.float32(2),
+    "pick": np.float32([0, 1]),
     "mix": np.ones((11, 4), np.float32),
 }
 PARTS = "re = Gather<axis = 3>(z, first)  im = Gather<axis = 3>(z, second)"
@@ -38,6 +39,8 @@ def reasons(session):
         ("cross = Mul(re, im)  above = Greater(cross, zero)  y = Cast<to = 1>(above)", "Greater"),
         ("set = Cast<to = 9>(im)  y = Cast<to = 1>(set)", "Cast"),
         ("y = Floor(im)", "Floor"),
+        ("picked = MatMul(z, pick)  y = Sign(picked)", "Sign"),
+        ("far = Abs(im)  none = Equal(far, zero)  y = Cast<to = 1>(none)", "Equal"),
         (f"{SIZE}  y = Div(im, size)", "Div"),
         (f"{SIZE}  inverse = Reciprocal(size)  y = Mul(inverse, re)", "Mul"),
         (

@@ -11,7 +11,9 @@ from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
 from typing import TypeAlias
 
-from ortkiln.graph.source import ElementType, SourceGraph, SourceNode
+import numpy as np
+
+from ortkiln.graph.source import Array, ElementType, SourceGraph, SourceNode
 
 
 class _Form(enum.Enum):
@@ -37,7 +39,7 @@ _JUMPS = _names(
     """Sign Greater GreaterOrEqual Less LessOrEqual Equal NonZero ThresholdedRelu Floor Ceil Mod BitCast
     Atan Asin Acos LpNormalization"""
 )
-# Noise around 0 stays so. Any other operator, such as a matrix product, mixes it with numbers that drown it.
+# Noise around 0 stays so. Any other operator, such as a product with weights, mixes it with numbers that drown it.
 _KEEPS = _names(
     """Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Concat Expand Tile Pad Trilu Compress Resize
     Gather GatherElements GatherND ScatterElements ScatterND ReverseSequence DepthToSpace SpaceToDepth CenterCropPad
@@ -46,6 +48,7 @@ _KEEPS = _names(
     Relu LeakyRelu PRelu Elu Selu Tanh Softsign Erf Sin Tan Sinh Asinh Atanh"""
 )
 _KEEPS_SIGNS = _names("ReduceMean ReduceMin ReduceMax")
+_PRODUCTS = _names("MatMul Gemm Einsum Conv")
 _MAGNITUDES = _names("Abs ReduceL1 ReduceL2 ReduceSumSquare")
 _FLOATS = (ElementType.FLOAT, ElementType.DOUBLE, ElementType.FLOAT16, ElementType.BFLOAT16)
 
@@ -69,6 +72,19 @@ def _origins(marks: _Marks, form: _Form) -> set[int]:
 
 def _as(form: _Form, marks: _Marks) -> _Marks:
     return frozenset((form, origin) for _, origin in marks)
+
+
+def _constants(graph: SourceGraph, names: Sequence[str]) -> list[Array]:
+    return [graph.constants[name].array for name in names if name in graph.constants]
+
+
+def _only_picks(weights: Array) -> bool:
+    return bool(2 * np.count_nonzero(weights) <= weights.size and np.isin(weights, (-1, 0, 1)).all())
+
+
+def _tests_for_zero(graph: SourceGraph, node: SourceNode) -> bool:
+    """That tells noise from 0 even in a magnitude."""
+    return node.op_type in ("Sign", "NonZero") or any(not array.any() for array in _constants(graph, node.inputs))
 
 
 class _Search:
@@ -115,9 +131,13 @@ class _Search:
         """The marks of a node's results."""
         op, first, every = node.op_type, operands[0], _NONE.union(*operands)
         if op in ("Cast", "CastLike"):
-            return first if graph.values[node.outputs[0]].type in _FLOATS else self._blame(node, first)
+            target = graph.values[node.outputs[0]].type
+            marks = _as(_Form.SIGNED, first) if target == ElementType.BOOL else first
+            return first if target in _FLOATS else self._blame(node, marks)
         if op in _JUMPS:
-            return self._blame(node, every)
+            return self._blame(node, _as(_Form.SIGNED, every) if _tests_for_zero(graph, node) else every)
+        if op in _PRODUCTS and any(map(_only_picks, _constants(graph, node.inputs[:2]))):
+            return every
         if op in _MAGNITUDES or (op == "Mul" and node.inputs[0] == node.inputs[1]):
             return _as(_Form.MAGNITUDE, first)
         if op == "Reciprocal":
