@@ -135,6 +135,7 @@ static void run_command(Worker* worker, Command* command) {
   }
 }
 
+// Sleeping would help when two processes share the cores, but costs more than that beside a busy Python thread.
 static void wait_for(Worker* worker, int64_t groups) {
   for (int spins = 0; count_done(worker->play) < groups && !is_stopped(worker->play);) {
     if (spins < SPINS_BEFORE_YIELDING) {

@@ -80,6 +80,7 @@ def test_a_compiled_model_keeps_the_options_of_its_format_and_all_that_change_an
 
     assert options.kept == {
         "precision": "exact",
+        "background_compile": "0",
         "winograd": "1",
         "dim_specs": "",
         "opt_level": "O0",

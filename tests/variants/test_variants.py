@@ -26,24 +26,26 @@ def programs(monkeypatch):
     class Watched(ExecutorProgram):
         def __init__(self, *arguments):
             super().__init__(*arguments)
+            self.runs = []
             loaded.append(self)
 
-        def runs(self, timeline):
-            results = (invocation.kernels() for invocation in timeline)
-            return [kernels[-1].shape for kernels in results if kernels and kernels[-1].site[0] is self.profiler]
+        def record(self, *arguments):
+            recording = super().record(*arguments)
+            self.runs += [kernel.shape for kernel in recording.to_invocation().kernels()[-1:]]
+            return recording
 
     monkeypatch.setattr("ortkiln.backends.cpu.backend.ExecutorProgram", Watched)
     return loaded
 
 
 def test_the_first_match_wins_and_the_generic_program_serves_the_rest(rng, programs):
-    session = our_session(DENSE, dim_specs="batch(1,1), seq(64,64); seq(16,64,16);", timeline=(timeline := []))
+    session = our_session(DENSE, dim_specs="batch(1,1), seq(64,64); seq(16,64,16);", timeline=[])
 
     for shape in [(1, 64), (2, 64), (1, 16), (1, 17), (1, 80), (1, 0)]:
         feed = {"x": normal(rng, *shape, 32).round()}
         assert_same(session.run(None, feed), cpu_session(DENSE).run(None, feed))
 
-    served = [[shape[:2] for shape in program.runs(timeline)] for program in programs]
+    served = [[shape[:2] for shape in program.runs] for program in programs]
     assert served == [[(1, 64)], [(2, 64), (1, 16)], [(1, 17), (1, 80)]]
 
 
@@ -69,10 +71,10 @@ def test_a_partition_behind_a_cpu_node_is_specialised_too(programs):
     model = parse("g (float[n, 32] x) => (float[n, 40] y) { b = ai.onnx.ml.Binarizer(x)  y = MatMul(b, w) }", w=W)
     model.opset_import.add(domain="ai.onnx.ml", version=3)
 
-    session = our_session(model, dim_specs="n(4,4)", fallback=True, timeline=(timeline := []))
+    session = our_session(model, dim_specs="n(4,4)", fallback=True, timeline=[])
     session.run(None, {"x": np.ones((4, 32), "f")})
 
-    assert [len(program.runs(timeline)) for program in programs] == [1, 0]
+    assert [len(program.runs) for program in programs] == [1, 0]
 
 
 @pytest.mark.parametrize("make", [load, compile_to_bytes])
