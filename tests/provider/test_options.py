@@ -26,7 +26,7 @@ def clean(tmp_path):
     """A value other than the default for every option."""
     (library := tmp_path / "Compiler.so").touch()
     return {
-        **dict.fromkeys(["winograd", "enable_inplace_outputs", "cache", "load_compiled"], "0"),
+        **dict.fromkeys(["winograd", "enable_inplace_outputs", "cache", "load_compiled", "background_compile"], "0"),
         **dict.fromkeys(["save_intermediates", "enable_ep_context_cache", "threads", "device_id"], "1"),
         **dict.fromkeys(["extern_kernel_path", "cache_dir"], str(tmp_path)),
         "precision": "bf16",
@@ -80,7 +80,6 @@ def test_a_compiled_model_keeps_the_options_of_its_format_and_all_that_change_an
 
     assert options.kept == {
         "precision": "exact",
-        "background_compile": "0",
         "winograd": "1",
         "dim_specs": "",
         "opt_level": "O0",
