@@ -20,7 +20,7 @@ _WORKER = """
 import statistics, sys, time
 import numpy as np, ortkiln
 
-session = ortkiln.Session(sys.argv[1], "iree-cpu", threads=int(sys.argv[2]))
+session = ortkiln.Session(sys.argv[1], ["iree-cpu", "cpu"], threads=int(sys.argv[2]))
 for line in sys.stdin:
     feeds, times = dict(np.load(line.strip())), []
     time.sleep(0.1)
