@@ -81,7 +81,7 @@ static void run_tasks(Host* host, void (*task)(void*, size_t), void* data) {
 // Only Python's main thread handles signals. Another asks once.
 static void* let_signals_in(void) {
   static _Thread_local bool is_deaf;
-  if (is_deaf) return NULL;
+  if (is_deaf || !kiln_python_is_running()) return NULL;  // A daemon thread's run that ended now would abort.
   RETURN_HOOK(handle_signals, &is_deaf);
 }
 

@@ -115,8 +115,9 @@ def test_python_may_exit_while_a_daemon_thread_is_in_a_run():
         }'''
         session = our_session(parse(text, w=np.eye(512, dtype="f4")))
         feed = {"x": np.ones((64, 512), "f4"), "trips": np.array(2**60)}
-        threading.Thread(target=session.run, args=(None, feed), daemon=True).start()
-        time.sleep(0.2)
+        (thread := threading.Thread(target=session.run, args=(None, feed), daemon=True)).start()
+        while time.clock_gettime(time.pthread_getcpuclockid(thread.ident)) < 0.3:  # It is well inside the run.
+            time.sleep(0.02)
     """
 
     run(sys.executable, "-c", script, PYTHONPATH=ROOT / "tests")
