@@ -5,6 +5,7 @@ import pytest
 
 import ortkiln
 from helpers import assert_matches_reference, normal, our_session, parse
+from provider.support import needs_ort
 
 REVERSE = "g (float[N] x) => (float[N] y) { r = Slice(x, last, first, axis, last)  y = Add(r, x) }"
 
@@ -55,6 +56,7 @@ def without_python(monkeypatch):
     monkeypatch.delattr("ortkiln.provider.kernel.PartitionKernel.compute")
 
 
+@needs_ort(27, "a node whose body reads outer values is declined")
 def test_no_run_that_fits_enters_python_whatever_its_sizes(rng, without_python):
     model = parse(
         """g (float[N, 8] x, int64 trips, bool c) => (int64[2, K] found, float[?, 8] grown, float[T, N, 8] all) {
