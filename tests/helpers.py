@@ -12,8 +12,8 @@ from onnx import numpy_helper
 import ortkiln
 from ortkiln import targets
 from ortkiln.backends.cpu.kernels import dots
+from ortkiln.plans import RuleBug
 from ortkiln.provider.request import Request
-from ortkiln.report import RuleBug
 
 # Relative and absolute. Everything else is compared exactly.
 TOLERANCES = {np.dtype("f2"): (1e-2, 1e-3), np.dtype("f4"): (1e-4, 1e-5), np.dtype("f8"): (1e-9, 1e-12)}

@@ -16,10 +16,10 @@ from .errors import InputError as InputError
 from .errors import ModelError as ModelError
 from .errors import OptionError as OptionError
 from .library import get_library_path as get_library_path
+from .plans import Plan as Plan
 from .provider.registration import get_ep_name as get_ep_name
 from .provider.registration import get_ep_names as get_ep_names
 from .provider.registration import register as register
-from .report import Plan as Plan
 from .session.buffers import Prepared as Prepared
 from .session.session import Session as Session
 from .session.specs import TensorSpec as TensorSpec

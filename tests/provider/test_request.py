@@ -3,8 +3,8 @@ import onnxruntime as ort
 import pytest
 
 from ortkiln import OptionError
+from ortkiln.plans import RuleBug, TooSmall
 from ortkiln.provider.request import Request
-from ortkiln.report import RuleBug, TooSmall
 from provider.support import DECLINED, SUPPORTED, create, parse, session_options
 
 

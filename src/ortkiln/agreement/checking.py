@@ -15,7 +15,7 @@ from ortkiln.errors import Error, InputError
 from ortkiln.models.model import Model
 from ortkiln.models.paths import expand_user
 from ortkiln.models.values import Values
-from ortkiln.report import Plan
+from ortkiln.plans import Plan
 
 if TYPE_CHECKING:
     from ortkiln.agreement.divergence import Divergence

@@ -10,7 +10,7 @@ from ortkiln.cli.assignments import parse_provider_options
 from ortkiln.cli.output import counted, describe_placement, print_fallbacks, print_json, print_table, say, show_progress
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.models.model import load_model
-from ortkiln.report import Plan
+from ortkiln.plans import Plan
 from ortkiln.tools.explain import explain_model
 
 

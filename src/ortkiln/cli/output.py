@@ -15,7 +15,7 @@ from rich.text import Text
 
 from ortkiln.engines.engines import Progress
 from ortkiln.engines.runner import FallbackEvent
-from ortkiln.report import Plan
+from ortkiln.plans import Plan
 
 _UNLIMITED_WIDTH = 2**20
 

@@ -27,8 +27,8 @@ from ortkiln.models.embedded import detach_archives
 from ortkiln.models.model import Model
 from ortkiln.options import MAX_THREADS, parse_options
 from ortkiln.parsers import between, parse_switch
+from ortkiln.plans import Plan
 from ortkiln.provider.request import Request
-from ortkiln.report import Plan
 
 Progress: TypeAlias = Callable[[str], None]
 T = TypeVar("T")

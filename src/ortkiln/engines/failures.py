@@ -7,8 +7,8 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from ortkiln.engines.placement import describe_declined
 from ortkiln.engines.runner import one_line
 from ortkiln.errors import CompileError, Error, ModelError
+from ortkiln.plans import FailedCompilation, Plan
 from ortkiln.provider.request import SessionReport
-from ortkiln.report import FailedCompilation, Plan
 
 
 class ExplainedFailure(CompileError):

@@ -7,7 +7,7 @@ from typing import Any
 import onnxruntime as ort
 
 from ortkiln.engines.names import CPU
-from ortkiln.report import Decline, PartitionReport, Plan
+from ortkiln.plans import Decline, PartitionReport, Plan
 
 RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
 _LISTED_NODES = 5

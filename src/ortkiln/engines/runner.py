@@ -13,7 +13,7 @@ from ortkiln.engines.capture import device_work
 from ortkiln.errors import BackendUnavailable, InputError
 from ortkiln.forks import ProcessBound, cached_property
 from ortkiln.models.values import Values, from_ort_value, is_extension_array, is_extension_type, to_ort_value
-from ortkiln.report import Plan
+from ortkiln.plans import Plan
 
 WARNING, FATAL = 2, 4  # ONNX Runtime's log levels
 _QUIET = ort.RunOptions()  # A failed run is raised, and need not be logged too.

@@ -13,7 +13,7 @@ from ortkiln.operators.phases import find_phases
 from ortkiln.operators.tracer import Trace, trace
 from ortkiln.planner import worth
 from ortkiln.planner.partitioning import Extractor, group_nodes
-from ortkiln.report import Decline, FailedCompilation, RuleBug, TooSmall
+from ortkiln.plans import Decline, FailedCompilation, RuleBug, TooSmall
 from ortkiln.variants.kernel_objects import attach_objects
 from ortkiln.variants.partition import Partition, compile_partition
 from ortkiln.variants.settings import Settings

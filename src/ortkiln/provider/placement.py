@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Set
 
+from ortkiln.plans import Decline, NotOffered, PartitionReport, Plan
 from ortkiln.provider.reader import Offer
-from ortkiln.report import Decline, NotOffered, PartitionReport, Plan
 from ortkiln.variants.partition import Partition
 
 _CPU = "CPUExecutionProvider"

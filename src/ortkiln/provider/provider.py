@@ -10,6 +10,7 @@ from ortkiln.dim_specs import review_dim_specs
 from ortkiln.errors import ArtifactError, Error, ModelError
 from ortkiln.graph.source import SourceGraph, SourceNode
 from ortkiln.native import Pointer, ffi
+from ortkiln.plans import Decline
 from ortkiln.provider.api import api, check, ep_api, get_text, ort_release
 from ortkiln.provider.bodies import restore_bodies
 from ortkiln.provider.compatibility import is_compiled_by, write_compatibility
@@ -21,7 +22,6 @@ from ortkiln.provider.request import Request
 from ortkiln.provider.sequence_maps import SEQUENCE_MAP, file_has_sequence_map
 from ortkiln.provider.substitution import substitute, substitute_stored
 from ortkiln.provider.supplied import SuppliedWeights
-from ortkiln.report import Decline
 from ortkiln.store.plan_cache import find_plan
 from ortkiln.variants.kernel_objects import calls_extern
 from ortkiln.variants.partition import Partition, size_names

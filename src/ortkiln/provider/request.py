@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from ortkiln.backends.timeline import Timeline
 from ortkiln.errors import Error
 from ortkiln.graph.source import SourceGraph
-from ortkiln.report import Plan
+from ortkiln.plans import Plan
 
 if TYPE_CHECKING:
     import onnxruntime as ort

@@ -21,7 +21,7 @@ from ortkiln.models.model import ModelLike, load_model
 from ortkiln.models.paths import names_folder
 from ortkiln.models.values import Values, named_inputs
 from ortkiln.parsers import SWITCH, parse_path
-from ortkiln.report import Plan
+from ortkiln.plans import Plan
 from ortkiln.session.buffers import Buffers, Prepared, allocate, bind
 from ortkiln.session.cuda_graph import CudaGraph, check_cuda_graph
 from ortkiln.session.specs import Signature, TensorSpec, describe, fixed_shape

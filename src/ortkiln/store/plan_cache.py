@@ -12,7 +12,7 @@ from ortkiln.declarations import Affects, spell_options
 from ortkiln.graph.encoding import Decoder, Encoder
 from ortkiln.graph.source import SourceGraph
 from ortkiln.planner.plan import GraphPlan, plan_graph
-from ortkiln.report import Decline, TooSmall
+from ortkiln.plans import Decline, TooSmall
 from ortkiln.store.records import decode_variants, encode_variants
 from ortkiln.variants.partition import Partition
 from ortkiln.variants.settings import Settings

@@ -28,8 +28,8 @@ from ortkiln.models.origin import record_backend
 from ortkiln.models.publishing import data_name, parse_output, publish, require_free, staged_name
 from ortkiln.models.values import named_inputs
 from ortkiln.models.wire import open_model
+from ortkiln.plans import Plan, TooSmall
 from ortkiln.provider.request import Request
-from ortkiln.report import Plan, TooSmall
 from ortkiln.tools.fastest import resolve_fastest
 
 # What ONNX Runtime says of a model past protobuf's 2 GB.

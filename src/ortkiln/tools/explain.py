@@ -6,7 +6,7 @@ from ortkiln.engines.engines import DEFAULT_BACKEND, Engines, select_engines
 from ortkiln.engines.names import BackendLike
 from ortkiln.engines.runner import SessionRunner
 from ortkiln.models.model import Model, ModelLike, load_model
-from ortkiln.report import Plan
+from ortkiln.plans import Plan
 from ortkiln.tools.fastest import resolve_fastest
 
 

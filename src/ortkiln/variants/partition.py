@@ -10,7 +10,7 @@ from ortkiln.dim_specs import DimSpec, format_dim_specs
 from ortkiln.errors import CompileError
 from ortkiln.graph.source import SourceGraph
 from ortkiln.operators.tracer import Trace
-from ortkiln.report import PartitionReport
+from ortkiln.plans import PartitionReport
 from ortkiln.variants.settings import Settings
 from ortkiln.variants.variant import Variant, build_variant, trace_whole
 
