@@ -68,7 +68,9 @@ def test_500_sessions_are_right_and_leave_nothing_behind(rng, driver):
             assert_same(our_session(model, driver=driver).run(None, feed), expected, (1e-4, 1e-4))
         return holdings(), psutil.Process().memory_info().rss
 
-    _, (held, warm), _, _, (still_held, end) = (serve_100() for _ in range(5))
+    _, *rounds = (serve_100() for _ in range(5))
+    (held, _, _, still_held), resident = zip(*rounds, strict=True)
 
     assert all(amount is None or amount <= held[kind] for kind, amount in still_held.items()), (held, still_held)
-    assert end - warm < 2**21  # 7 KiB a session
+    # A leak shows in every round, whereas the allocator takes a new arena only now and then.
+    assert min(after - before for before, after in itertools.pairwise(resident)) < 100 * 7000, resident

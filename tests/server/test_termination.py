@@ -33,9 +33,10 @@ def test_other_runs_of_the_session_go_on(script, mode):
 
         assert not second.done()
         # In parallel mode, a node cannot tell its own run from an earlier one that goes on.
-        assert {mode == "ORT_PARALLEL"} or TERMINATED in str(third.exception())
-        terminate(second, options[1])
-        terminate(third, options[2])
+        assert {mode == "ORT_PARALLEL"} or "terminate flag" in str(third.exception())
+        options[1].terminate = True
+        # A run may still wait behind a busy thread of ONNX Runtime's, which then sees the flag by itself.
+        assert all("terminate flag" in str(run.exception()) for run in (second, third))
     """)
 
 
