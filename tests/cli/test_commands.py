@@ -1,7 +1,9 @@
 import json
+from importlib.metadata import version
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import pytest
 
 from ortkiln.cli import main
@@ -86,6 +88,50 @@ def test_check_reads_each_kind_of_input_file(ortkiln, monkeypatch, source):
 
     assert (status, seen) == (0, [[[5, 6]]] * 2)
     assert "OK: the outputs agree" in out
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (["rate=16000", "k=2", "--input", "on=true"], [32000, 32000]),
+        (["rate = 8e3", "k=1,-0.5", "--input", "on=1"], [8000, -4000]),
+        (["rate=+3", "k=[1,", "2]", "--input", "on=FALSE"], [0, 0]),
+    ],
+)
+def test_inputs_may_be_numbers(ortkiln, given, expected):
+    save(
+        "gain.onnx",
+        "g (int64 rate, float[2] k, bool[1] on) => (float[2] y)"
+        "{ r = Cast<to=1>(rate)  f = Cast<to=1>(on)  p = Mul(r, k)  y = Mul(p, f) }",
+    )
+    inputs = ["--input", given[0], "--input", *given[1:]]
+
+    result = json.loads(ortkiln("run", "gain.onnx", "--backend", "cpu", "--json", *inputs)[1])
+
+    assert result["outputs"][0]["values"] == expected
+
+
+def test_a_number_that_the_input_cannot_hold_is_refused(ortkiln):
+    save("rate.onnx", "g (int64 rate) => (int64 y) { y = Neg(rate) }")
+
+    status, _, err = ortkiln("bench", "rate.onnx", "--input", "rate=0.5")
+
+    assert status == 2
+    assert "'rate' is not a tensor of int64" in err
+
+
+def test_check_shows_the_inputs_and_does_not_pass_on_vacuous_ones(ortkiln):
+    save("dead.onnx", "g (float[N, 8] x, float k) => (float[N, 8] y) { a = Sub(x, k)  y = Relu(a) }")
+
+    status, out, _ = ortkiln("check", "dead.onnx", "--input", "k=100")
+
+    assert status == 1
+    assert "k float32 [] 100 given x float32 [1, 8] -0.536 to 1.3 generated" in " ".join(out.split())
+    assert "INCONCLUSIVE" in out
+
+
+def test_the_version_is_shown(ortkiln):
+    assert ortkiln("--version")[:2] == (0, f"ortkiln {version('ortkiln')} (ONNX Runtime {ort.__version__})\n")
 
 
 def test_check_exits_with_1_and_saves_a_reproducer_on_a_mismatch(ortkiln, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 import ortkiln
 from ortkiln.engines.engines import Engines
 from ortkiln.models.input_files import read_archive
-from ortkiln.models.model import load_model
+from ortkiln.models.model import load_model, nested_graphs
 
 
 def parse(text, **weights):
@@ -201,3 +201,152 @@ def test_a_random_model_is_refused(sabotage):
 def test_inputs_that_the_cpu_provider_rejects_are_an_input_error():
     with pytest.raises(ortkiln.InputError, match=r"rejects the inputs \(x \[2, 5\]\)"):
         ortkiln.check(chain(), {"x": normal(2, 5)})
+
+
+def test_float64_rules_for_us_where_the_cpu_provider_approximates():
+    model = parse("g (float[N, 64] x) => (float[N, 64] y) { y = Sigmoid(x) }")
+
+    report = ortkiln.check(model, {"x": normal(4, 64) - 14})
+
+    assert (report.ok, report.plan.share) == (True, 1)
+    assert report.outputs[0].problem
+    assert "ortkiln is the more exact" in report.note
+
+
+def test_float64_reaches_into_loops_and_past_operators_that_lack_it():
+    model = parse(
+        """g (float[1, 2, 8, 8] x) => (float[3, 1, 2, 4, 4] y) <int64 trips = {3}, float one = {1}> {
+            p = AveragePool<kernel_shape = [2, 2], strides = [2, 2]>(x)
+            last, stack = Loop(trips, "", p) <body = b (int64 i, bool c, float[1, 2, 4, 4] s)
+                => (bool d, float[1, 2, 4, 4] t, float[1, 2, 4, 4] u)
+                { d = Identity(c)  t = Sub(s, one)  u = Sigmoid(t) }>
+            y = Erf(stack)
+        }"""
+    )
+
+    report = ortkiln.check(model, {"x": normal(1, 2, 8, 8) - 13})
+
+    assert (report.ok, report.plan.share) == (True, 1)
+    assert "ortkiln is the more exact" in report.note
+
+
+def test_float64_rules_against_a_fault(sabotage):
+    sabotage(swap("Sigmoid", "Softsign"))
+
+    report = ortkiln.check(chain())
+
+    assert not report.ok
+    assert "Against float64" in report.note
+
+
+def test_the_search_passes_a_first_difference_that_does_no_harm(sabotage):
+    model = parse(
+        """g (float[N, 32] x) => (float[N, 32] y) <float tiny = {1e-3}> {
+            a = Sin(x)  b = Mul(a, tiny)  c = Add(b, x)  d = Tanh(c)  y = Neg(d)
+        }"""
+    )
+    sabotage(lambda graph: (swap("Sin", "Cos")(graph), swap("Tanh", "Softsign")(graph)))
+
+    assert ortkiln.check(model).divergence.node == "d"
+
+
+def test_the_search_passes_a_node_on_which_we_are_the_more_exact(monkeypatch):
+    model = parse("g (float[N, 64] x) => (float[N, 64] y) { s = Sigmoid(x)  l = Log(s)  a = Abs(l)  y = Neg(a) }")
+    real = Engines.ours
+
+    def ours(engines, model, **options):
+        proto = model.with_weights()
+        swap("Abs", "Ceil")(proto.graph)
+        return real(engines, load_model(proto), **options)
+
+    monkeypatch.setattr(Engines, "ours", ours)
+
+    assert ortkiln.check(model, {"x": np.linspace(-30, -20, 64, dtype="f4")[None]}).divergence.node == "a"
+
+
+def test_rounding_that_later_nodes_amplify_is_traced_to_its_source(sabotage):
+    model = parse(
+        """g (float[N, 32] x) => (float[N, 32] y) <float large = {1e4}> {
+            a = Neg(x)  b = MatMul(a, w)  c = Mul(b, large)  d = Sin(c)  y = Abs(d)
+        }""",
+        w=normal(32, 32),
+    )
+
+    def edit(graph):
+        for tensor in graph.initializer:
+            if tensor.name == "w":
+                tensor.CopyFrom(onnx.numpy_helper.from_array(normal(32, 32) * np.float32(1.00001), "w"))
+
+    sabotage(edit)
+
+    divergence = ortkiln.check(model).divergence
+
+    assert (divergence.node, divergence.is_amplified) == ("b", True)
+
+
+def test_the_search_looks_inside_the_bodies_of_loops_and_branches(sabotage, tmp_path):
+    model = parse(
+        """g (float[N, 32] x) => (float[N, 32] y) <int64 trips = {4}, int64 two = {2}> {
+            a = Neg(x)
+            y = Loop(trips, "", a) <body = b (int64 i, bool c, float[N, 32] s) => (bool d, float[N, 32] t) {
+                d = Identity(c)  third = Equal(i, two)
+                t = If(third) <then_branch = p () => (float[N, 32] r) { m = MatMul(s, w)  h = Tanh(m)  r = Add(h, x) },
+                               else_branch = q () => (float[N, 32] k) { k = Add(s, a) }>
+            }>
+        }""",
+        w=normal(32, 32),
+    )
+    sabotage(lambda graph: [swap("Tanh", "Softsign")(inner) for inner in nested_graphs(graph)])
+
+    report = ortkiln.check(model)
+    report.save_reproducer(tmp_path)
+
+    assert (report.divergence.node, report.divergence.within) == ("h", ("y", "t"))
+    assert [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node] == ["Tanh"]
+
+
+def test_generated_inputs_that_the_outputs_ignore_do_not_pass(sabotage):
+    sabotage(lambda graph: None)
+    model = parse("g (float[N, 8] x) => (float[N, 8] y) <float k = {100}> { a = Sub(x, k)  y = Relu(a) }")
+
+    report = ortkiln.check(model)
+
+    assert (report.ok, report.is_vacuous) == (False, True)
+    assert "--input x=" in report.note
+    assert ortkiln.check(model, {"x": normal(2, 8)}).ok
+
+
+def test_a_random_model_does_not_hide_that_it_ignores_its_input(sabotage):
+    sabotage(lambda graph: None)
+    model = parse(
+        "g (float[9] x, float[1] gain) => (float[9] y) { n = RandomNormalLike(x)  a = Mul(x, gain)  y = Add(a, n) }"
+    )
+
+    assert ortkiln.check(model).ok
+    assert ortkiln.check(model, {"gain": 0}).is_vacuous
+
+
+@pytest.mark.parametrize(
+    "graph",
+    [
+        "g (float[N, 8] x) => (int64[2] y) { y = Shape(x) }",
+        "g (float[N, 64] x) => (float y) { r = Sqrt(x)  y = ReduceSum<keepdims = 0>(r) }",
+        "g (float[?, ?] x) => (float[?, 4, 128] y) <int64[3] s = {0, 4, 128}> { y = Reshape(x, s) }",
+        "g (float[?, 8] x, float[2, ?, 8] state) => (float[3, ?, 8] y) <int64[1] a = {0}>"
+        "{ u = Unsqueeze(x, a)  y = Concat<axis = 0>(u, state) }",
+    ],
+)
+def test_other_guesses_follow_inputs_that_are_refused_or_ignored(sabotage, graph):
+    sabotage(lambda graph: None)
+
+    assert ortkiln.check(parse(graph)).ok
+
+
+def test_a_refusal_names_the_input_to_give():
+    model = parse(
+        "g (float[N, 8] x, float[?] table) => (float[N, 8] y, float[7, 11] z) <int64[2] s = {7, 11}>"
+        "{ y = Neg(x)  [cut] z = Reshape(table, s) }"
+    )
+
+    with pytest.raises(ortkiln.InputError, match="Give 'table' yourself, as in --input table=FILE"):
+        ortkiln.check(model)

@@ -180,7 +180,7 @@ def test_a_model_for_an_absent_gpu_is_written_and_asks_for_that_gpu(dense, tmp_p
 @pytest.mark.parametrize(
     ("graph", "note"),
     [
-        ("g (int64[1] k) => (float[1] y) <float[1] w = {1}> { j = Mul(k, k) y = Gather(w, j) }", "give sample inputs"),
+        ("g (int64[1] k) => (float[1] y) <float[1] w = {1}> { j = Mul(k, k) y = Gather(w, j) }", "Give 'k' yourself"),
         ("g (float[n,n] x) => (float[n,n] y) { p = MatMul(x, x) q = Relu(p) y = RandomNormalLike(q) }", "random"),
         ("g (bfloat16[2, 2] x) => (bfloat16[2, 2] y) { y = Sub(x, x) }", "CPU provider"),
     ],

@@ -19,6 +19,7 @@ from ortkiln.plans import Plan
 
 if TYPE_CHECKING:
     from ortkiln.agreement.divergence import Divergence
+    from ortkiln.agreement.samples import InputSummary
 
 # By default the CPU provider lets 8-bit products saturate on some processors, and rounds the activations of a float
 # MatMul with 4-bit weights. The model asks for neither.
@@ -39,6 +40,8 @@ class CheckReport:
     backend: str
     divergence: Divergence | None = None
     note: str | None = None
+    inputs: tuple[InputSummary, ...] = ()
+    is_vacuous: bool = False  # whether the outputs ignore the generated inputs, so that agreeing proves nothing
 
     def __bool__(self) -> bool:
         return self.ok
@@ -54,47 +57,39 @@ class Checker:
     """Holds the CPU provider's outputs for one set of inputs, and judges other sessions by them."""
 
     def __init__(self, model: Model, inputs: Mapping[str, Any], dims: Mapping[str, int], engines: Engines) -> None:
-        from ortkiln.models.inputs import complete_inputs  # imports onnx, which `explain` should not pay for
+        from ortkiln.agreement.samples import find_sample  # imports onnx, which `explain` should not pay for
 
         engines = replace(engines, config=_EXACT_ARITHMETIC)
         self.model, self._reference = model, engines.reference(model)
-        self.feeds = complete_inputs(model.proto, inputs, {**engines.common.dims, **dims})
+        self._sample = find_sample(model, inputs, dims, engines, self._reference)
+        self.feeds = self._sample.feeds
         self.engines = replace(engines, sample_inputs=self.feeds)
-        self._expected = run_reference(self._reference, self.feeds)
 
     def check(self, ours: SessionRunner, *, locate: bool = True) -> CheckReport:
         """To `locate` a fault costs a compilation for each halving of the model."""
         from ortkiln.agreement.diagnosis import diagnose
 
-        model, feeds, expected = self.model, self.feeds, self._expected
+        model, feeds, expected = self.model, self.feeds, self._sample.expected
         tolerance = model_tolerance(model.proto, self.engines.rounding(ours.backend))
         try:
-            actual = ours.run(feeds)
+            actual: Values = ours.run(feeds)
             results = tuple(compare(name, actual[name], value, tolerance) for name, value in expected.items())
         except InputError as error:
-            results = tuple(Comparison(name, math.inf, f"it fails: {error}") for name in expected)
+            actual, results = {}, tuple(Comparison(name, math.inf, f"it fails: {error}") for name in expected)
+        report = CheckReport(True, results, ours.plan, ours.backend, inputs=self._sample.summarize())
         if not any(result.problem for result in results):
-            return CheckReport(True, results, ours.plan, ours.backend)
+            vacuity = self._sample.vacuity
+            return replace(report, ok=False, note=vacuity, is_vacuous=True) if vacuity else report
 
+        self._reference.run(feeds)  # Every session's first run draws the same random numbers.
         repeated = self._reference.run(feeds)
         if any(compare(name, repeated[name], value, tolerance).problem for name, value in expected.items()):
             raise RandomOutputs("the model is random on these inputs: two runs on the CPU provider disagree")
-        found = diagnose(model, feeds, expected, results, self.engines.only(ours.backend), tolerance, locate=locate)
-        return CheckReport(found.only_rounding, results, ours.plan, ours.backend, found.divergence, found.note)
+        engines = self.engines.only(ours.backend)
+        found = diagnose(model, feeds, actual, expected, results, engines, tolerance, locate=locate)
+        return replace(report, ok=found.only_rounding, divergence=found.divergence, note=found.note)
 
 
 def describe_mismatch(report: CheckReport) -> str:
     wrong = next(output for output in report.outputs if output.problem)
     return f"its output {wrong.name!r} differs from the CPU provider's: {wrong.problem}"
-
-
-def run_reference(reference: SessionRunner, feeds: Values) -> Values:
-    try:
-        return reference.run(feeds)
-    except InputError as error:
-        raise InputError(f"the CPU provider rejects the inputs ({describe_shapes(feeds)}): {error}") from error
-
-
-def describe_shapes(feeds: Values, limit: int = 4) -> str:
-    shapes = [f"{name} {list(getattr(value, 'shape', ()))}" for name, value in feeds.items()]
-    return ", ".join(shapes[:limit]) + (f" and {len(shapes) - limit} more" if len(shapes) > limit else "")

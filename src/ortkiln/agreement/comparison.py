@@ -22,7 +22,7 @@ _NARROWER_FLOATS = 6e-2
 # A norm hides a few wrong elements, so each is also held to this many tolerances of its own size plus the tensor's
 # root mean square. Its own size alone would not do: a sum that cancels keeps the rounding error of its terms.
 _ELEMENT_FACTOR = 10
-_FLOAT_NAMES = {
+FLOAT_NAMES = {
     ElementType.DOUBLE: "float64",
     ElementType.FLOAT: "float32",
     ElementType.FLOAT16: "float16",
@@ -60,7 +60,7 @@ def model_tolerance(model: onnx.ModelProto, rounding: str | None = None) -> Tole
         types.update(value.type.tensor_type.elem_type for value in graph.input if value.name in operands)
         casts = (node for node in graph.node if node.op_type == "Cast" and node.output[0] in operands)
         types.update(attribute.i for node in casts for attribute in node.attribute if attribute.name == "to")
-    names = (name for code, name in _FLOAT_NAMES.items() if code in types or name == rounding)
+    names = (name for code, name in FLOAT_NAMES.items() if code in types or name == rounding)
     return Tolerance(max((TOLERANCES[name] for name in names), default=0.0))
 
 

@@ -30,6 +30,7 @@ class Diagnosis:
 def diagnose(
     model: Model,
     feeds: Values,
+    actual: Values,
     expected: Values,
     results: Sequence[Comparison],
     engines: Engines,
@@ -44,11 +45,16 @@ def diagnose(
         trials = Trials(replace(engines, options={**engines.options, "cache_dir": folder}), workspace, tolerance)
         if find_quantizers(whole):
             return _diagnose_quantized(whole, expected, results, trials, locate)
-        if not locate:
-            return Diagnosis()
-        if divergence := find_divergence(whole, trials):
-            return Diagnosis(divergence=divergence)
-        return Diagnosis(note="The search for the first wrong node did not meet the fault again.")
+        rulings = {ruling.name: ruling for ruling in trials.rulings(whole, actual, expected)} if actual else {}
+        excused = {name for name, ruling in rulings.items() if ruling.we_are_right}
+        differing = sorted((result for result in results if result.problem), key=lambda result: -result.error)
+        if not (wrong := next((result for result in differing if result.name not in excused), None)):
+            return Diagnosis(only_rounding=True, note=f"{rulings[differing[0].name]} So ortkiln is the more exact.")
+        notes = [str(rulings[wrong.name])] if rulings else []
+        divergence = find_divergence(whole, trials, wrong if actual else replace(wrong, name="")) if locate else None
+        if locate and not divergence:
+            notes.append("The search for the wrong node did not meet the fault again.")
+        return Diagnosis(divergence=divergence, note=" ".join(notes) or None)
 
 
 def _diagnose_quantized(
@@ -56,8 +62,8 @@ def _diagnose_quantized(
 ) -> Diagnosis:
     trials.engines.progress("Comparing the stages between quantizers")
     stages, stage_trials = split_into_stages(whole, trials)
-    if stage_trials.mismatch(stages):
-        return Diagnosis(divergence=find_divergence(stages, stage_trials) if locate else None)
+    if wrong := stage_trials.mismatch(stages):
+        return Diagnosis(divergence=find_divergence(stages, stage_trials, wrong) if locate else None)
 
     nudged = nudged_outputs(whole, trials)
     noise = {name: compare(name, nudged[name], value, trials.tolerance).error for name, value in expected.items()}

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 
+from ortkiln.artifacts.archive import digest
+from ortkiln.errors import InputError
 from ortkiln.models.model import Model, subgraphs
 from ortkiln.models.values import Values
 
@@ -28,17 +30,16 @@ class Workspace:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._numbers = itertools.count()
 
     def admit(self, model: Model, feeds: Values) -> Submodel:
         proto = model.with_weights()
         onnx.save(proto, self.folder / "whole.onnx", save_as_external_data=True, location="weights")
         inputs = [value for value in proto.graph.input if value.name in feeds]
-        return extract(proto, _topological(proto.graph.node), inputs, proto.graph.output, feeds)
+        return extract(proto, topological(proto.graph.node), inputs, proto.graph.output, feeds)
 
     def model(self, part: Submodel) -> Model:
-        path = self.folder / f"{next(self._numbers)}.onnx"
-        path.write_bytes(part.proto.SerializeToString())
+        content = part.proto.SerializeToString()
+        (path := self.folder / f"{digest([content]).hex()}.onnx").write_bytes(content)
         return Model(path)
 
     def detach(self, part: Submodel) -> Submodel:
@@ -74,6 +75,19 @@ def extract(
         functions=source.functions,
     )
     return Submodel(proto, {value.name: feeds[value.name] for value in inputs})
+
+
+def body_model(
+    whole: Submodel, body: onnx.GraphProto, outer: Sequence[onnx.ValueInfoProto], values: Values, own: Values
+) -> Submodel:
+    """One run of a body, with `own` for its inputs. It gets the `outer` values as inputs too, and keeps constants."""
+    source = onnx.ModelProto()
+    source.CopyFrom(whole.proto)
+    source.graph.initializer.extend(body.initializer)
+    outputs = [value.name for value in body.output]
+    nodes = ancestors([*whole.proto.graph.node, *topological(body.node)], outputs, (value.name for value in outer))
+    inputs = [*outer, *(declare(name, value) for name, value in own.items())]
+    return extract(source, nodes, inputs, untyped(dict.fromkeys(outputs)), values | own)
 
 
 def reads(node: onnx.NodeProto) -> set[str]:
@@ -112,14 +126,16 @@ def untyped(names: Iterable[str]) -> list[onnx.ValueInfoProto]:
     return [onnx.ValueInfoProto(name=name) for name in names]
 
 
-def declare(name: str, value: np.ndarray, inferred_shape: Sequence[int | str | None]) -> onnx.ValueInfoProto:
+def declare(name: str, value: Any, inferred_shape: Sequence[int | str | None] = ()) -> onnx.ValueInfoProto:
     """An input for `value`. Sizes that were dynamic stay so, since they are compiled differently."""
+    if not isinstance(value, np.ndarray):
+        raise InputError(f"{name!r} is not a tensor")
     shape = inferred_shape if len(inferred_shape) == value.ndim else [None] * value.ndim
     sizes = [size if isinstance(dim, int) else None for dim, size in zip(shape, value.shape, strict=True)]
     return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(value.dtype), sizes)
 
 
-def _topological(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+def topological(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     """The nodes in their own order if that is valid. ONNX requires it, but ONNX Runtime does not."""
     producer = {name: index for index, node in enumerate(nodes) for name in node.output}
     needs = {index: {producer[name] for name in reads(node) if name in producer} for index, node in enumerate(nodes)}

@@ -9,8 +9,9 @@ import typer
 from ortkiln.engines.names import NAMES
 
 BACKEND_HELP = f"One of {', '.join(NAMES)}, or a provider's name or library. Commas make a list, tried in order."
-_INPUT_HELP = (
-    "One input from a .npy, .npz or .pb file, or FILE.npz for several. May be repeated. The rest are generated."
+INPUT_HELP = (
+    "One input from a .npy, .npz or .pb file, or as numbers (sr=16000, scales=0.5,1), or FILE.npz for several. "
+    "May be repeated."
 )
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/FILE.")]
@@ -32,5 +33,7 @@ Threads = Annotated[
 Dims = Annotated[
     list[str] | None, typer.Option("--dim", metavar="NAME=SIZE", help="The size of a dynamic axis. May be repeated.")
 ]
-Inputs = Annotated[list[str] | None, typer.Option("--input", metavar="NAME=FILE", help=_INPUT_HELP)]
+Inputs = Annotated[
+    list[str] | None, typer.Option("--input", metavar="NAME=FILE", help=f"{INPUT_HELP} The rest are generated.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]

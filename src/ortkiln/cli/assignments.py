@@ -1,6 +1,10 @@
 """Reads the arguments of the form NAME=VALUE."""
 
+import ast
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 from ortkiln.declarations import as_text, option_name
 from ortkiln.errors import InputError, OptionError
@@ -8,14 +12,16 @@ from ortkiln.models.paths import expand_user
 from ortkiln.models.values import Values
 
 _ASSIGNING_FLAGS = ("--option", "--dim", "--input")
+_OPEN_LIST = re.compile(r"[^=]+= *\[.*,")
 
 
 def join_assignments(arguments: Sequence[str]) -> list[str]:
-    """Undoes the shell's splitting of `--dim batch = 2`."""
+    """Undoes the shell's splitting of `--dim batch = 2` and `--input x=[1, 2]`."""
     joined: list[str] = []
     for argument in arguments:
         in_value = len(joined) > 1 and joined[-2] in _ASSIGNING_FLAGS and not argument.startswith("--")
-        if in_value and (argument.startswith("=") or joined[-1].endswith("=")):
+        is_unfinished = in_value and (joined[-1].endswith("=") or _OPEN_LIST.fullmatch(joined[-1]))
+        if is_unfinished or (in_value and argument.startswith("=")):
             joined[-1] += argument
         else:
             joined.append(argument)
@@ -57,7 +63,20 @@ def read_inputs(arguments: list[str] | None) -> Values:
         if text.lower().endswith(".npz") and (not equals or expand_user(text).exists()):
             feeds |= read_archive(expand_user(text))
         elif name and file:
-            feeds[name] = read_tensor(expand_user(file), name)
+            literal = _parse_numbers(file)
+            feeds[name] = read_tensor(expand_user(file), name) if literal is None else literal
         else:
-            raise InputError(f"--input takes NAME=FILE or FILE.npz, not {text!r}")
+            raise InputError(f"--input takes NAME=FILE, NAME=NUMBER or FILE.npz, not {text!r}")
     return feeds
+
+
+def _parse_numbers(text: str) -> Any:
+    """A number or a truth value, or lists of them, as in `16000`, `true`, `0.5,1` and `[[1, 2]]`. Else None."""
+    for parse in (int, float):
+        with suppress(ValueError):
+            return parse(text)
+    spelled = re.sub(r"(?i)true|false", lambda word: word[0].title(), text)
+    if re.fullmatch(r"(True|False|[-+0-9.eE,\[\]() ])+", spelled):
+        with suppress(SyntaxError, ValueError):
+            return ast.literal_eval(spelled)
+    return None

@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from ortkiln.agreement.checking import describe_shapes, run_reference
-from ortkiln.cli.arguments import Backend, Dims, Json, Options, Threads
-from ortkiln.cli.assignments import parse_dims, parse_provider_options
+from ortkiln.cli.arguments import Backend, Dims, Inputs, Json, Options, Threads
+from ortkiln.cli.assignments import parse_dims, parse_provider_options, read_inputs
 from ortkiln.cli.output import (
     describe_threads,
     percent,
     print_fallbacks,
+    print_inputs,
     print_json,
     print_table,
     say,
@@ -30,27 +30,28 @@ _MODEL_HELP = "An ONNX file, or hf://OWNER/REPO/FILE. By default, a built-in BER
 
 def bench(
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help=_MODEL_HELP)] = None,
+    inputs: Inputs = None,
     dim: Dims = None,
     threads: Threads = None,
     backend: Backend = DEFAULT_BACKEND,
     option: Options = None,
     json: Json = False,
 ) -> None:
-    """Time a model beside the CPU provider, on generated inputs."""
+    """Time a model beside the CPU provider."""
     # These import onnx, which the other commands and --help should not pay for.
+    from ortkiln.agreement.samples import find_sample
     from ortkiln.models.encoder import build_encoder
-    from ortkiln.models.inputs import complete_inputs
 
-    dims = parse_dims(dim)
+    given, dims = read_inputs(inputs), parse_dims(dim)
     with show_progress() as progress:
         engines = select_engines(backend, parse_provider_options(option, threads), progress)
         loaded = load_model(build_encoder() if model is None else model)
         reference = engines.reference(loaded)
-        feeds = complete_inputs(loaded.proto, {}, {**engines.common.dims, **dims})
-        run_reference(reference, feeds)  # Bad sizes should show before a compilation, not after.
+        sample = find_sample(loaded, given, dims, engines, reference)
+        feeds = sample.feeds
         ours = resolve_fastest(replace(engines, sample_inputs=feeds), loaded).ours(loaded)
     # The spinner's thread would compete with the engines, so it has stopped by now.
-    result = measure(loaded, reference, ours, feeds, engines.rounding(ours.backend))
+    result = measure(loaded, reference, ours, sample, engines.rounding(ours.backend))
 
     name, plan, timing = model or "built-in encoder", ours.plan, result.timing
     compile_seconds = sum(partition.compile_seconds for partition in plan.partitions)
@@ -63,7 +64,8 @@ def bench(
         return
 
     print_fallbacks(ours.fallback_events)
-    say(f"{name} on {describe_threads(engines.threads)}: {describe_shapes(feeds)}", "bold")
+    say(f"{name} on {describe_threads(engines.threads)}", "bold")
+    print_inputs(sample.summarize())
     row = {
         "CPU provider": f"{timing.reference_seconds * 1e3:.3f} ms",
         ours.backend: f"{timing.seconds * 1e3:.3f} ms",
@@ -74,5 +76,7 @@ def bench(
     }
     print_table(list(row), [list(row.values())])
     say(f"Medians of {ROUNDS} rounds, whose speedups span {timing.lowest_ratio:.2f}x to {timing.highest_ratio:.2f}x.")
+    if sample.vacuity:
+        say(sample.vacuity, "yellow")
     if not result.agrees:
         say("The outputs differ by more than the tolerance; `ortkiln check` tells why.", "yellow")

@@ -11,12 +11,13 @@ import typer
 from ortkiln.agreement.checking import CheckReport
 from ortkiln.cli.arguments import Backend, Dims, Inputs, Json, ModelArgument, Options, Threads
 from ortkiln.cli.assignments import parse_dims, parse_provider_options, read_inputs
-from ortkiln.cli.output import counted, describe_placement, print_json, print_table, say, show_progress
+from ortkiln.cli.output import counted, describe_placement, print_inputs, print_json, print_table, say, show_progress
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.models.model import load_model
 from ortkiln.tools.check import check_model
 
 _REPRODUCER_HELP = "On a mismatch, write the nodes that show it and their inputs here."
+_DIVERGENCE_FIELDS = ("node", "op_type", "problem", "context", "within", "is_amplified")
 _LISTED_OUTPUTS = 8  # a decoder has two for each layer
 
 
@@ -32,7 +33,7 @@ def check(
 ) -> None:
     """Compare a model's outputs with the CPU provider's.
 
-    On a mismatch, finds the first node that diverges and exits with status 1.
+    On a mismatch, finds the node that causes it, and exits with status 1.
     """
     with show_progress() as progress:
         engines = select_engines(backend, parse_provider_options(option, threads), progress)
@@ -55,14 +56,17 @@ def _as_json(report: CheckReport) -> dict[str, object]:
         "ok": report.ok,
         "backend": report.backend,
         "share": report.plan.share,
+        "vacuous": report.is_vacuous,
+        "inputs": [asdict(each) for each in report.inputs],
         "outputs": [asdict(output) for output in report.outputs],
-        "divergence": found and {key: getattr(found, key) for key in ("node", "op_type", "problem", "context")},
+        "divergence": found and {key: getattr(found, key) for key in _DIVERGENCE_FIELDS},
         "note": report.note,
     }
 
 
 def _print_report(report: CheckReport) -> None:
     say(describe_placement(report.plan, report.backend))
+    print_inputs(report.inputs)
     worst = sorted(report.outputs, key=lambda output: (output.problem is None, -output.error))
     rows = ((output.name, f"{output.error:.1e}", output.problem or "agrees") for output in worst[:_LISTED_OUTPUTS])
     print_table(["Output", "Error", "Result"], rows)
@@ -72,13 +76,19 @@ def _print_report(report: CheckReport) -> None:
         say(report.note)
     if found := report.divergence:
         say(f"The first node to diverge is {found.node} ({found.op_type}): {found.problem}")
-        if found.context:
+        if found.within:
+            say(f"It is in the body of {', inside '.join(reversed(found.within))}.")
+        if found.is_amplified:
+            say("No node was found to be wrong by itself, so the model is sensitive to rounding there.")
+        elif found.context:
             say(f"It diverges only with nodes before it; the reproducer keeps {len(found.context)} of them.")
         else:
             say("It diverges on its own, given the CPU provider's values for its inputs.")
-    if not report.ok:
+    if report.is_vacuous:
+        say("INCONCLUSIVE: the outputs agree, but these inputs do not exercise the model.", "bold yellow")
+    elif not report.ok:
         say("MISMATCH: the outputs differ from the CPU provider's.", "bold red")
     elif any(output.problem for output in report.outputs):
-        say("OK: the outputs differ from the CPU provider's only as far as quantization explains.", "bold green")
+        say("OK: the outputs differ from the CPU provider's only as far as rounding explains.", "bold green")
     else:
         say("OK: the outputs agree with the CPU provider's.", "bold green")

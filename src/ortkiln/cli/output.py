@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -17,7 +18,11 @@ from ortkiln.engines.engines import Progress
 from ortkiln.engines.runner import FallbackEvent
 from ortkiln.plans import Plan
 
+if TYPE_CHECKING:
+    from ortkiln.agreement.samples import InputSummary
+
 _UNLIMITED_WIDTH = 2**20
+_LISTED_INPUTS = 8  # a decoder has two for each layer
 
 
 def plain(text: str) -> str:
@@ -43,6 +48,17 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
         table.add_row(*(Text(plain(str(cell))) for cell in row))
     # A file or a pipe has no width to keep to, and whoever searches it needs each row on one line.
     Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH).print(table)
+
+
+def print_inputs(inputs: Sequence[InputSummary]) -> None:
+    rows = [
+        (each.name, each.type, list(each.shape or ()), each.values, "generated" if each.is_generated else "given")
+        for each in inputs
+    ]
+    if rows:
+        print_table(["Input", "Type", "Shape", "Values", "Source"], rows[:_LISTED_INPUTS])
+    if rest := rows[_LISTED_INPUTS:]:
+        say(f"Not listed: {counted(len(rest), 'input')}.")
 
 
 def print_json(document: object) -> None:

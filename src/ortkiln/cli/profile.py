@@ -11,7 +11,6 @@ from typing import Annotated
 
 import typer
 
-from ortkiln.agreement.checking import describe_shapes
 from ortkiln.backends.timeline import Timeline
 from ortkiln.cli.arguments import Backend, Dims, Inputs, Json, ModelArgument, Options, Threads
 from ortkiln.cli.assignments import parse_dims, parse_provider_options, read_inputs
@@ -26,6 +25,7 @@ from ortkiln.cli.output import (
 )
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.models.model import load_model
+from ortkiln.models.values import describe_shapes
 from ortkiln.tools.fastest import resolve_fastest
 from ortkiln.tools.profile import KernelTime, Profile, Span, measure_node_profile, measure_profile
 
@@ -45,13 +45,13 @@ def profile(
     json: Json = False,
 ) -> None:
     """Time each kernel of a model."""
-    from ortkiln.models.inputs import complete_inputs  # imports onnx, which --help should not pay for
+    from ortkiln.agreement.samples import find_inputs  # imports onnx, which --help should not pay for
 
     timeline: Timeline = []
     with show_progress() as progress:
         engines = select_engines(backend, parse_provider_options(option, threads), progress)
         given, dims, loaded = read_inputs(inputs), parse_dims(dim), load_model(model)
-        feeds = complete_inputs(loaded.proto, given, {**engines.common.dims, **dims})
+        feeds = find_inputs(loaded, given, dims, engines)
         ours = resolve_fastest(replace(engines, sample_inputs=feeds), loaded).ours(loaded, timeline=timeline)
     result = measure_profile(ours, timeline, feeds)
     if not result.kernels and ours.backend != DEFAULT_BACKEND:

@@ -10,22 +10,22 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from ortkiln.cli.arguments import BACKEND_HELP, Json, ModelArgument, Options, Threads
+from ortkiln.cli.arguments import BACKEND_HELP, INPUT_HELP, Json, ModelArgument, Options, Threads
 from ortkiln.cli.assignments import parse_provider_options, read_inputs
 from ortkiln.cli.output import print_fallbacks, print_json, print_table, say, show_progress
 from ortkiln.errors import OptionError
+from ortkiln.models.model import load_model
 from ortkiln.models.paths import expand_user
 from ortkiln.models.values import is_extension_array
 from ortkiln.session.session import Session
 
-_INPUT_HELP = "One input from a .npy, .npz or .pb file, or FILE.npz for several. May be repeated."
 _BACKEND_HELP = f"{BACKEND_HELP} One name must run every node. By default, a list that suits the machine."
 _SHOWN_VALUES = 6
 
 
 def run(
     model: ModelArgument,
-    inputs: Annotated[list[str] | None, typer.Option("--input", metavar="NAME=FILE", help=_INPUT_HELP)] = None,
+    inputs: Annotated[list[str] | None, typer.Option("--input", metavar="NAME=FILE", help=INPUT_HELP)] = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE.npz", dir_okay=False, help="Save the outputs by name."),
@@ -36,7 +36,9 @@ def run(
     json: Json = False,
 ) -> None:
     """Run a model once, and show or save its outputs."""
-    from ortkiln.models.input_files import write_archive  # imports onnx, which --help should not pay for
+    # These import onnx, which --help should not pay for.
+    from ortkiln.models.input_files import write_archive
+    from ortkiln.models.inputs import fit_inputs
 
     if output and output.suffix.lower() != ".npz":
         raise OptionError(f"--output takes an .npz file, not {output}")
@@ -45,6 +47,8 @@ def run(
         raise OptionError(f"{name!r} cannot be set with --option")
     feeds = read_inputs(inputs)
     with show_progress():
+        if not all(isinstance(value, np.ndarray) for value in feeds.values()):
+            feeds = fit_inputs(load_model(model).proto, feeds, {})
         session = Session(model, backend, sample_inputs=feeds, **options)
     started = time.perf_counter()
     results = session.run(feeds)

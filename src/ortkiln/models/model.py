@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     import onnx
 
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+RANDOM_OPERATORS = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
 
 
 @dataclass(frozen=True)
@@ -141,6 +144,13 @@ def nested_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for node in graph.node:
         yield from subgraphs(node)
+
+
+def is_random(model: onnx.ModelProto) -> bool:
+    """Whether it has an operator that draws random numbers."""
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    nodes += [inner for node in nodes for graph in subgraphs(node) for inner in graph.node]
+    return any(node.op_type in RANDOM_OPERATORS for node in nodes)
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:

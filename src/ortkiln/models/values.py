@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -34,6 +34,14 @@ def named_inputs(given: object) -> Values:
     if not isinstance(given, Mapping | None):
         raise InputError(f"inputs are a mapping by name, not {type(given).__name__}")
     return dict(given or {})
+
+
+def describe_shapes(feeds: Values) -> str:
+    return listed([f"{name} {list(getattr(value, 'shape', ()))}" for name, value in feeds.items()])
+
+
+def listed(items: Sequence[str], limit: int = 4) -> str:
+    return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")
 
 
 def as_tensor(name: str, value: Any, dtype: np.dtype[Any]) -> Array:

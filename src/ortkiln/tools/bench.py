@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from ortkiln.agreement.checking import run_reference
 from ortkiln.agreement.comparison import compare, model_tolerance
 from ortkiln.engines.runner import SessionRunner
 from ortkiln.engines.timing import ROUNDS, Timing, time_side_by_side
 from ortkiln.models.model import Model
-from ortkiln.models.values import Values
+
+if TYPE_CHECKING:
+    from ortkiln.agreement.samples import Sample
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,9 @@ class Measurement:
 
 
 def measure(
-    model: Model, reference: SessionRunner, ours: SessionRunner, feeds: Values, rounding: str | None
+    model: Model, reference: SessionRunner, ours: SessionRunner, sample: Sample, rounding: str | None
 ) -> Measurement:
-    expected, actual = run_reference(reference, feeds), ours.run(feeds)
+    feeds, expected, actual = sample.feeds, sample.expected, ours.run(sample.feeds)
     tolerance = model_tolerance(model.proto, rounding)
     results = [compare(name, actual[name], value, tolerance) for name, value in expected.items()]
     return Measurement(

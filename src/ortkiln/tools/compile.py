@@ -181,6 +181,8 @@ def _verify(model: Model, compiled: Model, engines: Engines, backend: str) -> tu
         report = checker.check(checker.engines.ours(compiled, quiet=True), locate=False)
     except RandomOutputs as error:
         return None, str(error)
+    if report.is_vacuous:
+        return None, report.note
     if not report.ok:
         advice = f". {report.note}" if report.note else "; `ortkiln check` finds the node"
         raise CompileError(describe_mismatch(report) + advice)
@@ -199,4 +201,4 @@ def _try_alone(model: Model, compiled: Model, engines: Engines, complaint: Input
             raise complaint if isinstance(complaint, InputError) else error from None
     if isinstance(complaint, ModelError):
         return f"the CPU provider {complaint}"
-    return str(complaint) if engines.sample_inputs else f"{complaint}; give sample inputs"
+    return str(complaint)

@@ -60,7 +60,7 @@ def _race(checker: Checker, engines: Engines, candidates: Sequence[str]) -> tupl
         except (BackendUnavailable, CompileError, InputError, OptionError) as error:
             losers.append((backend, str(error)))
             continue
-        if report is None or report.ok:
+        if report is None or report.ok or report.is_vacuous:
             runs[backend] = runner.bind(checker.feeds)
         else:
             losers.append((backend, describe_mismatch(report)))
