@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 
@@ -13,6 +14,15 @@ class Decline:
     node: str
     op_type: str
     reason: str
+    cause: str | None = None  # the declined node that drags this one along; None if this is a root cause
+
+
+def unknown_rank(name: str) -> str:
+    return f"the rank of {name!r} is unknown"
+
+
+def in_body(op_type: str, node: str, reason: str) -> str:
+    return f"in its body, {op_type} node {node!r}: {reason}"
 
 
 class FailedCompilation(Decline):
@@ -29,6 +39,18 @@ class TooSmall(Decline):
 
 class NotOffered(Decline):
     """The CPU provider took the node before we were asked."""
+
+
+@dataclass(frozen=True)
+class RootCause:
+    """Nodes of one operator that are declined for one reason, and those that are declined only because of them."""
+
+    nodes: tuple[Decline, ...]
+    dragged: tuple[Decline, ...]
+
+    @property
+    def size(self) -> int:
+        return len(self.nodes) + len(self.dragged)
 
 
 @dataclass(frozen=True)
@@ -54,6 +76,20 @@ class Plan:
     def fusions(self) -> Counter[str]:
         """How often each fusion fired."""
         return Counter(name for partition in self.partitions for name in partition.fusions)
+
+    @property
+    def root_causes(self) -> list[RootCause]:
+        """Those that keep the most nodes on the CPU provider come first. Reasons that differ only in names are one."""
+        groups: dict[object, tuple[list[Decline], list[Decline]]] = defaultdict(lambda: ([], []))
+        dragged_by = {}
+        for root in (decline for decline in self.declined if decline.cause is None):
+            nodes, dragged_by[root.node] = groups[root.op_type, re.sub(r"'[^']*'", "", root.reason)]
+            nodes.append(root)
+        for decline in self.declined:
+            if decline.cause is not None:
+                dragged_by[decline.cause].append(decline)
+        causes = (RootCause(tuple(nodes), tuple(dragged)) for nodes, dragged in groups.values())
+        return sorted(causes, key=lambda cause: -cause.size)
 
     @property
     def share(self) -> float:

@@ -295,3 +295,23 @@ def test_a_usage_error_is_one_line(ortkiln, arguments, message):
 
 def test_without_arguments_it_shows_the_help(ortkiln):
     assert ortkiln() == ortkiln("--help")
+
+
+def test_explain_leads_with_the_root_cause_and_what_it_drags_along(ortkiln):
+    save(
+        "odd.onnx",
+        """g (float[N, 64] x, int64[?] shape, bool c) => (float[?] y) <int64[1] flat = {-1}> {
+            r = Reshape(x, shape)  a = Neg(r)  b = Exp(a)
+            f = If(c) <then_branch = t () => (float[] p) { p = Relu(b) },
+                       else_branch = e () => (float[] q) { q = Abs(b) }>
+            y = Reshape(f, flat)
+        }""",
+    )
+
+    lines = ortkiln("explain", "odd.onnx")[1].splitlines()
+    declined = json.loads(ortkiln("explain", "odd.onnx", "--json")[1])["declined"]
+
+    assert lines[2] == "On the CPU provider: 7 nodes, from 1 cause"
+    assert lines[3].startswith("  Reshape r: ")
+    assert lines[4].startswith("    Drags along 6 nodes: ")
+    assert {each["node"]: each["cause"] for each in declined} == {"r": None} | dict.fromkeys("abfpqy", "r")

@@ -18,6 +18,7 @@ from ortkiln.operators.half_precision import Rounding
 from ortkiln.operators.phases import find_phases
 from ortkiln.operators.registry import find_rule
 from ortkiln.operators.rule import Node
+from ortkiln.plans import in_body, unknown_rank
 
 MAX_NESTING = 16
 
@@ -50,7 +51,7 @@ class _Scope:
                 self._constants[name] = self.g.constant(data.array)
             return storage.widen(self.g, self._constants[name], data.type, data.shape)
         storage.compute_type(self.source.values[name].type)
-        require(name in self.values, f"the rank of {name!r} is unknown")
+        require(name in self.values, unknown_rank(name))
         return self.values[name]
 
     def operand(self, reader: SourceNode | None, name: str) -> Tensor:
@@ -84,7 +85,7 @@ class _Scope:
             try:
                 inner.values.update(inner.lower(node))
             except Declined as decline:
-                raise Declined(f"in its body, {node.op_type} node {node.label!r}: {decline}") from None
+                raise Declined(in_body(node.op_type, node.label, str(decline))) from None
         return [inner.operand(None, name) for name in source.outputs]
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Set
 
 from ortkiln.plans import Decline, NotOffered, PartitionReport, Plan
+from ortkiln.provider.causes import with_causes
 from ortkiln.provider.reader import Offer
 from ortkiln.variants.partition import Partition
 
@@ -31,14 +31,15 @@ class Placement:
     def record_offer(self, offer: Offer, claimed: Set[int], declines: Iterable[Decline]) -> None:
         """Starts again from `offer`, in which the nodes `claimed` are about to be compiled."""
         self._declines.update(((decline.node, decline.op_type), decline) for decline in declines)
-        self.partitions, self._declined = {}, []
+        self.partitions, declined = {}, {}
         for node in (inner for outer in offer.graph.nodes if outer.id not in claimed for inner in outer.walk()):
             owner = offer.owners.get(node, _CPU)
             if owner != _CPU and node.name in self._compiled:
                 self.partitions[node.name] = self._compiled[node.name]
             elif owner == _CPU:
                 unoffered = NotOffered(node.label, node.op_type, _UNOFFERED)
-                self._declined.append(self._declines.get((node.label, node.op_type), unoffered))
+                declined[node] = self._declines.get((node.label, node.op_type), unoffered)
+        self._declined = with_causes(offer.graph, declined)
         self._publish()
 
     def record_compiled(self, name: str, partition: Partition) -> None:
@@ -52,10 +53,10 @@ class Placement:
             return None
         left = len(self._plan.declined)
         total = left + sum(len(report.nodes) for report in self._plan.partitions)
-        [(reason, count)] = Counter(decline.reason for decline in self._declined).most_common(1)
+        main = Plan(declined=self._declined).root_causes[0]
         return (
-            f"ortkiln leaves {left} of {total} nodes on the CPU provider. The commonest reason ({count} of them): "
-            f"{reason}. Run `ortkiln explain MODEL` for the details."
+            f"ortkiln leaves {left} of {total} nodes on the CPU provider. The main cause ({main.size} of them) is "
+            f"{main.nodes[0].op_type}: {main.nodes[0].reason}. Run `ortkiln explain MODEL` for the details."
         )
 
     def _publish(self) -> None:
