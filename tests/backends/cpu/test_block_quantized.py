@@ -19,6 +19,7 @@ CASES = [
     (4, 64, 1, 19, True),
     (8, 16, 0, 70, True),
     (4, 256, 4, 1, True),
+    (8, 128, 0, 9, False),
 ]
 
 
@@ -35,8 +36,10 @@ def build(rng, cases):
     for n, (bits, block, level, columns, shifted) in enumerate(cases):
         blocks = -(-DEPTH // block)
         steps = rng.integers(0, 2**bits, (columns, blocks * block), np.uint8)
-        steps[0] = 2**bits - 1  # with inputs of one size, sums are as large as they get
+        steps[-1], steps[0] = 0, 2**bits - 1  # with inputs of one size, sums are as large as they get
         scales, bias = normal(rng, columns, blocks) / 2**bits, normal(rng, columns) * shifted
+        # Scales that lose nothing as float16 or bfloat16 are kept so.
+        scales = [scales, np.float32(np.float16(scales)), (scales.view("i4") & -(2**16)).view("f4")][n % 3]
         zeros = rng.integers(0, 2**bits, scales.shape, np.uint8) if shifted else np.full(scales.shape, 2 ** (bits - 1))
         constants |= {f"w{n}": pack(steps, bits).reshape(columns, blocks, -1), f"s{n}": scales}
         constants |= {f"z{n}": pack(zeros, bits), f"b{n}": bias} if shifted else {}
@@ -68,7 +71,7 @@ def compiled(request):
     ("name", "rounded_bits"),
     [
         ("x86-64-v4", {4}),
-        ("x86-64-v3", {4}),
+        ("x86-64-v3", {4, 8}),
         ("x86-64-v2", set()),
         ("emulated x86-64-v4-vnni", {4, 8}),
         ("emulated aarch64-dot", {4, 8}),
@@ -84,7 +87,7 @@ def test_products_are_exact_but_for_the_rounding_of_level_4(rng, monkeypatch, na
     session = our_session(model, target_cpu=name)
     extremes = np.float32([1, -1, 0]).repeat(DEPTH).reshape(1, 3, DEPTH)
 
-    for a in [*(normal(rng, *rows, DEPTH) for rows in [(1, 1), (2, 0), (3, 47)]), extremes]:
+    for a in [*(normal(rng, *rows, DEPTH) for rows in [(1, 1), (2, 0), (1, 6), (3, 53)]), extremes]:
         expected = [
             np.float32((rounded(a, block) if level == 4 and bits in rounded_bits else a) @ weights + bias)
             for (bits, block, level, *_), (weights, bias) in zip(CASES, layers, strict=True)

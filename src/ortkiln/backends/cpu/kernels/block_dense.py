@@ -1,14 +1,16 @@
 """The kernels for `block_dense`, whose weights stay 4 or 8 bits wide in memory.
 
-A few steps of the depth are unpacked into registers, and then all rows of a tile pass by them, with their sums in
-scratch memory. So one row runs at the speed of memory, and many rows share the unpacking.
+The depth is taken in chunks. A single row unpacks the weights in registers, and runs at the speed of memory. Many rows
+share the unpacking: it goes to scratch memory, and they pass by it a few at a time.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import NamedTuple
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial, reduce
+from itertools import chain
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,19 +22,23 @@ from ortkiln.backends.cpu.kernels.loops import cost_of
 from ortkiln.backends.cpu.kernels.tiles import LINE, Tiles
 from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph, scalar_value
-from ortkiln.graph.core import F32, I8, I32, Tensor
+from ortkiln.graph.core import F16, F32, I8, I32, Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.indexing import ravel, unravel
 from ortkiln.graph.op import Op, OpKind
 from ortkiln.steps.calls import RESULT
-from ortkiln.targets import Dot, InstructionSet
+from ortkiln.targets import AVX2, Dot, InstructionSet
 
-_HEIGHT = 32
+_HEIGHT = 144  # whole groups of rows, of every size
+_ROWS, _VECTORS = 4, 2  # of the integer sums that are held in registers
+_SINGLE_ROWS = 2  # so many are sooner done one by one than as a group
 _CHUNK = 32  # the most products that are summed as integers; with 4-bit weights, half of them fit in 16 bits
-_FLOAT_STEPS = 4  # of the depth, held in registers at a time
-_AHEAD = 1024  # how many words early weights are fetched from memory
+_AHEAD = 4096  # how many bytes early weights are fetched from memory
+_BFLOAT16 = np.dtype("uint16")
 _WHOLE, _WHOLE_BITS = 1.5 * 2**23, 0x4B400000  # the lowest bits of a float near this one are its distance from it
+
+_Sums: TypeAlias = Callable[[int], Value]  # by row and then vector
 
 
 class QuantizeAttrs(NamedTuple):
@@ -50,9 +56,7 @@ def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     bits, (columns, blocks, length) = node.get(fused.BlockDenseAttrs).bits, map(dims.static, steps.shape)
     block = length * 8 // bits
     dot = _integer_dot(isa, bits) if node.get(fused.BlockDenseAttrs).rounds else Dot.FLOAT
-    # The unpacked weights take half the registers.
-    held = _FLOAT_STEPS if dot is Dot.FLOAT else _CHUNK // dot.group
-    width = min(isa.registers // 2 // held, -(-columns // isa.lanes)) * isa.lanes
+    width = min(_VECTORS, -(-columns // isa.lanes)) * isa.lanes
     panels = -(-columns // width)
 
     def in_panels(x: Tensor) -> Tensor:
@@ -67,15 +71,29 @@ def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
         chunk, factor = min(block, _CHUNK), -1 if zero is None else _excess(dot, bits) - int(zero)
         shape = (blocks * block // chunk, *a.shape[:-1], chunk // 4 + 2)
         a = g.node(QUANTIZE_BLOCKS, [a], shape, I32, QuantizeAttrs(block, evens_first=bits == 4, factor=factor))
-    operands = [a, in_panels(words), in_panels(scales), in_panels(zeros) if zero is None else g.constant(zero, F32)]
+    zeros = in_panels(zeros) if zero is None else g.constant(zero, F32)
+    operands = [a, in_panels(words), in_panels(_narrowed(g, scales)), zeros]
     return g.like(node, [*operands, *extras], node.get(fused.BlockDenseAttrs)._replace(dot=dot))
 
 
+def _narrowed(g: Graph, scales: Tensor) -> Tensor:
+    """As bfloat16 or float16 if that changes none, as is usual where the weights were trained in such a type."""
+    values = constant_value(scales)
+    if not (values.view(I32) & 0xFFFF).any():
+        return g.cast(g.bitcast(scales, I32) >> 16, _BFLOAT16)
+    with np.errstate(all="ignore"):
+        fits = not (values.view(I32) & 0x1FFF).any() and np.array_equal(values.astype(F16), values)
+    return g.cast(scales, F16) if fits else scales
+
+
 def _integer_dot(isa: InstructionSet, bits: int) -> Dot:
-    """Without a dot product of bytes, x86 can still multiply them in pairs, but that saturates with 8-bit weights."""
-    if Dot.INT8 in isa.dots:
-        return Dot.INT8
-    return Dot.UINT8_INT8 if Dot.UINT8_INT8 in isa.dots or (bits == 4 and Dot.INT16 in isa.dots) else Dot.FLOAT
+    """Without a dot product of bytes, x86 can still multiply them in pairs, which are summed in 16 bits.
+
+    8-bit weights fit there only without their signs, and AVX-512 has no instruction that moves those.
+    """
+    if Dot.UINT8_INT8 in isa.dots or (bits == 4 and Dot.INT16 in isa.dots):
+        return Dot.UINT8_INT8
+    return Dot.INT8 if Dot.INT8 in isa.dots or (Dot.INT16 in isa.dots and isa.lanes == AVX2.lanes) else Dot.FLOAT
 
 
 def _excess(dot: Dot, bits: int) -> int:
@@ -131,131 +149,240 @@ def _as_type(code: Code, vector: Value, dtype: np.dtype[np.generic]) -> Value:
     return code.pure(f"vector.bitcast {vector} : {vector.type} to {type_text(dtype, lanes)}", dtype, lanes)
 
 
-def _sum_of_pairs(code: Code, isa: InstructionSet, total: Value, weights: Sequence[Value], a: Sequence[Value]) -> Value:
-    """`total` plus a chunk's products with 4-bit weights, on x86 without VNNI. They are summed in 16 bits first."""
-    name = "x86.avx512.pmaddubs.w.512" if total.lanes == 16 else "x86.avx2.pmadd.ub.sw"
-    ones = code.constant(1, np.int16, 2 * total.lanes)
-    pairs = (
-        dots.intrinsic(code, name, ones, _as_type(code, unsigned, I8), _as_type(code, signed, I8))
-        for unsigned, signed in zip(weights, a, strict=True)
-    )
-    sums = reduce(Value.__add__, pairs)
-    return dots.accumulate_dot(code, isa, Dot.INT16, total, _as_type(code, sums, I32), _as_type(code, ones, I32))
+class _Chunk(NamedTuple):
+    number: Value
+    scales: list[Value]
+    zeros: list[Value]
+    weights: Callable[[Value | int], Iterable[list[Value]]]  # of one of its words, as `_unpack` gives them
 
 
 class _BlockDense(Tiles):
+    """A step of the depth is one multiplication for each vector: of floats, or of words of four bytes."""
+
     def __init__(self, k: CpuKernel, node: Tensor) -> None:
         assert k.target.isa
         attrs = node.get(fused.BlockDenseAttrs)
         self.isa, self.bits, self.dot = k.target.isa, attrs.bits, attrs.dot
         _, words, width = map(dims.static, node.args[1].shape)
-        depth, self.blocks = words * 32 // self.bits, dims.static(node.args[2].shape[1])
+        depth = words * 32 // self.bits
         super().__init__(k, node, width=width, height=_HEIGHT, depth=depth, sums=F32)
-        self.block = depth // self.blocks
+        self.block = depth // dims.static(node.args[2].shape[1])
+        self.size = min(self.block, _CHUNK)
+        self.count, self.words, self.steps = (
+            depth // self.size,
+            self.size * self.bits // 32,
+            self.size // self.dot.group,
+        )
         self.zero = scalar_value(node.args[3])
+        self.group = min(self.isa.tile_rows(_VECTORS) if self.dot is Dot.FLOAT else _ROWS, self.height)
+        if self.height % self.group:  # The last group of rows is written whole.
+            self.tile = k.scratch(F32, (self.height + self.group) * width)
+
+    @abstractmethod
+    def _unpack(self, words: list[Value], zeros: list[Value]) -> list[list[Value]]:
+        """For each of the steps in a word of the weights, its vectors."""
+
+    @abstractmethod
+    def _each_word(self, body: Callable[..., list[Value]], carried: Sequence[Value] = ()) -> list[Value]:
+        """`carried = body(word, *carried)` for the words of a chunk."""
+
+    @abstractmethod
+    def _add_chunk(self, chunk: _Chunk, rows: Sequence[Value], sums: _Sums) -> list[Value]:
+        """The sums of some rows of the tile, with the products of one more chunk."""
+
+    def _tile(self, left: Value, place: Dim, per_block: Dim) -> None:
+        code = self.k.code
+        height = code.apply(ops.MIN, left, self.height)
+        if self.height <= _SINGLE_ROWS:
+            code.loop(0, height, 1, self._one_row)
+        else:
+            grouped = (height + (self.group - _SINGLE_ROWS - 1)) / self.group * self.group
+            code.branch(grouped > 0, lambda: self._many_rows(grouped))
+            code.loop(grouped, height, 1, self._one_row)
+        self._finish(height)
+
+    def _rows(self, start: Value, count: int) -> list[Value]:
+        """Rows of the tile, as those of the left operand. Past its end, the last is repeated."""
+        first = self.k.size(self.first_row.dim) + start
+        return [first, *(self.k.code.apply(ops.MIN, first + at, self.k.size(self.rows - 1)) for at in range(1, count))]
+
+    def _one_row(self, row: Value) -> None:
+        code, lanes, rows = self.k.code, self.k.lanes, self._rows(row, 1)
+
+        def one_chunk(number: Value, *sums: Value) -> list[Value]:
+            return self._add_chunk(self._chunk(number), rows, sums.__getitem__)
+
+        sums = code.loop(0, self.count, 1, one_chunk, [code.constant(0, F32, lanes)] * self.vectors)
+        for vector, total in enumerate(sums):
+            self.tile.store(total, row * self.width + vector * lanes)
+
+    def _many_rows(self, height: Value) -> None:
+        k, code, lanes, width = self.k, self.k.code, self.k.lanes, self.width
+        unpacked, per_word = (
+            k.scratch(F32 if self.dot is Dot.FLOAT else I32, self.steps * width),
+            self.steps // self.words,
+        )
+
+        def places(word: Value | int) -> list[list[Value | int]]:
+            first = word * (per_word * width)
+            return [[first + (step * width + at) for at in range(0, width, lanes)] for step in range(per_word)]
+
+        def weights(word: Value | int) -> Iterator[list[Value]]:
+            return ([unpacked.load(at, lanes) for at in step] for step in places(word))
+
+        def one_chunk(number: Value) -> None:
+            packed = self._chunk(number)
+            chunk = packed._replace(weights=weights)
+
+            def put(word: Value | int) -> list[Value]:
+                for vector, at in zip(chain(*packed.weights(word)), chain(*places(word)), strict=True):
+                    unpacked.store(vector, at)
+                return []
+
+            def some_rows(row: Value) -> None:
+                start = row * width
+                sums = self._add_chunk(
+                    chunk, self._rows(row, self.group), lambda at: self.tile.load(start + at * lanes, lanes)
+                )
+                for at, total in enumerate(sums):
+                    self.tile.store(total, start + at * lanes)
+
+            self._each_word(put)
+            code.loop(0, height, self.group, some_rows)
+
+        code.loop(0, height * width, lanes, partial(self.tile.store, code.constant(0, F32, lanes)))
+        code.loop(0, self.count, 1, one_chunk)
 
     def _operand(self, position: int) -> Memref:
         tensor = self.node.args[position]
         return self.k.buffer(self.k.expressions.element(tensor, (0,) * tensor.rank).payload, tensor.dtype)
 
-    def _tile(self, left: Value, place: Dim, per_block: Dim) -> None:
-        k, code = self.k, self.k.code
-        height, zero = code.apply(ops.MIN, left, self.height), code.constant(0, F32, k.lanes)
-        code.loop(0, height * self.width, k.lanes, lambda at: self.tile.store(zero, at))
-        add = self._add_floats if self.dot is Dot.FLOAT else self._add_integers
-        code.loop(0, self.blocks, 1, lambda block: add(block, height))
-        self._finish(height)
-
     def _across(self, position: int, step: Value) -> list[Value]:
-        """One step of the depth of this panel of a packed operand."""
-        k, memory = self.k, self._operand(position)
-        start = k.size(self.panel.dim * self.node.args[position].shape[1] * self.width) + step * self.width
-        for line in range(0, self.width, LINE):
-            memory.prefetch(start + (_AHEAD + line), locality=2)
+        """One row of this panel of a packed operand. All are fetched ahead by the same number of blocks."""
+        k, memory, length = self.k, self._operand(position), dims.static(self.node.args[position].shape[1])
+        start = k.size(self.panel.dim * length * self.width) + step * self.width
+        ahead = max(_AHEAD // 4 * length // (self.count * self.words), self.width)
+        for line in range(0, self.width, 4 * LINE // memory.dtype.itemsize):
+            memory.prefetch(start + (ahead + line), locality=2)
         return [memory.load(start + at, k.lanes) for at in range(0, self.width, k.lanes)]
 
-    def _zeros(self, block: Value) -> list[Value]:
-        if self.zero is not None:
-            return [self.k.code.constant(self.zero, F32, self.k.lanes)] * self.vectors
-        return [self.k.code.cast(self.k.code.cast(zero, I32), F32) for zero in self._across(3, block)]
-
-    def _update_rows(self, height: Value, start: Value, stride: Dim, new: Callable[[Value, int, Value], Value]) -> None:
-        """Replaces each vector of sums by `new(the row's offset in the left operand, the vector's number, sums)`."""
-        lanes, step = self.k.lanes, self.k.size(stride)
-
-        def one_row(row: Value) -> None:
-            places = [row * self.width + at for at in range(0, self.width, lanes)]
-            sums = [new(start + row * step, vector, self.tile.load(at, lanes)) for vector, at in enumerate(places)]
-            for total, at in zip(sums, places, strict=True):
-                self.tile.store(total, at)
-
-        self.k.code.loop(0, height, 1, one_row)
-
-    def _add_floats(self, block: Value, height: Value) -> None:
-        k, code, bits, left = self.k, self.k.code, self.bits, self._operand(0)
-        scales, zeros = self._across(2, block), [zero + _WHOLE for zero in self._zeros(block)]
-        per_word, first = 32 // bits, k.size(self.first_row.dim * self.depth_size)
-
-        def add_fields(words: Sequence[Value], start: Value, fields: range) -> None:
-            weights = [
-                [(code.bitcast(word >> at * bits & 2**bits - 1 | _WHOLE_BITS, F32) - zero) * scale for at in fields]
-                for word, zero, scale in zip(words, zeros, scales, strict=True)
-            ]
-
-            def new(row: Value, vector: int, total: Value) -> Value:
-                for at, weight in zip(fields, weights[vector], strict=True):
-                    total = code.multiply_add(left.load(row + at), weight, total)
-                return total
-
-            self._update_rows(height, start, self.depth_size, new)
-
-        def one_word(step: Value) -> None:
-            words = self._across(1, step)
-            for field in range(0, per_word, _FLOAT_STEPS):
-                add_fields(words, first + step * per_word, range(field, field + _FLOAT_STEPS))
-
-        count = self.block // per_word
-        code.loop(block * count, (block + 1) * count, 1, one_word)
-
-    def _add_integers(self, block: Value, height: Value) -> None:
-        k, code, left, excess = self.k, self.k.code, self._operand(0), _excess(self.dot, self.bits)
-        scales, zeros = self._across(2, block), [zero - excess for zero in self._zeros(block)]
-        size = min(self.block, _CHUNK)
-        groups, words = size // 4, size * self.bits // 32
-
-        def unpacked(word: Value) -> list[Value]:
-            if self.bits == 4:
-                return [word & 0x0F0F0F0F, code.bitcast(code.bitcast(word, "u4") >> 4, I32) & 0x0F0F0F0F]
-            return [word ^ 0x80808080 if excess else word]
-
-        def one_chunk(chunk: Value) -> None:
-            columns = zip(*(self._across(1, chunk * words + word) for word in range(words)), strict=True)
-            weights = [[part for word in column for part in unpacked(word)] for column in columns]
-
-            def new(row: Value, vector: int, total: Value) -> Value:
-                *a, scale, offset = (code.spread(left.load(row + at), k.lanes) for at in range(groups + 2))
-                if self.zero is None:
-                    products = self._dot(code.constant(0, I32, k.lanes), weights[vector], a)
-                    exact = code.multiply_add(zeros[vector], code.cast(offset, F32), code.cast(products, F32))
-                else:
-                    exact = code.cast(self._dot(offset, weights[vector], a), F32)
-                return code.multiply_add(exact, scales[vector] * code.bitcast(scale, F32), total)
-
-            start = (chunk * k.size(self.rows) + k.size(self.first_row.dim)) * (groups + 2)
-            self._update_rows(height, start, groups + 2, new)
-
-        if (count := self.block // size) == 1:
-            one_chunk(block)
+    def _chunk(self, number: Value) -> _Chunk:
+        code, block = self.k.code, number >> (self.block // self.size).bit_length() - 1
+        scales = [
+            code.bitcast(code.cast(scale, I32) << 16, F32) if scale.dtype == _BFLOAT16 else code.cast(scale, F32)
+            for scale in self._across(2, block)
+        ]
+        if self.zero is None:
+            zeros = [code.cast(code.cast(zero, I32), F32) for zero in self._across(3, block)]
         else:
-            code.loop(block * count, (block + 1) * count, 1, one_chunk)
+            zeros = [code.constant(self.zero, F32, self.k.lanes)] * self.vectors
+        first = number * self.words
+        return _Chunk(number, scales, zeros, lambda word: self._unpack(self._across(1, first + word), zeros))
 
-    def _dot(self, total: Value, weights: Sequence[Value], a: Sequence[Value]) -> Value:
-        if self.dot not in self.isa.dots and dots.has_instruction(self.isa, Dot.INT16):
-            return _sum_of_pairs(self.k.code, self.isa, total, weights, a)
-        for weight, words in zip(weights, a, strict=True):
-            total = dots.accumulate_dot(self.k.code, self.isa, self.dot, total, weight, words)
-        return total
+
+class _FloatBlocks(_BlockDense):
+    def _each_word(self, body: Callable[..., list[Value]], carried: Sequence[Value] = ()) -> list[Value]:
+        return self.k.code.loop(0, self.words, 1, body, carried)
+
+    def _unpack(self, words: list[Value], zeros: list[Value]) -> list[list[Value]]:
+        code, bits = self.k.code, self.bits
+        if self.zero == 2 ** (bits - 1):  # With its top bit flipped, a field is a signed number.
+            signed = [x ^ sum(1 << at for at in range(bits - 1, 32, bits)) for x in words]
+            return [[code.cast(x << at >> 32 - bits, F32) for x in signed] for at in range(32 - bits, -1, -bits)]
+        pairs = list(zip(words, zeros, strict=True))
+        return [[code.cast(x >> at & 2**bits - 1, F32) - zero for x, zero in pairs] for at in range(0, 32, bits)]
+
+    def _add_chunk(self, chunk: _Chunk, rows: Sequence[Value], sums: _Sums) -> list[Value]:
+        k, code, left, depth = self.k, self.k.code, self._operand(0), self.count * self.size
+        starts, count = [row * depth + chunk.number * self.size for row in rows], len(rows) * self.vectors
+        ways = 2 if len(rows) == 1 else 1  # or each multiplication would wait for the last
+
+        def one_word(word: Value, *carried: Value) -> list[Value]:
+            totals, first = list(carried), word * (32 // self.bits)
+            for step, vectors in enumerate(chunk.weights(word)):
+                for line, start in enumerate(starts):
+                    a = left.load(start + first + step)
+                    for at, weight in enumerate(vectors, step % ways * count + line * self.vectors):
+                        totals[at] = code.multiply_add(a, weight, totals[at])
+            return totals
+
+        totals = self._each_word(one_word, [code.constant(0, F32, k.lanes)] * (ways * count))
+        return [
+            code.multiply_add(reduce(Value.__add__, totals[at::count]), scale, sums(at))
+            for at, scale in enumerate(chunk.scales * len(rows))
+        ]
+
+
+class _IntegerBlocks(_BlockDense):
+    @property
+    def _in_pairs(self) -> bool:
+        return self.dot not in self.isa.dots and dots.has_instruction(self.isa, Dot.INT16)
+
+    @property
+    def _has_short_sums(self) -> bool:
+        """Whether a chunk's products are summed in 16 bits first."""
+        return self._in_pairs and self.bits == 4
+
+    def _each_word(self, body: Callable[..., list[Value]], carried: Sequence[Value] = ()) -> list[Value]:
+        return reduce(lambda values, word: body(word, *values), range(self.words), list(carried))
+
+    def _unpack(self, words: list[Value], zeros: list[Value]) -> list[list[Value]]:
+        code = self.k.code
+        if self.bits == 8:
+            return [[x ^ 0x80808080 if _excess(self.dot, self.bits) else x for x in words]]
+        high = [code.bitcast(code.bitcast(x, "u4") >> 4, I32) for x in words]
+        return [[x & 0x0F0F0F0F for x in half] for half in (words, high)]
+
+    def _add_chunk(self, chunk: _Chunk, rows: Sequence[Value], sums: _Sums) -> list[Value]:
+        k, code, left, length = self.k, self.k.code, self._operand(0), self.steps + 2
+        starts = [(chunk.number * k.size(self.rows) + row) * length for row in rows]
+
+        def word_of(line: int, at: int) -> Value:
+            return code.spread(left.load(starts[line] + at), k.lanes)
+
+        def start(line: int) -> Value:
+            return code.constant(0, I32, k.lanes) if self.zero is None else word_of(line, self.steps + 1)
+
+        nothing = code.constant(0, np.int16, 2 * k.lanes)
+        totals = [[nothing if self._has_short_sums else start(line)] * self.vectors for line in range(len(rows))]
+        for step, vectors in enumerate(chain.from_iterable(map(chunk.weights, range(self.words)))):
+            for line, old in enumerate(totals):
+                a = word_of(line, step)
+                totals[line] = [self._dot(total, weight, a) for total, weight in zip(old, vectors, strict=True)]
+
+        result: list[Value] = []
+        for line, own in enumerate(totals):
+            if self._has_short_sums:
+                own = [self._add_pairs(start(line), total) for total in own]
+            exact, step = [code.cast(total, F32) for total in own], code.bitcast(word_of(line, self.steps), F32)
+            if self.zero is None:
+                negated, excess = code.cast(word_of(line, self.steps + 1), F32), _excess(self.dot, self.bits)
+                exact = [
+                    code.multiply_add(zero - excess, negated, x) for zero, x in zip(chunk.zeros, exact, strict=True)
+                ]
+            for x, scale in zip(exact, chunk.scales, strict=True):
+                result.append(code.multiply_add(x, scale * step, sums(len(result))))
+        return result
+
+    def _add_pairs(self, total: Value, pairs: Value) -> Value:
+        code = self.k.code
+        ones = code.constant(0x10001, I32, total.lanes)
+        return dots.accumulate_dot(code, self.isa, Dot.INT16, total, _as_type(code, pairs, I32), ones)
+
+    def _dot(self, total: Value, weights: Value, a: Value) -> Value:
+        code = self.k.code
+        if not self._in_pairs:
+            return dots.accumulate_dot(code, self.isa, self.dot, total, weights, a)
+        weights, a = _as_type(code, weights, I8), _as_type(code, a, I8)
+        if self.bits == 8:
+            weights, a = abs(weights), dots.intrinsic(code, "x86.avx2.psign.b", a, a, weights)
+        name = "x86.avx2.pmadd.ub.sw" if self.k.lanes == AVX2.lanes else "x86.avx512.pmaddubs.w.512"
+        pairs = dots.intrinsic(code, name, code.constant(0, np.int16, a.lanes // 2), weights, a)
+        total = total + pairs if self._has_short_sums else self._add_pairs(total, pairs)
+        # LLVM would regroup the sums into trees, which do not fit in the registers.
+        hidden = f'llvm.inline_asm has_side_effects "", "=v,0" {total} : ({total.type}) -> {total.type}'
+        return code.effect(hidden, total.dtype, total.lanes)
 
 
 def block_dense(k: CpuKernel, node: Tensor) -> None:
-    _BlockDense(k, node).emit()
+    (_FloatBlocks if node.get(fused.BlockDenseAttrs).dot is Dot.FLOAT else _IntegerBlocks)(k, node).emit()
