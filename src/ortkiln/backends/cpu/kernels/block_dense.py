@@ -354,14 +354,14 @@ class _IntegerBlocks(_BlockDense):
         for line, own in enumerate(totals):
             if self._has_short_sums:
                 own = [self._add_pairs(start(line), total) for total in own]
-            exact, step = [code.cast(total, F32) for total in own], code.bitcast(word_of(line, self.steps), F32)
+            exact, own_scale = [code.cast(total, F32) for total in own], code.bitcast(word_of(line, self.steps), F32)
             if self.zero is None:
                 negated, excess = code.cast(word_of(line, self.steps + 1), F32), _excess(self.dot, self.bits)
                 exact = [
                     code.multiply_add(zero - excess, negated, x) for zero, x in zip(chunk.zeros, exact, strict=True)
                 ]
             for x, scale in zip(exact, chunk.scales, strict=True):
-                result.append(code.multiply_add(x, scale * step, sums(len(result))))
+                result.append(code.multiply_add(x, scale * own_scale, sums(len(result))))
         return result
 
     def _add_pairs(self, total: Value, pairs: Value) -> Value:
