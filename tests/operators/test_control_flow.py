@@ -39,6 +39,52 @@ def test_if_picks_a_branch_from_data_or_from_shapes(rng):
     assert len(assert_matches_reference(model, *feeds).partitions) == 1
 
 
+# PyTorch's `x.squeeze(-1)`, in one branch of a choice by data, as in Silero's models.
+SQUEEZE = """g (float[N, M] x, bool wanted) => (float[] y) {
+    y = If(wanted) <
+        then_branch = a () => (float[] total) {
+            size = Shape<start=-1>(x)
+            is_one = Equal(size, one)
+            z = If(is_one) <
+                then_branch = b () => (float[] fewer) { fewer = Squeeze(x, one) },
+                else_branch = c () => (float[] same) { same = Identity(x) }>
+            shape = Shape(z)
+            rank = Size(shape)
+            factor = Cast<to=1>(rank)
+            scaled = Mul(z, factor)
+            total = Flatten<axis=1>(scaled)
+        },
+        else_branch = d () => (float[] negated) { negated = Neg(x) }>
+}"""
+
+
+def test_branches_of_different_ranks_are_compiled_for_the_lower(rng):
+    feeds = [{"x": normal(rng, *shape), "wanted": np.array(way)} for shape, way in [((3, 1), True), ((2, 4), False)]]
+
+    assert_matches_reference(parse(SQUEEZE, one=[1]), *feeds)
+
+
+def test_a_run_that_needs_the_other_rank_gets_its_answer(rng):
+    feeds = [{"x": normal(rng, *shape), "wanted": np.array(True)} for shape in [(2, 4), (3, 1), (1, 0)]]
+
+    plan = assert_matches_reference(parse(SQUEEZE, one=[1]), *feeds, options={"fallback": True})
+
+    assert not plan.declined
+
+
+def test_ranks_that_depend_on_data_are_declined():
+    model = parse(
+        """g (float[N, 1] x, bool wanted) => (float[] y) {
+            y = If(wanted) <
+                then_branch = a () => (float[] fewer) { fewer = Squeeze(x, one) },
+                else_branch = b () => (float[] same) { same = Identity(x) }>
+        }""",
+        one=[1],
+    )
+
+    assert "its branches give ranks 1 and 2" in declines(model)["If"]
+
+
 def test_only_the_branch_that_runs_can_fail(rng):
     model = parse(
         """g (bool flag, float[N] x, int64 at) => (float y) {

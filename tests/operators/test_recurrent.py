@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from helpers import assert_matches_reference, assert_same, cpu_session, normal, our_session, parse
+from helpers import assert_matches_reference, assert_same, cpu_session, emulate, normal, our_session, parse
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 FEATURES, HIDDEN = 5, 19
@@ -51,6 +51,15 @@ def test_sequences_of_a_batch_end_at_their_own_lengths(rng, op, attributes, dire
     assert_matches_reference(layer(rng, op, attributes, direction), *(feed(rng, *size, direction) for size in sizes))
 
 
+@pytest.mark.parametrize(("op", "attributes"), [("LSTM", ""), ("GRU", ""), ("GRU", ", linear_before_reset=1")])
+@pytest.mark.usefixtures("each_backend")
+def test_the_portable_form_gives_the_same_answers(rng, monkeypatch, op, attributes):
+    emulate(monkeypatch, "x86-64-v2")
+    feeds = [feed(rng, *size, "bidirectional") for size in [(5, [4, 1, 0]), (2, [0])]]
+
+    assert_matches_reference(layer(rng, op, attributes, "bidirectional"), *feeds)
+
+
 @pytest.mark.parametrize("op", GATES)
 def test_optional_inputs_may_be_absent(rng, op):
     poisoned = feed(rng, 3, [0, 0])
@@ -95,15 +104,39 @@ def test_activations_take_their_parameters_in_turn(data, op, seed):
     assert_matches_reference(model, feed(rng, 2, [2, 1], "bidirectional"), tolerance=(1e-4, 1e-4))
 
 
-def test_large_directions_run_in_turn_and_keep_their_own_states(rng):
-    model = parse(
-        """g (float[T, N, 3] x, int32[N] lengths, float[2, N, 130] h0, float[2, N, 130] c0) =>
-            (float[T, 2, N, 130] y, float[2, N, 130] h, float[2, N, 130] c) {
-            y, h, c = LSTM<hidden_size=130, direction="bidirectional">(x, w, r, , lengths, h0, c0)
-        }""",
-        w=normal(rng, 2, 520, 3),
-        r=normal(rng, 2, 520, 130) / 11,
+def quantized_layer(rng, size, dtype, per_column, direction):
+    sides, limits = 1 + (direction == "bidirectional"), np.iinfo(dtype)
+    shape = (sides, 4 * size) if per_column else (sides,)
+    return parse(
+        f"""g (float[T, B, F] x, int32[N] lengths, float[?, ?, ?] h, float[?, ?, ?] c)
+            => (float[] y, float[] last_h, float[] last_c) {{
+            y, last_h, last_c = com.microsoft.DynamicQuantizeLSTM<hidden_size={size}, direction="{direction}">
+                (x, w, r, b, lengths, h, c, p, w_scale, zero, r_scale, zero)
+        }}""",
+        # Half the range, as the CPU provider's sums saturate without VNNI.
+        w=rng.integers(limits.min // 2, limits.max // 2, (sides, FEATURES, 4 * size), dtype),
+        r=rng.integers(limits.min // 2, limits.max // 2, (sides, size, 4 * size), dtype),
+        b=normal(rng, sides, 8 * size) / 4,
+        p=normal(rng, sides, 3 * size) / 4,
+        w_scale=rng.uniform(0.002, 0.004, shape).astype("f4"),
+        r_scale=rng.uniform(0.001, 0.002, shape).astype("f4"),
+        zero=np.full(shape, 61 if dtype == np.uint8 else 0, dtype),
     )
-    states = {name: normal(rng, 2, 2, 130) for name in ("h0", "c0")}
 
-    assert_matches_reference(model, x=normal(rng, 5, 2, 3), lengths=np.int32([5, 3]), **states)
+
+@pytest.mark.parametrize(
+    ("dtype", "per_column", "direction", "target"),
+    [
+        (np.int8, True, "bidirectional", "host"),
+        (np.uint8, False, "reverse", "x86-64-v3"),
+        (np.uint8, True, "forward", "aarch64-dot"),
+        (np.uint8, False, "bidirectional", "x86-64-v2"),
+    ],
+)
+def test_quantized_layers_round_as_the_cpu_provider_does(rng, monkeypatch, dtype, per_column, direction, target):
+    if target != "host":
+        emulate(monkeypatch, target)
+    sizes = [(4, [4, 1, 3]), (3, [3]), (5, [2, 0, 3, 1, 2, 2, 3]), (2, [0, 0])]
+    model = quantized_layer(rng, HIDDEN, dtype, per_column, direction)
+
+    assert_matches_reference(model, *(feed(rng, *size, direction) for size in sizes))

@@ -8,6 +8,7 @@ from ortkiln.graph import fused, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.op import OpKind
+from ortkiln.graph.recurrence import RecurrenceAttrs
 
 
 def fusion_names(g: Graph) -> tuple[str, ...]:
@@ -24,6 +25,8 @@ def kernel_kind(node: Tensor) -> str:
 def _name(node: Tensor) -> str:
     if isinstance(node.attrs, fused.NormalizeAttrs):
         return "LayerNorm" if node.attrs.center else "RmsNorm"
+    if isinstance(node.attrs, RecurrenceAttrs):
+        return ("Int8" if "scales" in node.attrs.operands else "") + node.attrs.cell.kind.capitalize()
     if node.op is fused.BLOCK_DENSE:
         return "+".join([f"Int{node.get(fused.BlockDenseAttrs).bits}Dense", *dict.fromkeys(_epilogue(node))])
     if node.op is not fused.DENSE:

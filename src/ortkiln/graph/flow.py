@@ -23,7 +23,7 @@ class Iteration(NamedTuple):
 def branch(
     g: Graph, condition: Dim, then: Callable[[], Sequence[Tensor]], otherwise: Callable[[], Sequence[Tensor]]
 ) -> list[Tensor]:
-    """The results of whichever function `condition` picks. Their sizes may differ, but not their ranks."""
+    """The results of whichever function `condition` picks. Where their ranks differ, a program has only one."""
     if isinstance(condition, int):
         return list(then() if condition else otherwise())
     first_inner = g.new_symbol()
@@ -31,9 +31,14 @@ def branch(
     for body, build in zip(bodies, (then, otherwise), strict=True):
         with g.inside(body):
             body.results = list(build())
+    ranks = [[result.rank for result in body.results] for body in bodies]
+    if ranks[0] != ranks[1]:
+        # PyTorch writes `squeeze(axis)` so. Whoever squeezes an axis expects it to go.
+        taken = bodies[not choose(g, condition, usually=sum(ranks[0]) <= sum(ranks[1]), what=_differ(*ranks))]
+        g.block.nodes += taken.nodes
+        return taken.results
     varying, types = [], []
     for position, (a, b) in enumerate(zip(bodies[0].results, bodies[1].results, strict=True)):
-        require(a.rank == b.rank, f"its branches give ranks {a.rank} and {b.rank}; they must be equal")
         require(a.dtype == b.dtype, f"its branches give types {a.dtype} and {b.dtype}")
         shape = list(a.shape)
         for axis, size in enumerate(a.shape):
@@ -42,6 +47,20 @@ def branch(
                 shape[axis] = varying[-1].outer.dim
         types.append((shape, a.dtype))
     return _results(g, g.effect(ops.IF, (), BranchFlow(condition, bodies, tuple(varying))), types)
+
+
+def choose(g: Graph, condition: Dim, *, usually: bool, what: str) -> bool:
+    """Settles a condition that a rank depends on. The program then serves only the runs that agree."""
+    require(g.is_early(condition), f"{what}, and the choice does not follow from the inputs' shapes")
+    require(g.assume(condition if usually else 1 - condition), f"{what}, and these shapes choose the unusual one")
+    if (atom := dims.as_atom(condition if usually else 1 - condition)) and atom.kind == "equal":
+        g.same_size(atom.args[0], atom.args[1])
+    return usually
+
+
+def _differ(then: Sequence[int], otherwise: Sequence[int]) -> str:
+    a, b = next(pair for pair in zip(then, otherwise, strict=True) if pair[0] != pair[1])
+    return f"its branches give ranks {a} and {b}"
 
 
 def loop(
@@ -84,6 +103,15 @@ def loop(
     flow = LoopFlow(trips, enter, iteration.proceed, index, count, (body,), varying)
     results = _results(g, g.effect(ops.LOOP, initial, flow), types)
     return results[: len(initial)], results[len(initial) :]
+
+
+def element(g: Graph, x: Tensor, axis: int, index: Dim) -> Tensor:
+    """One position of an axis, without that axis."""
+    return g.reshape(g.slice(x, axis, index, 1), x.shape[:axis] + x.shape[axis + 1 :])
+
+
+def reversed_steps(g: Graph, stack: Tensor) -> Tensor:
+    return g.slice(stack, 0, stack.shape[0] - 1, stack.shape[0], -1)
 
 
 def call_extern(g: Graph, call: ops.ExternCall, operands: Sequence[Tensor]) -> list[Tensor]:

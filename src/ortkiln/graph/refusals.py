@@ -11,6 +11,7 @@ _INVALID_ARGUMENT = frozenset(
         *("Gather", "GatherND", "GatherBlockQuantized", "Scatter", "ScatterElements", "ScatterND", "MaxUnpool"),
         *("Slice", "Split", "Tile", "Expand", "DepthToSpace", "SpaceToDepth", "Range", "OneHot", "RoiAlign"),
         *("Gemm", "FusedGemm", "Einsum", "MatMulNBits", "ConvTranspose", "GRU", "LSTM", "RNN", "BiasGelu", "FastGelu"),
+        "DynamicQuantizeLSTM",
         *("BatchNormalization", "InstanceNormalization", "LayerNormalization", "RMSNormalization"),
         *("SimplifiedLayerNormalization", "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
         *("EmbedLayerNormalization", "GroupQueryAttention", "MultiHeadAttention", "QAttention", "RotaryEmbedding"),

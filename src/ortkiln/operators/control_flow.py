@@ -19,7 +19,7 @@ _SHARED_VERSIONS = (11, 16, 19, 21, 23, 24, 25)
 
 @lowers("If", versions=(1, 13, *_SHARED_VERSIONS))
 def if_(g: Graph, condition: Tensor, *, then_branch: SourceGraph, else_branch: SourceGraph, node: Node) -> list[Tensor]:
-    """The branches may give different sizes, but not different ranks."""
+    """The branches may give different ranks only if the condition follows from the shapes of the inputs."""
     return flow.branch(
         g, _single(g, condition), lambda: node.trace(then_branch, ()), lambda: node.trace(else_branch, ())
     )
@@ -86,14 +86,14 @@ def scan(
         length = g.same_size(length, x.shape[axis], "it scans sequences of lengths {} and {}")
 
     def step(index: Dim, carried: Sequence[Tensor]) -> flow.Iteration:
-        items = [element(g, x, axis, length - 1 - index if backwards else index) for x, axis, backwards in inputs]
+        items = [flow.element(g, x, axis, length - 1 - index if back else index) for x, axis, back in inputs]
         results = node.trace(body, [*carried, *items])
         kept = [g.with_shape(new, old.shape) for old, new in zip(carried, results, strict=False)]
         return flow.Iteration(kept, results[len(states) :])
 
     last, stacks = flow.loop(g, length, states, step)
     for stack, axis, backwards in _with_layouts(stacks, scan_output_axes, scan_output_directions):
-        last.append(g.move_axis(reversed_steps(g, stack) if backwards else stack, 0, axis))
+        last.append(g.move_axis(flow.reversed_steps(g, stack) if backwards else stack, 0, axis))
     return last
 
 
@@ -104,15 +104,6 @@ def _with_layouts(
     require(len(axes) == len(directions) == len(tensors), "it does not give one axis and one direction per sequence")
     require(set(directions) <= {0, 1}, f"its directions are {list(directions)}; each must be 0 or 1")
     return [(x, normalize_axis(axis, x.rank), way) for x, axis, way in zip(tensors, axes, directions, strict=True)]
-
-
-def element(g: Graph, x: Tensor, axis: int, index: Dim) -> Tensor:
-    """One position of an axis, without that axis."""
-    return g.reshape(g.slice(x, axis, index, 1), x.shape[:axis] + x.shape[axis + 1 :])
-
-
-def reversed_steps(g: Graph, stack: Tensor) -> Tensor:
-    return g.slice(stack, 0, stack.shape[0] - 1, stack.shape[0], -1)
 
 
 def _single(g: Graph, x: Tensor) -> Dim:

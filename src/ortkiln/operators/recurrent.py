@@ -1,159 +1,185 @@
-"""LSTM, GRU and RNN. The inputs of all steps are projected at once, and a loop advances the states."""
+"""LSTM, GRU and RNN. The inputs of all steps are projected at once, and `recurrence` advances the states."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from ortkiln.graph import dims, flow, ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import I64, Tensor, require
-from ortkiln.graph.dims import Dim
-from ortkiln.operators.common import sigmoid, static, unsqueeze
-from ortkiln.operators.control_flow import element, reversed_steps
-from ortkiln.operators.rule import Family
+from ortkiln.graph.core import F32, I8, I64, U8, Tensor, require
+from ortkiln.graph.evaluate import constant_value
+from ortkiln.graph.integer_products import integer_contract
+from ortkiln.graph.recurrence import ACTIVATIONS, Activation, Cell, Operands, RecurrenceAttrs, recurrence
+from ortkiln.operators.common import static, unsqueeze
+from ortkiln.operators.quantized.scaling import quantize_dynamically
+from ortkiln.operators.rule import MICROSOFT, Family
 
 lowers = Family()
 
-# With more recurrent weights, two directions would push each other out of the cache, so each gets its own loop.
-_CACHED_WEIGHTS = 2**17
-_BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-
-# A function of the graph, x, alpha and beta, with the defaults of those two that it uses.
-_ACTIVATIONS: Mapping[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
-    "sigmoid": (sigmoid, ()),
-    "tanh": (lambda g, x: g.apply(ops.TANH, x), ()),
-    "relu": (lambda g, x: g.maximum(x, 0), ()),
-    "softsign": (lambda g, x: x / (1 + abs(x)), ()),
-    "softplus": (lambda g, x: g.maximum(x, 0) + g.apply(ops.LOG1P, g.apply(ops.EXP, -abs(x))), ()),
-    "leakyrelu": (lambda g, x, alpha: g.where(x >= 0, x, x * alpha), (0.01,)),
-    "thresholdedrelu": (lambda g, x, alpha: g.where(x > alpha, x, 0), (0.0,)),
-    "elu": (lambda g, x, alpha: g.where(x >= 0, x, g.apply(ops.EXPM1, x) * alpha), (1.0,)),
-    "affine": (lambda g, x, alpha, beta: x * alpha + beta, (0.0, 0.0)),
-    "scaledtanh": (lambda g, x, alpha, beta: g.apply(ops.TANH, x * beta) * alpha, (0.0, 0.0)),
-    "hardsigmoid": (lambda g, x, alpha, beta: g.minimum(g.maximum(x * alpha + beta, 0), 1), (0.2, 0.5)),
-}
-
-_Activation: TypeAlias = Callable[[Tensor], Tensor]
-# From a direction, its projected input for one step and its states, to the next states. The hidden state is first.
-_Cell: TypeAlias = Callable[[int, Tensor, Sequence[Tensor]], Sequence[Tensor]]
+_BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
-@dataclass(frozen=True)
+class _Weights(NamedTuple):
+    values: Tensor  # [directions, features, gates * hidden], float or int8
+    scales: Tensor | None = None  # [directions, gates * hidden]
+    zeros: Tensor | None = None  # [directions]
+
+
 class _Layer:
-    """What the three operators share. Axes are in ONNX's default order: steps or directions, then the batch."""
+    """What the operators share. Axes are in ONNX's default order: steps or directions, then the batch."""
 
-    g: Graph
-    x: Tensor
-    w: Tensor
-    r: Tensor
-    bias: Tensor  # [directions, input or recurrent, gates * hidden]
-    lengths: Tensor | None
-    backwards: Sequence[bool]
-    batch_first: bool
+    def __init__(
+        self,
+        g: Graph,
+        operands: tuple[Tensor, _Weights, _Weights, Tensor | None, Tensor | None],
+        gates: int,
+        direction: str,
+        hidden_size: int | None,
+        layout: int,
+    ) -> None:
+        x, w, r, bias, lengths = operands
+        require(direction in _BACKWARDS, f"its direction {direction!r} is unknown")
+        require(x.rank == 3, f"its input has rank {x.rank}, not 3")
+        self.g, self.backwards, self.batch_first = g, _BACKWARDS[direction], bool(layout)
+        x = g.transpose(x, [1, 0, 2]) if layout else x
+        self.hidden = static(r.values.shape[1], "the hidden size") if hidden_size is None else hidden_size
+        self.sides, width = len(self.backwards), gates * self.hidden
+        features = g.same_size(x.shape[2], w.values.shape[1], "its input has {} features, and its weights are for {}")
+        self.x = g.with_shape(x, (*x.shape[:2], features))
+        self.w = w._replace(values=g.with_shape(w.values, (self.sides, features, width)))
+        self.r = r._replace(values=g.with_shape(r.values, (self.sides, self.hidden, width)))
+        shape = (self.sides, 2 * width)
+        bias = g.full(shape, 0, x.dtype) if bias is None else g.with_shape(bias, shape)
+        self.input_bias, self.recurrent_bias = (g.slice(bias, 1, start, width) for start in (0, width))
+        self.lengths = None if lengths is None else g.cast(g.with_shape(lengths, x.shape[1:2]), I64)
+        if self.lengths is not None:
+            wrong = (self.lengths < 0) | (self.lengths > x.shape[0])
+            g.verify(wrong, "a sequence length is negative or exceeds the input's")
 
-    def recur(self, side: int, hidden: Tensor, first: int, count: int) -> Tensor:
-        """A hidden state times the recurrent weights of `count` gates."""
-        g, size = self.g, self.r.shape[2]
-        weights = g.slice(element(g, self.r, 0, side), 0, first * size, count * size)
-        return g.contract(hidden, g.transpose(weights, [1, 0]))
-
-    def gates(self, x: Tensor, first: int, count: int = 1) -> Tensor:
-        return self.g.slice(x, x.rank - 1, first * self.r.shape[2], count * self.r.shape[2])
-
-    def run(self, cell: _Cell, initial: Sequence[Tensor | None], bias: Tensor) -> list[Tensor]:
-        """Every step's hidden state, then each last state. `bias` joins the projection of the inputs."""
-        g, count = self.g, len(initial)
-        steps, batch, features = self.x.shape
-        sides, width, hidden = self.r.shape
-        weights = g.transpose(g.reshape(self.w, [sides * width, features]), [1, 0])
-        projected = g.contract(self.x, weights) + g.reshape(bias, [sides * width])
-
-        def advance(together: Sequence[int], index: Dim, carried: Sequence[Tensor]) -> flow.Iteration:
-            states: list[Tensor] = []
-            outputs = []
-            for place, side in enumerate(together):
-                time = steps - 1 - index if self.backwards[side] else index
-                old = carried[place * count : (place + 1) * count]
-                new = cell(side, g.slice(element(g, projected, 0, time), 1, side * width, width), old)
-                states += [self._within(time, *pair) for pair in zip(new, old, strict=True)]
-                outputs.append(self._within(time, new[0], 0))
-            return flow.Iteration(states, outputs)
-
-        starts = [self._start(state, (sides, batch, hidden)) for state in initial]
-        directions = range(len(self.backwards))
-        are_cached = dims.estimate(self.r.size) <= _CACHED_WEIGHTS
-        last: list[Tensor] = []
-        stacks: list[Tensor] = []
-        for together in [directions] if are_cached else [range(side, side + 1) for side in directions]:
-            first = [element(g, state, 0, side) for side in together for state in starts]
-            states, outputs = flow.loop(g, steps, first, partial(advance, together))
-            last, stacks = last + states, stacks + outputs
-        stacks = [reversed_steps(g, y) if back else y for y, back in zip(stacks, self.backwards, strict=True)]
-        y = g.concat([unsqueeze(g, stack, 1) for stack in stacks], 1)
+    def run(
+        self,
+        cells: Sequence[Cell],
+        initial: Sequence[Tensor | None],
+        vectors: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> list[Tensor]:
+        """Every step's hidden state, then each last state. `bias` joins the projection in place of both biases."""
+        g, total, lengths = self.g, self.x.shape[0], self.lengths
+        steps = total
+        if lengths is not None:  # A batch may be padded far beyond its longest sequence.
+            lengths = g.minimum(g.maximum(lengths, 0), total)
+            [longest] = g.sizes(g.maximum(g.reduce(ops.MAX, lengths, [0]), 0), 0, dims.MAX_SIZE)
+            steps = dims.minimum(longest, total)
+        bias = self.input_bias + self.recurrent_bias if bias is None else bias
+        projected = self._project(g.slice(self.x, 0, 0, steps)) + g.reshape(bias, [bias.size])
+        starts = [self._start(state) for state in initial]
+        given = Operands(projected, self.r.values, *starts)._replace(
+            vectors=vectors, lengths=lengths, scales=self.r.scales, zeros=self.r.zeros
+        )
+        if len(set(cells)) == 1:
+            rows = recurrence(g, RecurrenceAttrs(cells[0], self.backwards), given)
+        else:
+            each = [RecurrenceAttrs(cell, (back,)) for cell, back in zip(cells, self.backwards, strict=True)]
+            rows = g.concat([recurrence(g, attrs, _half(g, given, side)) for side, attrs in enumerate(each)], 2)
+        y = g.pad(g.slice(rows, 0, 0, steps), [0] * 4, [total - steps, 0, 0, 0])
         # For a sequence of no steps the CPU provider gives zeros, not the initial state.
-        last = [g.where(g.tensor(steps, I64) > 0, self._within(0, state, 0), 0) for state in last]
-        finals = [g.concat([unsqueeze(g, state, 0) for state in last[kind::count]], 0) for kind in range(count)]
+        has_steps = (g.tensor(steps, I64) if lengths is None else unsqueeze(g, lengths, 1, 2)) > 0
+        last = [g.where(has_steps, flow.element(g, rows, 0, steps + at), 0) for at in range(len(initial))]
         if self.batch_first:
-            return [g.transpose(y, [2, 0, 1, 3]), *(g.transpose(state, [1, 0, 2]) for state in finals)]
-        return [y, *finals]
+            return [g.transpose(y, [1, 0, 2, 3]), *last]
+        return [g.transpose(y, [0, 2, 1, 3]), *(g.transpose(state, [1, 0, 2]) for state in last)]
 
-    def _start(self, state: Tensor | None, shape: Sequence[Dim]) -> Tensor:
+    def _project(self, x: Tensor) -> Tensor:
+        g, (values, scales, zeros) = self.g, self.w
+        sides, features, width = values.shape
+        weights = g.reshape(g.transpose(values, [1, 0, 2]), [features, sides * width])
+        if scales is None:
+            return g.contract(x, weights)
+        x, scale, zero = quantize_dynamically(g, x)
+        own = g.constant(0, I8) if zeros is None else _per_column(g, zeros, width)
+        return g.cast(integer_contract(g, x, weights, zero, own), F32) * (scale * g.reshape(scales, [sides * width]))
+
+    def _start(self, state: Tensor | None) -> Tensor:
+        g, batch = self.g, self.x.shape[1]
         if state is None:
-            return self.g.full(shape, 0, self.x.dtype)
-        return self.g.with_shape(self.g.transpose(state, [1, 0, 2]) if self.batch_first else state, shape)
+            return g.full((batch, self.sides, self.hidden), 0, self.x.dtype)
+        if self.batch_first:
+            return g.with_shape(state, (batch, self.sides, self.hidden))
+        return g.transpose(g.with_shape(state, (self.sides, batch, self.hidden)), [1, 0, 2])
 
-    def _within(self, time: Dim, value: Tensor, beyond: Tensor | float) -> Tensor:
-        """`value` for the sequences that are long enough to have this step."""
-        return value if self.lengths is None else self.g.where(self.lengths > time, value, beyond)
+    def activations(
+        self, names: Sequence[str], count: int, alphas: Sequence[float], betas: Sequence[float]
+    ) -> list[tuple[Activation, ...]]:
+        """`count` for each direction. Each function takes the next alpha and beta only if it uses them."""
+        needed = count * self.sides
+        require(len(names) == needed, f"it names {len(names)} activations where {needed} are needed")
+        supplies = iter(alphas), iter(betas)
 
+        def bind(name: str) -> Activation:
+            require(name.lower() in ACTIVATIONS, f"its activation {name!r} is unknown")
+            pairs = zip(supplies, ACTIVATIONS[name.lower()][1], strict=False)
+            return Activation(name.lower(), tuple(next(supply, default) for supply, default in pairs))
 
-def _layer(
-    g: Graph,
-    operands: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
-    gates: int,
-    direction: str,
-    hidden_size: int | None,
-    layout: int,
-) -> _Layer:
-    x, w, r, bias, lengths = operands
-    require(direction in _BACKWARDS, f"its direction {direction!r} is unknown")
-    require(x.rank == r.rank == 3, f"its input and recurrent weights have ranks {x.rank} and {r.rank}, not 3")
-    x = g.transpose(x, [1, 0, 2]) if layout else x
-    hidden = static(r.shape[2], "the hidden size") if hidden_size is None else hidden_size
-    sides, width = len(_BACKWARDS[direction]), gates * hidden
-    require(w.rank == 3, f"its input weights have rank {w.rank}, not 3")
-    features = g.same_size(x.shape[2], w.shape[2], "its input has {} features, and its weights are for {}")
-    x, w = g.with_shape(x, (*x.shape[:2], features)), g.with_shape(w, (sides, width, features))
-    bias = g.full((sides, 2 * width), 0, x.dtype) if bias is None else g.with_shape(bias, (sides, 2 * width))
-    if lengths is not None:
-        lengths = g.cast(unsqueeze(g, g.with_shape(lengths, x.shape[1:2]), 1), I64)
-        g.verify((lengths < 0) | (lengths > x.shape[0]), "a sequence length is negative or exceeds the input's")
-    r, bias = g.with_shape(r, (sides, width, hidden)), g.reshape(bias, (sides, 2, width))
-    return _Layer(g, x, w, r, bias, lengths, _BACKWARDS[direction], bool(layout))
+        return [tuple(map(bind, names[at : at + count])) for at in range(0, needed, count)]
 
 
-def _activations(
-    g: Graph, names: Sequence[str], count: int, alphas: Sequence[float], betas: Sequence[float]
-) -> list[_Activation]:
-    """Each function takes the next alpha and beta only if it uses them."""
-    require(len(names) == count, f"it names {len(names)} activations where {count} are needed")
-    supplies = iter(alphas), iter(betas)
-
-    def bind(name: str) -> _Activation:
-        require(name.lower() in _ACTIVATIONS, f"its activation {name!r} is unknown")
-        function, defaults = _ACTIVATIONS[name.lower()]
-        parameters = [next(supply, default) for supply, default in zip(supplies, defaults, strict=False)]
-        return lambda x: function(g, x, *parameters)
-
-    return [bind(name) for name in names]
+def _per_column(g: Graph, x: Tensor, width: dims.Dim) -> Tensor:
+    return g.reshape(g.broadcast(unsqueeze(g, x, 1), (x.size, width)), [x.size * width])
 
 
-def _clipper(g: Graph, clip: float | None) -> _Activation:
+def _half(g: Graph, given: Operands, side: int) -> Operands:
+    """One of two directions."""
+    halves = {}
+    for name, x in given._asdict().items():
+        if x is not None and name != "lengths":
+            axis = {"projected": 2, "hidden": 1, "memory": 1}.get(name, 0)
+            halves[name] = g.slice(x, axis, side * (x.shape[axis] // 2), x.shape[axis] // 2)
+    return given._replace(**halves)
+
+
+def _floats(g: Graph, weights: Tensor) -> _Weights:
+    require(weights.rank == 3, f"its weights have rank {weights.rank}, not 3")
+    return _Weights(g.transpose(weights, [0, 2, 1]))
+
+
+def _bytes(g: Graph, weights: Tensor, scales: Tensor, zeros: Tensor) -> _Weights:
+    require(weights.rank == 3, f"its weights have rank {weights.rank}, not 3")
+    sides, _, width = weights.shape
+    require(scales.shape == zeros.shape, "its scales and zero points differ in shape")
+    require(scales.shape in ((sides,), (sides, width)), "its scales are neither for each direction nor for each column")
+    require(zeros.is_constant and zeros.size != 0, "its zero points are not constant")
+    points = constant_value(zeros).astype(np.int16)
+    if points.ndim == 2:  # The CPU provider refuses any others.
+        allowed = points.flat[0] if zeros.dtype == U8 else 0
+        require((points == allowed).all(), "its columns have their own zero points")
+        points = points[:, 0]
+    if weights.dtype == U8:
+        weights, points = g.bitcast(weights ^ 128, I8), points - 128
+    scales = g.broadcast(scales if scales.rank == 2 else unsqueeze(g, scales, 1), (sides, width))
+    return _Weights(weights, scales, g.constant(points, I8) if points.any() else None)
+
+
+def _checked(clip: float | None) -> float | None:
     require(clip is None or clip > 0, f"its clip is {clip}; it must be positive")
-    return lambda x: x if clip is None else g.minimum(g.maximum(x, -clip), clip)
+    return clip
+
+
+def _lstm(
+    layer: _Layer,
+    initial: Sequence[Tensor | None],
+    peepholes: Tensor | None,
+    activations: tuple[Sequence[str], Sequence[float], Sequence[float]],
+    clip: float | None,
+    input_forget: int,
+) -> list[Tensor]:
+    g, (names, alphas, betas) = layer.g, activations
+    functions = layer.activations(names or ["Sigmoid", "Tanh", "Tanh"] * layer.sides, 3, alphas, betas)
+    if peepholes is not None:
+        peepholes = g.reshape(g.with_shape(peepholes, (layer.sides, 3 * layer.hidden)), (layer.sides, 3, layer.hidden))
+    return layer.run([Cell("LSTM", each, _checked(clip), bool(input_forget)) for each in functions], initial, peepholes)
 
 
 @lowers("LSTM", versions=(7, 14, 22))
@@ -177,29 +203,40 @@ def lstm(
     input_forget: int = 0,
     layout: int = 0,
 ) -> list[Tensor]:
-    layer = _layer(g, (x, w, r, bias, lengths), 4, direction, hidden_size, layout)
-    sides, clipped = len(layer.backwards), _clipper(g, clip)
-    names = activations or ["Sigmoid", "Tanh", "Tanh"] * sides
-    functions = _activations(g, names, 3 * sides, activation_alpha, activation_beta)
-    if peepholes is not None:
-        peepholes = g.with_shape(peepholes, (sides, 3 * layer.r.shape[2]))
+    layer = _Layer(g, (x, _floats(g, w), _floats(g, r), bias, lengths), 4, direction, hidden_size, layout)
+    functions = activations, activation_alpha, activation_beta
+    return _lstm(layer, [initial_h, initial_c], peepholes, functions, clip, input_forget)
 
-    def cell(side: int, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        (hidden, memory), (squash, propose, emit) = states, functions[3 * side : 3 * side + 3]
-        sums = layer.recur(side, hidden, 0, 4) + projected
 
-        def gate(position: int, seen: Tensor) -> Tensor:
-            total = layer.gates(sums, position)
-            if peepholes is not None:
-                total = total + seen * layer.gates(element(g, peepholes, 0, side), position)
-            return squash(clipped(total))
-
-        admit = gate(0, memory)
-        keep = 1 - admit if input_forget else gate(2, memory)
-        memory = keep * memory + admit * propose(clipped(layer.gates(sums, 3)))
-        return [gate(1, memory) * emit(memory), memory]
-
-    return layer.run(cell, [initial_h, initial_c], g.reduce(ops.ADD, layer.bias, [1]))
+@lowers("DynamicQuantizeLSTM", versions=(1,), domain=MICROSOFT)
+def dynamic_quantize_lstm(
+    g: Graph,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    peepholes: Tensor | None,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    r_scale: Tensor,
+    r_zero: Tensor,
+    *,
+    activations: Sequence[str] = (),
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> list[Tensor]:
+    """A batch's states share one scale, as on one thread of the CPU provider. Its other threads take their own."""
+    operands = x, _bytes(g, w, w_scale, w_zero), _bytes(g, r, r_scale, r_zero), bias, lengths
+    functions = activations, activation_alpha, activation_beta
+    layer = _Layer(g, operands, 4, direction, hidden_size, layout=0)
+    return _lstm(layer, [initial_h, initial_c], peepholes, functions, clip, input_forget)
 
 
 @lowers("GRU", versions=(7, 14, 22))
@@ -221,23 +258,17 @@ def gru(
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
-    layer = _layer(g, (x, w, r, bias, lengths), 3, direction, hidden_size, layout)
-    sides, clipped = len(layer.backwards), _clipper(g, clip)
-    names = activations or ["Sigmoid", "Tanh"] * sides
-    functions = _activations(g, names, 2 * sides, activation_alpha, activation_beta)
-    input_bias, recurrent_bias = (element(g, layer.bias, 1, which) for which in (0, 1))
-
-    def cell(side: int, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        [hidden], (squash, propose) = states, functions[2 * side : 2 * side + 2]
-        if linear_before_reset:
-            recurred = layer.recur(side, hidden, 0, 3) + element(g, recurrent_bias, 0, side)
-        else:
-            recurred = layer.recur(side, hidden, 0, 2)
-        keep, reset = (squash(clipped(layer.gates(projected, at) + layer.gates(recurred, at))) for at in (0, 1))
-        recalled = reset * layer.gates(recurred, 2) if linear_before_reset else layer.recur(side, reset * hidden, 2, 1)
-        return [(1 - keep) * propose(clipped(layer.gates(projected, 2) + recalled)) + keep * hidden]
-
-    return layer.run(cell, [initial_h], input_bias if linear_before_reset else input_bias + recurrent_bias)
+    layer = _Layer(g, (x, _floats(g, w), _floats(g, r), bias, lengths), 3, direction, hidden_size, layout)
+    functions = layer.activations(
+        activations or ["Sigmoid", "Tanh"] * layer.sides, 2, activation_alpha, activation_beta
+    )
+    cells = [Cell("GRU", each, _checked(clip), resets_first=not linear_before_reset) for each in functions]
+    if not linear_before_reset:
+        return layer.run(cells, [initial_h])
+    size = layer.hidden
+    outside = g.pad(g.slice(layer.recurrent_bias, 1, 0, 2 * size), [0, 0], [0, size])
+    inside = unsqueeze(g, g.slice(layer.recurrent_bias, 1, 2 * size, size), 1)
+    return layer.run(cells, [initial_h], inside, layer.input_bias + outside)
 
 
 @lowers("RNN", versions=(7, 14, 22))
@@ -258,12 +289,7 @@ def rnn(
     hidden_size: int | None = None,
     layout: int = 0,
 ) -> list[Tensor]:
-    layer = _layer(g, (x, w, r, bias, lengths), 1, direction, hidden_size, layout)
-    sides, clipped = len(layer.backwards), _clipper(g, clip)
+    layer = _Layer(g, (x, _floats(g, w), _floats(g, r), bias, lengths), 1, direction, hidden_size, layout)
     # The default names two activations, whatever the direction.
-    functions = _activations(g, activations[:sides], sides, activation_alpha, activation_beta)
-
-    def cell(side: int, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        return [functions[side](clipped(layer.recur(side, states[0], 0, 1) + projected))]
-
-    return layer.run(cell, [initial_h], g.reduce(ops.ADD, layer.bias, [1]))
+    functions = layer.activations(activations[: layer.sides], 1, activation_alpha, activation_beta)
+    return layer.run([Cell("RNN", each, _checked(clip)) for each in functions], [initial_h])

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
+from ortkiln.graph.dims import Dim
 from ortkiln.graph.indexing import beneath_views, underlying
 from ortkiln.graph.op import Op
 from ortkiln.graph.rewriting import Uses, rewrite
@@ -33,6 +34,8 @@ class KernelSpec(Generic[Tuning, Builder]):
     stores: Callable[[Tensor], Iterable[Tensor]] = lambda node: ()
     # Whether they read elements of the operand at a position several times.
     rereads: Callable[[Tensor, int], bool] = lambda node, position: False
+    # How often its one kernel is called, each time after the last call has ended. It reads the count from `ROUND`.
+    rounds: Callable[[Tensor], Dim] | None = None
 
 
 Kernels: TypeAlias = Mapping[Op, KernelSpec[Tuning, Builder]]

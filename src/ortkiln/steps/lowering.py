@@ -14,6 +14,7 @@ from ortkiln.steps.barriers import place_barriers
 from ortkiln.steps.calls import BufferKey, KernelCall
 from ortkiln.steps.guard import Guard
 from ortkiln.steps.records import (
+    ROUND,
     STATUS_BUFFER,
     Branch,
     BranchSize,
@@ -30,6 +31,7 @@ from ortkiln.steps.records import (
     Reserve,
     Step,
     StepList,
+    Steps,
     Update,
 )
 from ortkiln.steps.reuse import reusable_inputs
@@ -37,6 +39,7 @@ from ortkiln.steps.schedule import Schedule
 from ortkiln.steps.slots import assign_slots
 
 _SIZE_BYTES = 8
+_ROUNDS = dims.symbol("rounds")
 
 
 def lower(
@@ -72,6 +75,7 @@ class _Lowering:
         find_calls: Callable[[Tensor], Sequence[KernelCall]],
     ) -> None:
         self._main, self._stored, self._updates, self._find_calls = g.main, schedule.stored, updates, find_calls
+        self._kernels = schedule.kernels
         self._numbers = {node: number for number, node in enumerate(g.main.walk())}
         self._buffers = {tensor: Buffer(Memory.WEIGHT, at) for at, tensor in enumerate(schedule.weights)}
         self._buffers |= {tensor: Buffer(Memory.INPUT, at) for at, tensor in enumerate(g.main.parameters)}
@@ -130,7 +134,12 @@ class _Lowering:
         else:
             target = self._buffers.setdefault(node, next(self._slots))
             yield from _reserve(target, length_of(node))
-            yield from self._dispatch(node, [target]) if node.size != 0 else ()
+            if node.size != 0:
+                yield from self._in_rounds(node, list(self._dispatch(node, [target])))
+
+    def _in_rounds(self, node: Tensor, steps: Steps) -> Steps:
+        rounds = self._kernels[node.op].rounds
+        return steps if rounds is None else [Loop(rounds(node), 1, 1, ROUND, _ROUNDS, (steps,))]
 
     def _dispatch(self, node: Tensor, results: Sequence[Buffer]) -> Iterator[Step]:
         def find(key: BufferKey) -> Buffer:

@@ -18,6 +18,7 @@ from ortkiln.steps.guard import Guard
 # What the caller gives beside the input symbols, so that one compilation serves every device of a kind.
 THREADS = dims.symbol("threads", 1, 2**16)
 MOST_ITERATIONS = dims.symbol("most_iterations", 0, 2**62)  # that a GPU allows the loops of one thread
+ROUND = dims.symbol("round")  # counts the calls of a kernel that is called again and again
 
 
 class Memory(enum.Enum):

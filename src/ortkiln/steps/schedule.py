@@ -24,7 +24,7 @@ _REPEATEDLY = "repeatedly"
 
 class Schedule:
     def __init__(self, g: Graph, kernels: Kernels[Any, Any]) -> None:
-        self._kernels = kernels
+        self.kernels = kernels
         self._nodes = list(g.main.walk())
         self._cost = cost.element_costs(self._nodes)
         self._loaded = _loaded_constants(self._nodes)
@@ -63,7 +63,7 @@ class Schedule:
             computed.append(node)
             if node.op in _READ_BY_THE_HOST:
                 self.stored.update(map(underlying, node.args))
-            elif spec := self._kernels.get(node.op):
+            elif spec := self.kernels.get(node.op):
                 self.stored.update(spec.stores(node))
             if _has_many_taps(node) and (padded := beneath_views(node.args[0])).op is ops.PAD:
                 self.stored.add(padded)
@@ -85,7 +85,7 @@ class Schedule:
             return dims.estimate(node.size) > dims.estimate(arg.size)
         if node.op.is_elementwise or node.op in (ops.BROADCAST, ops.WINDOW, ops.GATHER):
             return arg.size != node.size
-        return node.op in self._kernels and self._kernels[node.op].rereads(node, position)
+        return node.op in self.kernels and self.kernels[node.op].rereads(node, position)
 
     def _split_expressions(self, computed: Iterable[Tensor]) -> None:
         """Stores more wherever an expression would be too large, or would have to divide to find its elements."""

@@ -22,6 +22,18 @@ def matches(model, *feeds, tolerance=None, **options):
     return assert_matches_reference(model, *feeds, tolerance=tolerance, options={"driver": "vulkan", **options})
 
 
+def test_a_recurrent_layer_runs_as_a_loop(rng):
+    model = parse(
+        """g (float[T, N, 3] x, int32[N] lengths) => (float[] y, float[] h, float[] c) {
+            y, h, c = LSTM<hidden_size=5, direction="bidirectional">(x, w, r, , lengths)
+        }""",
+        w=normal(rng, 2, 20, 3),
+        r=normal(rng, 2, 20, 5),
+    )
+
+    assert_matches_reference(model, x=normal(rng, 5, 2, 3), lengths=np.int32([2, 4]), options={"driver": "vulkan"})
+
+
 def test_functions_keep_their_special_values(rng):
     names = ["Exp", "Log", "Tanh", "Erf", "Sin", "Cos", "Tan", "Round", "Sqrt", "Relu", "Sign"]
     model = parse(

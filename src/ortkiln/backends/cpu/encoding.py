@@ -257,10 +257,18 @@ class _Encoder(_Assembler):
         arm(1)
         end()
 
+    def _hoist(self, body: Steps) -> None:
+        """Works out the kernels' sizes that are the same in every iteration."""
+        for step in body:
+            for size in (*step.sizes, *step.grid, step.work) if isinstance(step, Dispatch) else ():
+                if all(symbol in self._known for symbol in dims.symbols_of([size])):
+                    self.size(size)
+
     def _loop(self, step: Loop) -> None:
         trips, first = self.size(step.trips), self.sizes([0, step.enter, *(size.first for size in step.varying)])
         index, proceed, *sizes = carried = [self.new_register() for _ in first]
         self.assign(carried, first)
+        self._hoist(step.bodies[0])
         start = len(self.words)
         with self.block():
             self._known |= {step.index: index, **{size.inner: at for size, at in zip(step.varying, sizes, strict=True)}}

@@ -6,7 +6,7 @@ from collections.abc import Container
 from functools import partial
 from typing import NamedTuple
 
-from ortkiln.backends.cpu.kernels import attention, block_dense, dense, loops, rows, sorting, winograd
+from ortkiln.backends.cpu.kernels import attention, block_dense, dense, loops, recurrent, rows, sorting, winograd
 from ortkiln.backends.cpu.kernels.exactness import sensitive_nodes
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.operands import choose_dot, convert_attention, convert_operands
@@ -15,6 +15,7 @@ from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.fused import has_fused_type
+from ortkiln.graph.recurrence import RECURRENCE
 from ortkiln.graph.rewriting import prune
 from ortkiln.options import Options
 from ortkiln.steps.kernels import (
@@ -88,6 +89,15 @@ def _pack_attention(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
     return attention.pack(g, convert_attention(g, node, tuning.isa, bfloat16=tuning.bfloat16))
 
 
+def _fits_recurrent(node: Tensor, tuning: CpuTuning) -> bool:
+    return _is_tuned(node, tuning) and dims.static(node.shape[-1]) <= recurrent.MOST_HIDDEN
+
+
+def _pack_recurrent(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
+    assert tuning.isa
+    return recurrent.pack(g, node, tuning.isa)
+
+
 def _pack_reduce(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor | None:
     if _has_few_long_folds(node):
         return _reduce_rows_first(g, node)
@@ -156,6 +166,15 @@ KERNELS: Kernels[CpuTuning, CpuKernel] = by_operator(
         pack=_pack_block_dense,
         stores=lambda node: read_in_order(*node.args[:4]),
         rereads=broadcasts_extra,
+    ),
+    KernelSpec(
+        RECURRENCE,
+        [recurrent.recurrent],
+        accepts=_fits_recurrent,
+        pack=_pack_recurrent,
+        stores=recurrent.stores,
+        rereads=lambda node, position: position > 0,
+        rounds=recurrent.rounds,
     ),
     KernelSpec(
         fused.ATTENTION,
