@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 
 from ortkiln.backends.gpu.discovery import all_gpus
-from ortkiln.engines.names import CPU
+from ortkiln.engines.names import AMD_ROUTER, CPU
 from ortkiln.engines.providers import is_installed
 from ortkiln.engines.vendors import VENDORS
 
@@ -21,7 +21,7 @@ def default_backends(*, iree_gpus: bool = False) -> tuple[str, ...]:
     gpus = all_gpus() if iree_gpus else ()
     return (
         *(["mlx"] if on_apple_gpu and find_spec("mlx") else []),
-        *filter(is_installed, VENDORS),
+        *filter(is_installed, (*VENDORS, AMD_ROUTER)),
         *(f"iree-{gpu.driver}" for gpu in gpus if gpu.index == 0 and not gpu.is_software),
         "iree-cpu",
         CPU,

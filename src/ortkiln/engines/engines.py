@@ -17,11 +17,11 @@ from ortkiln.engines.capture import device_work
 from ortkiln.engines.defaults import default_backends
 from ortkiln.engines.failures import ExplainedFailure, UnsupportedModel, failure_to_load
 from ortkiln.engines.names import CPU, NAMES, BackendLike, Selection, compiled_for, is_library, parse_backend
-from ortkiln.engines.placement import RECORD_PLACEMENT, describe_declined, read_placement
+from ortkiln.engines.placement import RECORD_PLACEMENT, describe_declined, read_placement, stranded_nodes
 from ortkiln.engines.providers import identify, other_provider, own_provider
 from ortkiln.engines.runner import FATAL, WARNING, FallbackEvent, SessionRunner, one_line
 from ortkiln.engines.vendor_caches import cache_folder
-from ortkiln.engines.vendors import PLUGIN_KEYS, VENDORS, VendorOptions
+from ortkiln.engines.vendors import PLUGIN_KEYS, SIZES_ON_CPU, VENDORS, VendorOptions
 from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, Error, ModelError, OptionError
 from ortkiln.models.embedded import detach_archives
 from ortkiln.models.model import Model
@@ -72,6 +72,7 @@ class Engines:
     vendors: Mapping[str, VendorOptions] = field(default_factory=dict)
     sample_inputs: Mapping[str, Any] = field(default_factory=dict)  # on which `fastest` compares
     config: Mapping[str, str] = field(default_factory=dict)
+    export_keys: Mapping[str, str] = field(default_factory=dict)  # with which a vendor's provider writes a model
     serves: bool = False  # whether runs are for their answers; others time or check our code, so they wait for it
     profile_prefix: Path | None = None  # if given, ONNX Runtime's profiler writes there
     progress: Progress = lambda message: None
@@ -178,7 +179,8 @@ class Engines:
         if backend == CPU:
             runner = self._open_cpu(model, settings)
             return replace(runner, plan=read_placement(runner.session, CPU))
-        if strict:
+        spares_sizes = backend in SIZES_ON_CPU
+        if strict and not spares_sizes:
             settings.add_session_config_entry(_NO_CPU_FALLBACK, "1")
         source, archives = detach_archives(model) if backend in DRIVERS else (model.source, {})
         try:
@@ -188,13 +190,13 @@ class Engines:
             if strict and "fallback to CPU EP has been explicitly disabled" in str(error):
                 # ONNX Runtime names no node, and tells where another's provider left them only in a live session.
                 plan = report.plan if report.plan.declined else self._open(model, backend, (), False, FATAL, None).plan
-                raise BackendUnavailable(
-                    f"it declines {describe_declined(plan)}. To let the CPU provider run those, give a list of "
-                    f"back ends, such as {[backend, CPU]}"
-                ) from error
+                raise _not_whole(backend, plan) from error
             raise failure_to_load(error, report) from error
         # Our plan is empty if the provider is another's, or if ONNX Runtime could not offer it the graph.
-        return SessionRunner(session, report.plan if report.plan != Plan() else read_placement(session, name), name)
+        plan = report.plan if report.plan != Plan() else read_placement(session, name)
+        if strict and spares_sizes and plan.declined and (stranded := stranded_nodes(plan, model)):
+            raise _not_whole(backend, Plan(declined=stranded))
+        return SessionRunner(session, plan, name)
 
     def _add_provider(
         self, settings: ort.SessionOptions, backend: str, later: Sequence[str], model: Model | None
@@ -206,7 +208,9 @@ class Engines:
             options = self.vendor(backend)
             keys, device = options._provider_options(), getattr(options, "device_id", 0)
             provider = other_provider(backend)
-            if model and (cache := getattr(options, "cache_dir", None)):
+            if self.export_keys:
+                keys |= self.export_keys
+            elif model and (cache := getattr(options, "cache_dir", None)):
                 keys |= options._cache_options(cache_folder(cache, model, {"dims": self.common.dims, "options": keys}))
             provider.add_to(settings, {PLUGIN_KEYS.get(k, k) if provider.devices else k: keys[k] for k in keys}, device)
             if backend == "directml":  # It supports neither.
@@ -241,6 +245,13 @@ class Engines:
         for key, value in self.config.items():
             settings.add_session_config_entry(key, value)
         return settings
+
+
+def _not_whole(backend: str, plan: Plan) -> BackendUnavailable:
+    return BackendUnavailable(
+        f"it declines {describe_declined(plan)}. To let the CPU provider run those, give a list of "
+        f"back ends, such as {[backend, CPU]}"
+    )
 
 
 def select_engines(

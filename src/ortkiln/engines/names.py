@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import TypeAlias
 
 from ortkiln.backends.selection import DRIVERS
@@ -18,6 +19,7 @@ from ortkiln.models.model import Model
 BackendLike: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 CPU, AMDGPU, FASTEST = "cpu", "amdgpu", "fastest"
+AMD_ROUTER = "AMDGPUExecutionProvider"  # AMD's plugin, which chooses among its own back ends
 NAMES = (*DRIVERS, CPU, *VENDORS, AMDGPU, FASTEST)
 # By a provider's short name. Taken as anyone's providers, our own would not get their options.
 _OWN_PROVIDERS = {CPU: CPU, "iree": "iree-cpu", "mlx": "mlx"}
@@ -100,4 +102,5 @@ def _expand(name: str) -> tuple[str, ...]:
     if name != AMDGPU:
         return (name,)
     # On Windows DirectML serves every AMD GPU, and MIGraphX the recent ones. Elsewhere it exists only under WSL.
-    return ("migraphx", "directml", "iree-hip") if sys.platform == "win32" else ("migraphx", "iree-hip", "directml")
+    rest = ("directml", "iree-hip") if sys.platform == "win32" else ("iree-hip", "directml")
+    return ("migraphx", *([AMD_ROUTER] if find_spec("onnxruntime_ep_amdgpu") else []), *rest)

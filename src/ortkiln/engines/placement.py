@@ -7,6 +7,8 @@ from typing import Any
 import onnxruntime as ort
 
 from ortkiln.engines.names import CPU
+from ortkiln.models.model import Model
+from ortkiln.models.size_nodes import split_size_nodes
 from ortkiln.plans import Decline, PartitionReport, Plan
 
 RECORD_PLACEMENT = "session.record_ep_graph_assignment_info"
@@ -24,6 +26,14 @@ def read_placement(session: ort.InferenceSession, backend: str) -> Plan:
                 declined.append(Decline(_label(node), node.op_type, f"{backend} does not take it"))
     names, op_types = tuple(name for name, _ in taken), tuple(op_type for _, op_type in taken)
     return Plan([PartitionReport(names, op_types, (), 0.0, cached=False)] if taken else [], declined)
+
+
+def stranded_nodes(plan: Plan, model: Model) -> list[Decline]:
+    """The declined nodes, less those that a provider of GPU kernels leaves on the CPU on purpose: sizes are there."""
+    size_nodes, others = split_size_nodes(model.proto)
+    operators, named_others = {node.op_type for node in size_nodes}, {node.name for node in others}
+    # A node without a name, or one that an optimization made, is known only by its operator.
+    return [each for each in plan.declined if each.op_type not in operators or each.node in named_others]
 
 
 def _label(node: Any) -> str:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import re
+import sys
 import threading
+from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,7 +23,7 @@ from ortkiln.models.paths import expand_user
 from ortkiln.provider.registration import register
 
 # Plugins are packaged as the module onnxruntime_ep_NAME. These are not named as their providers are.
-_PACKAGES = {"nvtensorrtrtx": "nv_tensorrt_rtx"}
+_PACKAGES = {"dml": "directml", "nvtensorrtrtx": "nv_tensorrt_rtx"}
 _registering = threading.Lock()
 _libraries: dict[str, Path] = {}  # those that this module registered, by the name of their provider
 
@@ -64,6 +67,8 @@ def other_provider(backend: str) -> InstalledProvider:
         provider = _load_library(path, name)
         refuse_as_custom(provider.name)
         return provider
+    if backend in ("cuda", "tensorrt"):
+        _preload_nvidia_libraries()
     wanted = short_name(VENDORS[backend][0] if backend in VENDORS else backend)
     if found := _find_loaded(wanted):
         return found
@@ -85,8 +90,15 @@ def other_provider(backend: str) -> InstalledProvider:
     )
 
 
-def is_installed(vendor: str) -> bool:
-    wanted = short_name(VENDORS[vendor][0])
+@cache
+def _preload_nvidia_libraries() -> None:
+    """The providers' libraries do not know where pip puts NVIDIA's. A build without CUDA loads nothing."""
+    with redirect_stdout(sys.stderr):  # It prints what it misses, which would spoil a command's JSON.
+        ort.preload_dlls(msvc=False)
+
+
+def is_installed(backend: str) -> bool:
+    wanted = short_name(VENDORS[backend][0] if backend in VENDORS else backend)
     return bool(_find_loaded(wanted) or find_spec(_plugin_module(wanted)))
 
 

@@ -160,6 +160,7 @@ class DirectMlOptions(_GpuOptions):
     """For the back end `directml`."""
 
 
+SIZES_ON_CPU = ("cuda", "directml")  # They have kernels for single nodes, and leave arithmetic on sizes to the CPU.
 PLUGIN_KEYS = {"migraphx_model_cache_dir": "cache_dir"}  # where a vendor's plugin differs from its built-in provider
 # By the name of the back end, which is also the keyword for its options.
 VENDORS: dict[str, tuple[str, type[VendorOptions]]] = {

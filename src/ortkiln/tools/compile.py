@@ -19,8 +19,9 @@ from ortkiln.artifacts.files import PARTIAL_PREFIX
 from ortkiln.backends.selection import DRIVERS
 from ortkiln.engines.engines import DEFAULT_BACKEND, Engines, select_engines
 from ortkiln.engines.failures import UnsupportedModel, declining, failure_to_load
-from ortkiln.engines.names import BackendLike
+from ortkiln.engines.names import CPU, BackendLike
 from ortkiln.engines.runner import FATAL, FallbackEvent
+from ortkiln.engines.vendor_exports import TENSORRT, compiles_only_at_load, export_with_tensorrt
 from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, InputError, ModelError, TooLarge
 from ortkiln.models.fixups import restore_overridable_inputs, with_external_weights
 from ortkiln.models.model import Model, ModelLike, load_model
@@ -126,9 +127,12 @@ def _export(
     folds: bool = True,
     is_copy: bool = False,
 ) -> tuple[str, Plan]:
+    if backend == TENSORRT:
+        return backend, export_with_tensorrt(model, staged, engines, side_file=side_file)
     # Our back ends all compile from the CPU device, since their own may be absent.
     driver = DRIVERS.get(backend)
-    settings, name = engines.settings_for(DEFAULT_BACKEND if driver else backend, (), FATAL)
+    writer = DEFAULT_BACKEND if driver else CPU if compiles_only_at_load(backend) else backend
+    settings, name = engines.settings_for(writer, (), FATAL)
     levels = ort.GraphOptimizationLevel
     try:
         with Request(engines.progress, driver=driver).attach(settings) as report:
@@ -154,7 +158,7 @@ def _export(
         else:
             raise failure_to_load(error, report) from error
         return _export(model, staged, engines, backend, side_file, folds, is_copy)
-    return backend if driver else name, report.plan
+    return name if writer == backend else backend, report.plan
 
 
 def _leaves_a_body(model: Model, plan: Plan) -> bool:
