@@ -24,8 +24,8 @@ from benchmarks.tables import fill_page, joined
 from benchmarks.workloads import TIMED, UNTUNED, WORKLOADS, workload_name
 from ortkiln import Error
 from ortkiln.cli.assignments import parse_provider_options
+from ortkiln.cores import usable_cores
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
-from ortkiln.provider.cores import usable_cores
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "performance.md"
 RESULTS = Path(__file__).with_name("results.json")

@@ -107,8 +107,8 @@ class Options(OptionSet):
     dim_specs: tuple[DimSpec, ...] = option((), parse_dim_specs, Affects.CODE, kept=True, spell=format_dim_specs)
     """Ranges of named sizes to compile variants for, such as `batch(1,1)`: see [Variants](#variants-for-known-sizes)"""
     opt_level: str = option("O0", look_up(_LEVELS, "be O0, O1, O2 or O3"), Affects.CODE, kept=True)
-    """`O0` to `O3`, for IREE's own passes. Our kernels, their checks and LLVM's optimization apply at every level, so
-    expect no gain."""
+    """`O0` to `O3`, for IREE's own passes, which a CPU's kernels skip. Our checks and LLVM's optimization apply at
+    every level, so expect no gain."""
     compile_timeout: float = option(600, _parse_timeout, Affects.NOTHING)
     """Seconds for one partition, after which it stays on the CPU provider."""
     background_compile: bool = option(True, parse_switch, Affects.NOTHING)

@@ -90,11 +90,11 @@ def test_an_invalid_byte_and_its_escape_stay_apart_in_a_nested_session(monkeypat
 def test_no_name_reaches_the_compiler(monkeypatch):
     texts = []
 
-    def record(text, flags, options):
+    def record(text, objects, options):
         texts.append(text)
         raise CompileError("recorded")
 
-    monkeypatch.setattr("ortkiln.backends.iree.compiler.run_compiler", record)
+    monkeypatch.setattr("ortkiln.backends.cpu.module.compile_libraries", record)
     our_session(odd_model(), fallback=True, cache=0)
 
     [text] = texts

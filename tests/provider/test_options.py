@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from ortkiln import OptionError
+from ortkiln.cores import usable_cores
 from ortkiln.declarations import Affects, declared, spell_options
 from ortkiln.options import Options, parse_options
-from ortkiln.provider.cores import usable_cores
 from provider.support import SUPPORTED, create, needs_ort
 
 raises_at_creation = needs_ort(32, "InferenceSession prints a provider's error and falls back to the CPU")

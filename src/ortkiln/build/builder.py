@@ -19,8 +19,8 @@ from ortkiln.build.stamps import Stamp, read_stamp, stamp_path, write_stamp
 from ortkiln.build.steps import STATE, Step, folded
 from ortkiln.build.task import Outcome, Task
 from ortkiln.build.workers import Workers
+from ortkiln.cores import usable_cores
 from ortkiln.errors import Error
-from ortkiln.provider.cores import usable_cores
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ import ortkiln
 from ortkiln.artifacts.cache import make_key
 from ortkiln.build import actions, fetching
 from ortkiln.build.steps import Step, absolute, output_name
+from ortkiln.cores import usable_cores
 from ortkiln.declarations import as_text, parse_named, spell_options
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.engines.names import is_library, parse_backend, split_backends
@@ -25,7 +26,6 @@ from ortkiln.errors import OptionError
 from ortkiln.models.model import load_model
 from ortkiln.options import parse_options
 from ortkiln.parsers import parse_switch
-from ortkiln.provider.cores import usable_cores
 from ortkiln.targets import find_target
 
 Name: TypeAlias = str | os.PathLike[str]

@@ -8,11 +8,11 @@ from functools import cache, partial
 
 from ortkiln.backends.gpu.discovery import find_gpu
 from ortkiln.backends.selection import open_backend
+from ortkiln.cores import usable_cores
 from ortkiln.errors import OptionError
 from ortkiln.native import Pointer
 from ortkiln.options import MAX_THREADS, parse_options
 from ortkiln.provider.api import api, get, log_warning, read_pairs
-from ortkiln.provider.cores import usable_cores
 from ortkiln.provider.ranking import OfferedDevice
 from ortkiln.provider.registration import is_mlx
 from ortkiln.provider.request import Request

@@ -13,6 +13,7 @@ from ortkiln.agreement.checking import Checker, describe_mismatch
 from ortkiln.artifacts.archive import Archive, digest, digest_file
 from ortkiln.artifacts.cache import Cache, make_key
 from ortkiln.backends.gpu.discovery import all_gpus
+from ortkiln.cores import usable_cores
 from ortkiln.declarations import Affects, spell_options
 from ortkiln.engines.defaults import default_backends
 from ortkiln.engines.engines import Engines
@@ -22,7 +23,6 @@ from ortkiln.engines.timing import time_rounds
 from ortkiln.errors import BackendUnavailable, CompileError, InputError, ModelError, OptionError
 from ortkiln.models.model import Model
 from ortkiln.options import parse_options
-from ortkiln.provider.cores import usable_cores
 from ortkiln.targets import find_target
 
 _ROUNDS = 3

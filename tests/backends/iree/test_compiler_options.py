@@ -73,7 +73,7 @@ def test_every_level_keeps_our_kernels_the_answers_and_the_checks(open_session, 
             session.run(None, feed | {name: np.array(value)})
 
 
-def test_the_level_reaches_the_compiler_and_the_key(open_session, tmp_path, monkeypatch):
+def test_the_level_reaches_the_compiler_of_kept_files_and_the_key(open_session, kept, tmp_path, monkeypatch):
     levels = []
 
     def run_tool(arguments, *_):
@@ -83,7 +83,7 @@ def test_the_level_reaches_the_compiler_and_the_key(open_session, tmp_path, monk
     monkeypatch.setattr(compiler, "run_tool", run_tool)
 
     for options in [{}, {"opt_level": "o2"}, {"opt_level": "O0"}]:
-        open_session(SHIFT, cache_dir=tmp_path, **options)
+        open_session(SHIFT, cache_dir=tmp_path / "cache", save_intermediates=1, **options)
 
     assert levels == ["--iree-opt-level=O0", "--iree-opt-level=O2"]
 
@@ -131,7 +131,7 @@ def test_the_mlir_is_kept_when_the_compiler_fails(open_session, kept, monkeypatc
         open_session(SHIFT, save_intermediates=1, cache=0)
 
     assert list(kept()) == [".mlir"]
-    assert "func.func" in kept()[".mlir"].read_text()
+    assert "llvm.func" in kept()[".mlir"].read_text()
 
 
 def test_a_missing_temporary_folder_costs_only_a_warning(open_session, tmp_path, monkeypatch, capfd):
@@ -154,7 +154,11 @@ def test_outputs_are_written_in_place_unless_that_is_off(open_session, monkeypat
 def build_library(path, statement=""):
     """A compiler library that runs a statement of C, and leaves the work of compiler and linker to the real one."""
     source = "#include <dlfcn.h>\n#include <stdio.h>\n"
-    for name, first in [("ireeCompilerRunMain", statement), ("ireeCompilerRunLldMain", "")]:
+    for name, first in [
+        ("ireeCompilerRunMain", statement),
+        ("ireeOptRunMain", statement),
+        ("ireeCompilerRunLldMain", ""),
+    ]:
         real = f'(int (*)(int, char**))dlsym(dlopen("{INSTALLED_LIBRARY}", RTLD_LAZY), "{name}")'
         source += f"int {name}(int count, char** words) {{ {first}; return ({real})(count, words); }}\n"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=source, text=True, check=True)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 from ortkiln.backends.codegen.expressions import Expression
-from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.graph import dims
 from ortkiln.graph.core import DType
@@ -20,7 +20,7 @@ class KernelBuilder(ABC):
 
     def __init__(self, code: Code, size_type: DType) -> None:
         self.code, self._size_type = code, size_type
-        self.buffers: dict[BufferKey, Memref] = {}
+        self.buffers: dict[BufferKey, Any] = {}
         self.arguments: dict[Dim, Value] = {}  # sizes that the host works out
         self._local: set[Atom] = set()
 
@@ -49,4 +49,4 @@ class KernelBuilder(ABC):
 
     @abstractmethod
     def text(self) -> str:
-        """The function, after its name. `no_pipeline` makes IREE lower the body as it is written."""
+        """The function, after its name."""

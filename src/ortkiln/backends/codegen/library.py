@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Hashable, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
@@ -17,15 +17,15 @@ from ortkiln.graph.evaluate import constant_value
 from ortkiln.steps.calls import BufferKey, KernelCall
 
 MOST_KERNELS = 4096  # each takes about a tenth of a second to compile
-# The host gives the counts. Without these two IREE would lose a workgroup's size and scratch, or take the counts for 1.
-_GRID, _SAME = "(%device: !hal.device, %x: index, %y: index, %z: index)", "%x, %y, %z : index, index, index"
-_GRID_COUNT = f"count{_GRID} -> (index, index, index) {{ hal.return {_SAME} }}"
-_GRID_CONFIGURATION = f"{{ ^bb0{_GRID}: iree_codegen.yield {_SAME} }}"
+# The host gives the counts. Without this IREE would take them for 1.
+GRID, SAME_GRID = "(%device: !hal.device, %x: index, %y: index, %z: index)", "%x, %y, %z : index, index, index"
+_GRID_COUNT = f"count{GRID} -> (index, index, index) {{ hal.return {SAME_GRID} }}"
 
 
 class Entry(NamedTuple):
     name: str
     layout: str
+    scratch_bytes: int = 0  # of a kernel for a CPU
 
 
 def call_of(kernel: KernelBuilder, name: str, grid: tuple[Dim, Dim, Dim]) -> KernelCall:
@@ -33,15 +33,11 @@ def call_of(kernel: KernelBuilder, name: str, grid: tuple[Dim, Dim, Dim]) -> Ker
     return KernelCall(name, grid, sizes[:MOST_ARGUMENTS], list(kernel.buffers), sizes[MOST_ARGUMENTS:])
 
 
-def variant_body(entries: Mapping[str, Entry], *declarations: str) -> Iterator[str]:
-    """A variant's exports and its module, which is left open. `entries` are by the kernels' texts."""
-    for ordinal, entry in enumerate(entries.values()):
-        yield f"hal.executable.export public @{entry.name} ordinal({ordinal}) layout({entry.layout}) {_GRID_COUNT}"
-    yield "builtin.module {"
-    yield from declarations
-    for text, entry in entries.items():
-        yield f"func.func @{entry.name}{text}"
-        yield f"iree_codegen.dispatch_config @{entry.name} {_GRID_CONFIGURATION}"
+def exports(entries: Iterable[Entry]) -> Iterator[str]:
+    """The lines that begin a variant."""
+    for ordinal, (name, layout, scratch_bytes) in enumerate(entries):
+        scratch = f" <workgroup_local_memory = {scratch_bytes}>" if scratch_bytes else ""
+        yield f"hal.executable.export public @{name} ordinal({ordinal}) layout({layout}) {_GRID_COUNT}{scratch}"
 
 
 class Library(ABC):
@@ -76,9 +72,10 @@ class Library(ABC):
     @abstractmethod
     def _call_extern(self, node: Tensor) -> KernelCall: ...
 
-    def add(self, stem: str, kernel: KernelBuilder) -> str:
+    def add(self, stem: str, kernel: KernelBuilder, scratch_bytes: int = 0) -> str:
         """The name of the kernel, or of an earlier one with the same text."""
-        return self._entries.setdefault(kernel.text(), Entry(f"{stem}_{len(self._entries)}", kernel.layout)).name
+        entry = Entry(f"{stem}_{len(self._entries)}", kernel.layout, scratch_bytes)
+        return self._entries.setdefault(kernel.text(), entry).name
 
     def _signature(self, node: Tensor) -> tuple[Hashable, list[Tensor]]:
         """All that a node's kernels depend on, and the stored tensors among its operands."""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from ortkiln.backends.cpu.encoding import encode_program
 from ortkiln.backends.cpu.library import CpuLibrary
+from ortkiln.backends.cpu.machine_code import compile_libraries
 from ortkiln.backends.cpu.plain import FLAGS, HOST_STYLE
 from ortkiln.backends.cpu.prepare import KERNELS, prepare
 from ortkiln.backends.cpu.standalone import Standalone, make_standalone
@@ -27,9 +27,6 @@ from ortkiln.steps.records import Dispatch, StepList, walk
 from ortkiln.steps.schedule import Schedule
 from ortkiln.targets import Target
 
-_ONLY_KERNELS = ("--compile-to=hal", "--mlir-print-elementsattrs-with-hex-if-larger=1")
-_BINARY = re.compile(rb'hal\.executable public @(\w+) \{\s*hal\.executable\.binary [^\n]*?dense<"0x(\w+)"')
-
 
 class CpuModule:
     """A program's kernels and steps, which are generated only if the cache lacks its code."""
@@ -41,7 +38,7 @@ class CpuModule:
 
     def compile(self, warn: Callable[[str], None], *, for_executor: bool) -> tuple[StoredProgram, bool]:
         """The code, and whether it came from the cache."""
-        flags, make = ((*FLAGS, *_ONLY_KERNELS), self._for_executor) if for_executor else (FLAGS, self._for_iree)
+        flags, make = ((), self._for_executor) if for_executor else (FLAGS, self._for_iree)
         job = Job(self._program, self._schedule.weights, self._library.target.key, flags, make)
         stored, cached = compile_module(job, self._options, warn, partial(self._compile_standalone, warn))
         return self._with_names(stored) if for_executor else stored, cached
@@ -67,7 +64,7 @@ class CpuModule:
 
     def _for_iree(self) -> Lowered:
         host = print_host_program(self._steps, HOST_STYLE)
-        return Lowered("\n".join([self._library.text(with_loaders=True), host]), describe_call(self._steps))
+        return Lowered("\n".join([self._library.text(for_executor=False), host]), describe_call(self._steps))
 
     def _for_executor(self) -> Lowered:
         steps, nodes = self._steps, list(self._program.graph.main.walk())
@@ -78,14 +75,14 @@ class CpuModule:
             node = nodes[step.node]
             return [*products(node), *node.shape] if is_profiled and step is last_calls[step.node] else []
 
-        def link(listing: bytes) -> bytes:
-            binaries = {name.decode(): bytes.fromhex(digits.decode()) for name, digits in _BINARY.findall(listing)}
+        def make_module(text: str) -> bytes:
+            objects = {each.name: each.linked.code if each.linked else None for each in executables}
             return encode_program(
                 steps,
                 [entry.name for each in executables for entry in each.entries.values()],
-                [binaries[each.name] for each in executables],
+                compile_libraries(text, objects, self._options),
                 self._library.scratch_bytes,
                 notes,
             )
 
-        return Lowered(self._library.text(with_loaders=False), {"dispatched": list(last_calls)}, link)
+        return Lowered(self._library.text(for_executor=True), {"dispatched": list(last_calls)}, make_module)

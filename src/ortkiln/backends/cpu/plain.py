@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ortkiln.backends.cpu.machine_code import LLVM_FLAGS
 from ortkiln.backends.iree.host import HostStyle
 
 FLAGS = (
@@ -9,6 +10,7 @@ FLAGS = (
     "--iree-hal-link-executables=false",
     "--iree-llvmcpu-debug-symbols=false",
     "--verify=false",
+    *LLVM_FLAGS,
 )
 HOST_STYLE = HostStyle("HostVisible|DeviceLocal", "Transfer|DispatchStorage|Mapping", wide_sizes=True)
 MOST_SCRATCH_BYTES = 2**19

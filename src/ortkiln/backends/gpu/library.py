@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
 
-from ortkiln.backends.codegen.library import Library, call_of, variant_body
+from ortkiln.backends.codegen.library import GRID, SAME_GRID, Library, call_of, exports
 from ortkiln.backends.gpu.convention import FEWEST_ITERATIONS, MOST_ELEMENTS, TOO_LARGE, TOO_LONG
 from ortkiln.backends.gpu.extern import CodeObjects
 from ortkiln.backends.gpu.kernels.kernel import GpuKernel
@@ -70,7 +70,12 @@ class GpuLibrary(Library):
     def _executable(self, name: str, texts: Sequence[str]) -> Iterator[str]:
         entries = {text: self._entries[text] for text in texts}
         yield f"hal.executable private @{name} {{ hal.executable.variant public @gpu target(#target) {{"
-        yield from variant_body(entries)
+        yield from exports(entries.values())
+        yield "builtin.module {"
+        for text, entry in entries.items():
+            yield f"func.func @{entry.name}{text}"
+            # Without this IREE would lose a workgroup's size and shared memory.
+            yield f"iree_codegen.dispatch_config @{entry.name} {{ ^bb0{GRID}: iree_codegen.yield {SAME_GRID} }}"
         yield "} } }"
         yield from loader(name, "gpu", {entry.name: entry.name for entry in entries.values()})
 

@@ -27,7 +27,7 @@ _FLAGS = (
 class Lowered(NamedTuple):
     text: str
     layout: Mapping[str, Any]  # as in `StoredProgram`
-    link: Callable[[bytes], bytes] = bytes  # makes the module from what the compiler prints
+    make_module: Callable[[str], bytes] | None = None  # from the text, if `iree-compile` is not to
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,8 @@ def _find_or_compile(
     """`source` tells the module from every other."""
 
     def make() -> Archive:
-        text, layout, link = lower()
-        return Archive(layout, [link(run_compiler(text, flags, options) if text else b"")])
+        text, layout, make_module = lower()
+        return Archive(layout, [make_module(text) if make_module else run_compiler(text, flags, options)])
 
     parts = {**source, "flags": repr(_all_flags(flags, options)), "compiler": compiler_identity(options)}
     return Cache(options, warn).read_or_make(make_key(parts), make)

@@ -1,4 +1,4 @@
-"""Finds `iree-compile` and its library, and runs it."""
+"""Finds the compiler's tools and their library, and runs them."""
 
 from __future__ import annotations
 
@@ -7,17 +7,17 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from typing import Self
 
-from ortkiln.backends.iree.children import start_child
+from ortkiln.backends.iree.children import start_child, temporary_folder
+from ortkiln.background import checkpoint
 from ortkiln.errors import CompileError, OptionError
 from ortkiln.options import COMPILER_LIBRARY, Options
 
-_TOOL = "iree-compile.exe" if sys.platform == "win32" else "iree-compile"
 _working_libraries: set[str] = set()
 
 
@@ -56,52 +56,78 @@ def check_library(options: Options) -> None:
 
 def run_tool(arguments: Sequence[str], source: bytes, options: Options) -> bytes:
     """What `iree-compile` prints."""
-    timeout = options.compile_timeout
-    try:
-        # The compiler's own temporary files go in a folder of ours, so that a killed compiler leaves none behind.
-        with _temporary_folder() as folder:
-            environment = os.environ | {"TMPDIR": folder, "TMP": folder}
-            if options.compiler_lib_path:  # these would be searched before the tool's own folder
-                for name in ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"):
-                    environment[name] = os.pathsep.join(filter(None, [folder, environment.get(name)]))
-            # Not a pipe: in a C host, writing to a compiler that has ended would kill the process with SIGPIPE.
-            (source_file := Path(folder, "source")).write_bytes(source)
-            with start_child([*command(options, Path(folder)), *arguments], source_file, environment) as child:
-                output, diagnostics = child.communicate(timeout=timeout)
-    except subprocess.TimeoutExpired:
-        raise CompileError(f"the compiler did not finish within compile_timeout ({timeout:g} s)") from None
-    except OSError as error:
-        raise CompileError(f"the compiler cannot be started: {error}") from error
-    if child.returncode or (diagnostics and not output):  # A host that ignores SIGCHLD sees every status as 0.
-        raise CompileError(_describe_failure(child.returncode, diagnostics.decode(errors="replace")))
+    with Workshop(options) as workshop:
+        [output] = workshop.run("iree-compile", [arguments], source)
+    if not output:
+        raise CompileError("the compiler stopped without a result")
     return output
 
 
-def command(options: Options, folder: Path) -> list[str]:
-    """The tool is a few kilobytes that load the library beside them, so a copy in `folder` loads the chosen one.
+class Workshop:
+    """A temporary folder in which tools run. Their own temporary files go there too, so a killed one leaves none."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._stack = options, ExitStack()
+
+    def __enter__(self) -> Self:
+        try:
+            self.folder = self._stack.enter_context(temporary_folder())
+        except OSError as error:
+            raise CompileError(f"the compiler cannot be started: {error}") from error
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._stack.close()
+        if isinstance(error, OSError):
+            raise CompileError(f"the compiler cannot be run: {error}") from error
+
+    def run(self, tool: str, calls: Sequence[Sequence[str]], source: bytes = b"") -> list[bytes]:
+        """What the tool prints for each list of arguments. They run side by side."""
+        options, folder = self._options, self.folder
+        environment = os.environ | {"TMPDIR": str(folder), "TMP": str(folder)}
+        if options.compiler_lib_path:  # these would be searched before the tool's own folder
+            for name in ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH"):
+                environment[name] = os.pathsep.join(filter(None, [str(folder), environment.get(name)]))
+        # Not a pipe: in a C host, writing to a compiler that has ended would kill the process with SIGPIPE.
+        (source_file := folder / "source").write_bytes(source)
+        start = command(options, folder, tool)
+        with ExitStack() as stack:
+            children = [
+                stack.enter_context(start_child([*start, *arguments], source_file, environment, folder))
+                for arguments in calls
+            ]
+            return [self._finish(child) for child in children]
+
+    def _finish(self, child: subprocess.Popen[bytes]) -> bytes:
+        timeout = self._options.compile_timeout
+        try:
+            output, diagnostics = child.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            raise CompileError(f"the compiler did not finish within compile_timeout ({timeout:g} s)") from None
+        checkpoint()
+        # A host that ignores SIGCHLD sees every status as 0.
+        if child.returncode or (b"error" in diagnostics and not output):
+            raise CompileError(_describe_failure(child.returncode, diagnostics.decode(errors="replace")))
+        return output
+
+
+def command(options: Options, folder: Path, tool: str) -> list[str]:
+    """A tool is a few kilobytes that load the library beside them, so a copy in `folder` loads the chosen one.
 
     A search path alone would not do: Windows looks beside the tool first, and the others go on to look there if the
     library is for another processor.
     """
-    installed = _package() / "_mlir_libs"
+    installed, tool = _package() / "_mlir_libs", f"{tool}.exe" if sys.platform == "win32" else tool
     if not options.compiler_lib_path:
-        return [str(installed / _TOOL)]
-    shutil.copy(installed / _TOOL, folder)
-    (folder / COMPILER_LIBRARY).symlink_to(options.compiler_lib_path)
-    for companion in installed.glob("iree*"):  # the linker, and the GPUs' libraries
-        if companion.name != _TOOL and companion.name != COMPILER_LIBRARY:
-            (folder / companion.name).symlink_to(companion)
-    return [str(folder / _TOOL)]
-
-
-@contextmanager
-def _temporary_folder() -> Iterator[str]:
-    """A process that is forked meanwhile would remove a `TemporaryDirectory` when it exits."""
-    folder = tempfile.mkdtemp(prefix="ortkiln-")
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        return [str(installed / tool)]
+    if not (library := folder / COMPILER_LIBRARY).is_symlink():
+        library.symlink_to(options.compiler_lib_path.absolute())
+        for companion in installed.glob("iree*"):  # the other tools, and the GPUs' libraries
+            if companion.is_dir():
+                (folder / companion.name).symlink_to(companion)
+            elif companion.name != COMPILER_LIBRARY:
+                shutil.copy(companion, folder)
+    return [str(folder / tool)]
 
 
 def _describe_failure(status: int, diagnostics: str) -> str:

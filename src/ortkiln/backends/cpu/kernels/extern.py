@@ -31,8 +31,7 @@ def call_function(k: CpuKernel, call: ExternCall, buffers: int) -> Import:
         return code.constant(dim) if isinstance(dim, int) else k.argument(dim)
 
     def address(memory: Memref) -> Value:
-        pointer = code.pure(f"memref.extract_aligned_pointer_as_index {memory.name} : {memory.type} -> index")
-        return code.pure(f"arith.index_cast {pointer} : index to i64")
+        return code.pure(f"llvm.ptrtoint {memory.pointer} : {memory.pointer.type} to i64")
 
     workgroup = Memref.on_stack(code, I32, 9)
     pointers = [address(k.buffer(position, U8)) for position in range(buffers)]
@@ -47,8 +46,8 @@ def call_function(k: CpuKernel, call: ExternCall, buffers: int) -> Import:
         fields = [index - row * x, row - row / y * y, row / y, x, y, z, *map(code.constant, call.workgroup_size)]
         for position, field in enumerate(fields):
             workgroup.store(field, position)
-        code.emit(f"func.call @{call.name}({', '.join(map(str, arguments))}) : {signature}")
+        code.emit(f"llvm.call @{call.name}({', '.join(map(str, arguments))}) : {signature}")
 
     with subnormal_mode(code, k.target.architecture, flush=False):
         code.loop(*k.share(total, _COST), 1, run)
-    return Import(f"func.func private @{call.name}{signature} attributes {{hal.import.static}}", call.code)
+    return Import(f"llvm.func @{call.name}{signature} attributes {{hal.import.static}}", call.code)

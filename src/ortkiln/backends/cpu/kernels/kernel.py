@@ -9,7 +9,7 @@ from typing import Any
 from ortkiln.backends.codegen import transcendental
 from ortkiln.backends.codegen.expressions import CHOICE, LITERAL, LOAD, MULTIPLY_ADD, SIZE, Expression, Expressions
 from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
-from ortkiln.backends.codegen.memory import Memref
+from ortkiln.backends.codegen.memory import POINTER, Memref
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.sizes import Sizes
 from ortkiln.graph import dims, ops
@@ -21,14 +21,17 @@ from ortkiln.steps.calls import BufferKey
 from ortkiln.steps.records import THREADS
 from ortkiln.targets import Target
 
-_SCRATCH = "#iree_codegen.workgroup_local"
-_NO_PIPELINE = "#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>"
+# Where a kernel finds things in its arguments, in bytes. See native/executor/kernel_abi.h.
+_GROUP_COUNT, _SIZES, _BUFFERS = ("%dispatch", 12), ("%dispatch", 24), ("%dispatch", 32)
+_GROUP, _SCRATCH = ("%group", 0), ("%group", 16)
 # A workgroup should get about this many simple vector operations, or waking a worker for it does not pay.
 _GRAIN = 4096
 
 
 class CpuKernel(KernelBuilder):
     """A vector is `lanes` consecutive values of an index: its first, plus the symbol `lane`."""
+
+    buffers: dict[BufferKey, Memref]
 
     def __init__(self, target: Target, stored: Container[Tensor]) -> None:
         super().__init__(Code(), I64)
@@ -37,7 +40,7 @@ class CpuKernel(KernelBuilder):
         self.grains: Dim = 1  # of work
         self.mask: Value | None = None
         self.scratch_bytes = 0
-        self._scratch: list[Memref] = []
+        self._scratch: dict[Value, int] = {}  # the offset of each piece
         self.size = Sizes(self.code, self._resolve)
         self.expressions = Expressions(stored, self.symbol)
         self.lane = self._new_lane()
@@ -67,13 +70,14 @@ class CpuKernel(KernelBuilder):
 
     def scratch(self, dtype: DType, length: int) -> Memref:
         """Memory that a workgroup has to itself, from whoever runs it."""
-        self._scratch.append(Memref(self.code, f"%scratch{len(self._scratch)}", dtype, length, _SCRATCH))
+        pointer = Value(self.code, f"%scratch{len(self._scratch)}", I64, opaque=POINTER)
+        self._scratch[pointer] = self.scratch_bytes
         self.scratch_bytes += -(-length * dtype.itemsize // 64) * 64
-        return self._scratch[-1]
+        return Memref(pointer, dtype)
 
     def buffer(self, key: BufferKey, dtype: DType) -> Memref:
         if key not in self.buffers:
-            self.buffers[key] = Memref(self.code, f"%buffer{len(self.buffers)}", dtype)
+            self.buffers[key] = Memref(Value(self.code, f"%buffer{len(self.buffers)}", I64, opaque=POINTER), dtype)
         return self.buffers[key]
 
     def _resolve(self, atom: Atom) -> Value | None:
@@ -106,11 +110,12 @@ class CpuKernel(KernelBuilder):
         even = dims.minimum(wanted // THREADS.dim, per_worker) * THREADS.dim
         self.groups = dims.minimum(count, dims.select(dims.less(wanted, THREADS.dim), wanted, even))
         code, total = self.code, self.size(count)
-        group, groups = (
-            code.pure(f"arith.index_cast {index} : index to i64")
-            for index in [code.effect(f"hal.interface.workgroup.{name}[0] : index") for name in ("id", "count")]
-        )
-        return self.pinned(total * group / groups), self.pinned(total * (group + 1) / groups)
+        group, groups = (code.convert("extui", Value(code, name, I32), I64) for name in ("%number", "%count"))
+        return self.quotient(total * group, groups), self.quotient(total * (group + 1), groups)
+
+    def quotient(self, dividend: Value, divisor: Value) -> Value:
+        """Of a number that is not negative by one that is positive. It is `pinned`."""
+        return self.pinned(self.code.pure(f"arith.divui {dividend}, {divisor} : i64"))
 
     def loop(
         self,
@@ -226,6 +231,11 @@ class CpuKernel(KernelBuilder):
             return code.where(*args) if op is ops.SELECT else code.multiply_add(*args)
         if op.is_transcendental or (op is ops.REM and dtype.kind == "f"):
             return transcendental.apply(code, op, args)
+        if op in (ops.FLOOR, ops.CEIL) and self.target.cpu == "x86-64":  # LLVM would call a C library
+            x = args[0] if op is ops.FLOOR else -args[0]
+            nearest = code.apply(ops.ROUND, x)
+            floor = code.where(nearest > x, nearest - 1, nearest)
+            return floor if op is ops.FLOOR else -floor
         return code.apply(op, *args)
 
     def finish(self, epilogue: Epilogue, main: Value, extras: Sequence[Expression]) -> Value:
@@ -291,38 +301,33 @@ class CpuKernel(KernelBuilder):
 
     @property
     def layout(self) -> str:
-        bindings = ", ".join(["#hal.pipeline.binding<storage_buffer>"] * len(self._bindings))
+        count = len(self.buffers) + (len(self.arguments) > MOST_ARGUMENTS)
+        bindings = ", ".join(["#hal.pipeline.binding<storage_buffer>"] * count)
         constants = 2 * min(len(self.arguments), MOST_ARGUMENTS)
         return f"#hal.pipeline.layout<constants = {constants}, bindings = [{bindings}]>"
 
-    @property
-    def _bindings(self) -> list[Memref]:
-        table = [Memref(self.code, "%table", I64)] if len(self.arguments) > MOST_ARGUMENTS else []
-        return [*self.buffers.values(), *table]
-
     def text(self) -> str:
-        lines = [
-            f"() attributes {{translation_info = {_NO_PIPELINE}}} {{",
-            f"%unbounded = arith.constant {dims.MAX_SIZE} : index",
-            "%half = arith.constant 32 : i64",
-            *(f"{memory.name} = memref.alloc() alignment = 64 : {memory.type}" for memory in self._scratch),
-        ]
-        layout = f"layout({self.layout})"
-        for position, memory in enumerate(self._bindings):
-            binding = f"binding({position}) alignment({memory.dtype.itemsize})"
-            lines.append(
-                f"{memory.name} = hal.interface.binding.subspan {layout} {binding} : {memory.type}{{%unbounded}}"
-            )
-        sizes = list(self.arguments.values())
-        for position, size in enumerate(sizes[MOST_ARGUMENTS:]):
-            lines.append(f"{size}_at = arith.constant {position} : index")
-            lines.append(f"{size} = memref.load %table[{size}_at] : memref<?xi64>")
-        for position, size in enumerate(sizes[:MOST_ARGUMENTS]):
-            for half, name in enumerate(("low", "high")):
-                lines.append(
-                    f"{size}_{name}32 = hal.interface.constant.load {layout} ordinal({2 * position + half}) : i32"
-                )
-                lines.append(f"{size}_{name} = arith.extui {size}_{name}32 : i32 to i64")
-            lines.append(f"{size}_shifted = arith.shli {size}_high, %half : i64")
-            lines.append(f"{size} = arith.ori {size}_shifted, {size}_low : i64")
-        return "\n".join([*lines, *self.code.lines, "return }"])
+        lines = [f"(%environment: {POINTER}, %dispatch: {POINTER}, %group: {POINTER}) -> i32 {{"]
+
+        def point(name: object, base: str, offset: int) -> None:
+            lines.append(f"{name} = llvm.getelementptr {base}[{offset}] : ({POINTER}) -> {POINTER}, i8")
+
+        def read(name: object, base: str, offset: int, type_: str = POINTER) -> None:
+            point(f"{name}_at", base, offset)
+            lines.append(f'{name} = "llvm.load"({name}_at) <{{alignment = 4 : i64}}> : ({POINTER}) -> {type_}')
+
+        read("%number", *_GROUP, "i32")
+        read("%count", *_GROUP_COUNT, "i32")
+        read("%buffers", *_BUFFERS)
+        read("%sizes", *_SIZES)
+        read("%scratch", *_SCRATCH)
+        for pointer, offset in self._scratch.items():
+            point(pointer, "%scratch", offset)
+        for position, memory in enumerate(self.buffers.values()):
+            read(memory.pointer, "%buffers", 8 * position)
+        if len(self.arguments) > MOST_ARGUMENTS:
+            read("%table", "%buffers", 8 * len(self.buffers))
+        for position, size in enumerate(self.arguments.values()):
+            beyond = position - MOST_ARGUMENTS
+            read(size, *(("%sizes", 8 * position) if beyond < 0 else ("%table", 8 * beyond)), "i64")
+        return "\n".join([*lines, *self.code.lines, "%ok = arith.constant 0 : i32", "llvm.return %ok : i32 }"])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ortkiln.backends.codegen.expressions import CHOICE, LITERAL, LOAD, SIZE, Expression, Expressions
 from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
-from ortkiln.backends.codegen.memory import Memref, element_type
+from ortkiln.backends.codegen.memory import element_type
 from ortkiln.backends.codegen.mlir import Value, type_text
 from ortkiln.backends.gpu.kernels import functions
 from ortkiln.backends.gpu.kernels.code import Indices, ThreadCode
@@ -23,12 +23,31 @@ _GLOBAL, _SHARED = "#hal.descriptor_type<storage_buffer>", "#gpu.address_space<w
 
 
 @dataclass(frozen=True)
-class DeviceMemref(Memref):
+class DeviceMemref:
+    """A flat buffer. Offsets count elements."""
+
+    code: ThreadCode
+    name: str
+    dtype: DType
+    length: int | None = None
     space: str = _GLOBAL
 
     @property
     def type(self) -> str:
         return f"memref<{self.length or '?'}x{type_text(element_type(self.dtype))}, {self.space}>"
+
+    def _at(self, offset: Value | int) -> str:
+        return f"{self.name}[{self.code.index(offset)}] : {self.type}"
+
+    def load(self, offset: Value | int, lanes: int = 0) -> Value:
+        dtype, place = element_type(self.dtype), self._at(offset)
+        text = f"vector.load {place}, {type_text(dtype, lanes)}" if lanes else f"memref.load {place}"
+        return self.code.cast(self.code.effect(text, dtype, lanes), self.dtype)
+
+    def store(self, value: Value, offset: Value | int) -> None:
+        value = self.code.cast(value, element_type(self.dtype))
+        operands = f"{value}, {self._at(offset)}"
+        self.code.emit(f"vector.store {operands}, {value.type}" if value.lanes else f"memref.store {operands}")
 
 
 HOST = Op("host", OpKind.LEAF)  # the int64 value of `dim`, which unlike an index may need all its bits
@@ -65,6 +84,7 @@ class GpuKernel(KernelBuilder):
     """The code of one thread. Positions are `Dim`s over symbols that stand for its values."""
 
     code: ThreadCode
+    buffers: dict[BufferKey, DeviceMemref]
 
     def __init__(self, target: GpuTarget, stored: Container[Tensor]) -> None:
         super().__init__(ThreadCode(lambda: self.argument(0)), I32)
@@ -73,7 +93,7 @@ class GpuKernel(KernelBuilder):
         self.counts: dict[Dim, None] = {}  # what the host must find small enough for int32
         self.iterations: Dim = 0  # at most, of all of a thread's loops together
         self._repeats: Dim = 1
-        self._shared: list[Memref] = []
+        self._shared: list[DeviceMemref] = []
         self.size = Indices(self.code, self._resolve)
         self.expressions = _Expressions(stored, self.symbol, self.counts)
         self.thread = self.let(self._builtin("gpu.thread_id x"), WORKGROUP_SIZE - 1)
@@ -92,10 +112,10 @@ class GpuKernel(KernelBuilder):
             return self.code.cast(self.value(self.expressions.indirect[atom]), I32)
         return self.argument(atom.dim) if self._local.isdisjoint(atom.symbols) else None
 
-    def buffer(self, key: BufferKey, dtype: DType) -> Memref:
+    def buffer(self, key: BufferKey, dtype: DType) -> DeviceMemref:
         return self.buffers.setdefault(key, DeviceMemref(self.code, f"%buffer{len(self.buffers)}", dtype))
 
-    def shared(self, dtype: DType, length: int) -> Memref:
+    def shared(self, dtype: DType, length: int) -> DeviceMemref:
         """Memory that a workgroup's threads share."""
         self._shared.append(DeviceMemref(self.code, f"%shared{len(self._shared)}", dtype, length, _SHARED))
         return self._shared[-1]
@@ -192,7 +212,7 @@ class GpuKernel(KernelBuilder):
         self.buffer(RESULT, value.dtype).store(value, self.size(offset))
 
     @property
-    def _bindings(self) -> list[tuple[Memref, bool]]:
+    def _bindings(self) -> list[tuple[DeviceMemref, bool]]:
         """Each with whether it is only read. Arguments past the push constants come last, in a table."""
         table = [(DeviceMemref(self.code, "%table", I32), True)] if len(self.arguments) > MOST_ARGUMENTS else []
         return [*((memory, isinstance(key, Tensor)) for key, memory in self.buffers.items()), *table]

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from ortkiln.provider import cores
+from ortkiln import cores
 
 V1 = "4:cpuset:/other\n3:cpu,cpuacct:/docker/abc\n0::/\n"
 
