@@ -9,6 +9,8 @@ from functools import cache
 
 from ortkiln.errors import OptionError
 
+MOST_ROWS = 8  # of a tile, as each takes a register for its address
+
 
 class Dot(enum.Enum):
     """A kind of multiplication that adds a group of products into each 32-bit lane."""
@@ -38,8 +40,8 @@ class InstructionSet:
         return replace(self, dots=self.dots.union(dots))
 
     def tile_rows(self, vectors: int) -> int:
-        """As many as leave a register for each loaded vector and one for a broadcast, up to 8 row pointers."""
-        return min((self.registers - vectors - 1) // vectors, 8)
+        """As many as leave a register for each loaded vector and one for a broadcast."""
+        return min((self.registers - vectors - 1) // vectors, MOST_ROWS)
 
 
 AVX512 = InstructionSet("avx512", lanes=16, registers=32, tile_vectors=4).plus(Dot.INT16)

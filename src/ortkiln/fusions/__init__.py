@@ -6,7 +6,7 @@ from ortkiln.fusions.attention import absorb_transpose, fuse_attention
 from ortkiln.fusions.epilogues import fuse_epilogues
 from ortkiln.fusions.layout import ViewSinker
 from ortkiln.fusions.names import fusion_names
-from ortkiln.fusions.quantized import fuse_quantized
+from ortkiln.fusions.quantized import QuantizedFuser
 from ortkiln.fusions.rotary import RotaryFuser
 from ortkiln.fusions.rows import center_exactly, fuse_rows
 from ortkiln.graph.builder import Graph
@@ -19,7 +19,7 @@ def fuse(g: Graph, *, rotary: bool = False) -> tuple[str, ...]:
     """Rewrites the graph, and names its fused operators."""
     if rotary:
         rewrite(g, RotaryFuser())
-    rewrite(g, fuse_quantized)
+    rewrite(g, QuantizedFuser())
     rewrite(g, ViewSinker())
     rewrite(g, fuse_rows)
     rewrite(g, center_exactly)

@@ -29,7 +29,9 @@ def _name(node: Tensor) -> str:
         return ("Int8" if "scales" in node.attrs.operands else "") + node.attrs.cell.kind.capitalize()
     if node.op is fused.BLOCK_DENSE:
         return "+".join([f"Int{node.get(fused.BlockDenseAttrs).bits}Dense", *dict.fromkeys(_epilogue(node))])
-    if node.op is not fused.DENSE:
+    if node.op.name in ("integer_depthwise", "byte_depthwise"):
+        return "+".join(["Int8Depthwise", *dict.fromkeys(_epilogue(node))])
+    if node.op.attrs is not ops.ContractAttrs:
         return node.op.name.capitalize()
     kind = ("" if node.args[0].dtype in ("float32", "uint16") else "Int8") + (
         "Conv" if node.get(ops.ContractAttrs).depth > 1 else "Dense"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import F32, I8, U8, DType, Tensor
+from ortkiln.graph.core import F32, I8, I32, U8, DType, Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.means import shifted_mean
 from ortkiln.graph.op import Op, OpKind
@@ -71,6 +71,16 @@ def block_dense(
     return g.node(BLOCK_DENSE, [a, steps, scales, zeros], shape, F32, BlockDenseAttrs(bits, rounds))
 
 
+def integer_depthwise(g: Graph, taps: Tensor, weights: Tensor) -> Tensor:
+    """The int32 sums of uint8 `[..., taps..., channel]` times constant int16 `[taps..., channel]`."""
+    return g.node(INTEGER_DEPTHWISE, [taps, weights], (*taps.shape[: -weights.rank], taps.shape[-1]), I32)
+
+
+def span(g: Graph, x: Tensor) -> Tensor:
+    """How far a float32 vector reaches below 0 and above it, as `[[below, above]]`. NaN counts as 0."""
+    return g.node(SPAN, [x], (1, 2), F32)
+
+
 def softmax_along(g: Graph, x: Tensor, axis: int) -> Tensor:
     weights = g.apply(ops.EXP, x - g.reduce(ops.MAX, x, [axis]))
     return weights / g.reduce(ops.ADD, weights, [axis])
@@ -118,6 +128,16 @@ def _portable_attention(g: Graph, node: Tensor) -> Tensor:
     return g.transpose(g.contract(weights, v, batch=batch), node.get(AttentionAttrs).order)
 
 
+def _portable_integer_depthwise(g: Graph, node: Tensor) -> Tensor:
+    taps, weights = (g.cast(x, I32) for x in node.args)
+    return g.reduce(ops.ADD, taps * weights, range(node.rank - 1, taps.rank - 1), keepdims=False)
+
+
+def _portable_span(g: Graph, node: Tensor) -> Tensor:
+    ends = [g.reduce(ops.MAX, g.where(side > 0, side, 0), [0]) for side in (-node.args[0], node.args[0])]
+    return g.reshape(g.maximum(g.concat(ends, 0), 0), node.shape)
+
+
 def _attention_products(node: Tensor) -> tuple[Dim, Dim]:
     query, key, value = node.args[:3]
     keys = key.shape[-2]
@@ -155,5 +175,7 @@ ATTENTION = Op(
     main_operands=3,
     products=_attention_products,
 )
+INTEGER_DEPTHWISE = Op("integer_depthwise", OpKind.FUSED, portable=_portable_integer_depthwise)
+SPAN = Op("span", OpKind.KERNEL, portable=_portable_span)
 # It is made only for back ends that ask for it, so its portable form is the graph that it replaces.
 ROTARY = Op("rotary", OpKind.FUSED, RotaryAttrs)

@@ -15,6 +15,7 @@ from ortkiln.graph.source import ElementType
 from ortkiln.targets import Dot, InstructionSet
 
 _LEAST_QUERIES, _LEAST_COLUMNS = 32, 256
+_FEW_CHANNELS = 4
 
 
 def choose_dot(node: Tensor, isa: InstructionSet, *, bfloat16: bool) -> Dot:
@@ -50,7 +51,7 @@ def convert_operands(g: Graph, node: Tensor, dot: Dot) -> Tensor:
         epilogue = epilogue.after_adding(len(extras), I32)
         extras.insert(0, g.reshape(columns, (*b.shape[:batch], *[1] * (node.rank - 1 - batch), b.shape[-1])))
     missing = dims.maximum(-a.shape[-1] % dot.group, 0)
-    a = _left_operand(g, a, missing, convert)
+    a = _left_operand(g, a, missing, convert, None if dot is Dot.BFLOAT16 else dot)
     b = g.pad(convert(b), [0] * b.rank, [0] * (b.rank - 2) + [missing, 0])
     return g.node(fused.DENSE, [a, b, *extras], node.shape, node.dtype, attrs, epilogue)
 
@@ -84,18 +85,32 @@ def _to_bfloat16(g: Graph, x: Tensor) -> Tensor:
     return g.cast(nearest_bfloat16(g, x) >> 16, ElementType.BFLOAT16.storage)
 
 
-def _left_operand(g: Graph, a: Tensor, missing: dims.Dim, convert: Callable[[Tensor], Tensor]) -> Tensor:
+def _left_operand(
+    g: Graph, a: Tensor, missing: dims.Dim, convert: Callable[[Tensor], Tensor], dot: Dot | None = None
+) -> Tensor:
     """A convolution's windows stay a view wherever they can, if need be of a copy of the image."""
     if missing == 0 and _is_contiguous(a):
         return g.beneath_views(a, convert)
     windows = _windows_of(a)
     [x] = [a] if windows is None else windows.args
     padded = g.pad(convert(x), [0] * x.rank, [0] * (x.rank - 1) + [missing])
-    stored = g.node(ops.CAST, [padded], padded.shape, padded.dtype)  # no view, so it is stored as it stands
+    if dot and windows is not None and dims.bounds(x.shape[-1])[1] <= _FEW_CHANNELS:
+        stored = _planes_of_words(g, padded, dot)
+    else:
+        stored = g.node(ops.CAST, [padded], padded.shape, padded.dtype)  # no view, so it is stored as it stands
     if windows is None:
         return stored
     shape = replaced(windows.shape, x.rank - 1, stored.shape[-1])
     return g.transpose(g.node(ops.WINDOW, [stored], shape, stored.dtype, windows.attrs), a.get(ops.TransposeAttrs).perm)
+
+
+def _planes_of_words(g: Graph, image: Tensor, dot: Dot) -> Tensor:
+    """The channels joined into int32 words. Vectors then run along pixels, as channels would not fill them."""
+    parts = g.reshape(g.cast(image, I32), (*image.shape[:-1], image.shape[-1] // dot.group, dot.group))
+    bits = 32 // dot.group
+    parts = (g.move_axis(parts, -2, 0) & 2**bits - 1) << g.constant(range(0, 32, bits), I32)
+    words = g.node(ops.FOLD, [parts], (*parts.shape[:-1], 1), I32, ops.ReduceAttrs(ops.ADD, (parts.rank - 1,)))
+    return g.move_axis(g.reshape(words, words.shape[:-1]), 0, -1)
 
 
 def _windows_of(a: Tensor) -> Tensor | None:

@@ -6,9 +6,23 @@ from collections.abc import Container
 from functools import partial
 from typing import NamedTuple
 
-from ortkiln.backends.cpu.kernels import attention, block_dense, dense, loops, recurrent, rows, sorting, winograd
+from ortkiln.backends.codegen.expressions import MULTIPLY_ADD
+from ortkiln.backends.cpu.kernels import (
+    attention,
+    block_dense,
+    byte_depthwise,
+    dense,
+    loops,
+    paired_dense,
+    recurrent,
+    rows,
+    sorting,
+    span,
+    winograd,
+)
 from ortkiln.backends.cpu.kernels.exactness import sensitive_nodes
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
+from ortkiln.backends.cpu.multiply_add import fuse_multiply_adds
 from ortkiln.backends.cpu.operands import choose_dot, convert_attention, convert_operands
 from ortkiln.fusions.epilogues import extend_epilogues
 from ortkiln.graph import dims, fused, ops
@@ -28,8 +42,9 @@ from ortkiln.steps.kernels import (
     read_in_order,
     read_with_strides,
 )
-from ortkiln.targets import InstructionSet, Target
+from ortkiln.targets import Dot, InstructionSet, Target
 
+_BYTE_PRODUCTS = (paired_dense.PAIRED_DENSE, byte_depthwise.BYTE_DEPTHWISE)
 _MOST_TAPS = 49
 _LONG_ROW, _LONG_FOLD = 64, 16384  # elements
 
@@ -45,11 +60,13 @@ def prepare(g: Graph, target: Target, options: Options) -> None:
     """Afterwards there is no `contract`, and each fused operator has a kernel and its operands' layout for it."""
     tuning = CpuTuning(target.isa, options.precision == "bf16", options.winograd)
     expand_fused(g, KERNELS, tuning)
+    if target.isa:
+        fuse_multiply_adds(g)
     if any(isinstance(node.attrs, ops.ContractAttrs) and node.attrs.depth == 3 for node in g.main.walk()):
         tuning = tuning._replace(sensitive=sensitive_nodes(g))
     pack_operands(g, KERNELS, tuning)
     # So that whatever makes a product's operand writes it in the narrow type.
-    extend_epilogues(g, (fused.DENSE, fused.NORMALIZE, winograd.FROM_WINOGRAD))
+    extend_epilogues(g, (fused.DENSE, fused.NORMALIZE, winograd.FROM_WINOGRAD, *_BYTE_PRODUCTS))
     prune(g)
 
 
@@ -69,7 +86,12 @@ def _pack_dense(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
     assert isa
 
     def pack(node: Tensor, *, bfloat16: bool) -> Tensor:
-        return dense.pack(g, convert_operands(g, node, choose_dot(node, isa, bfloat16=bfloat16)), isa)
+        dot = choose_dot(node, isa, bfloat16=bfloat16)
+        if dot is Dot.INT16 and dot in isa.dots and node.args[1].is_constant:
+            paired = paired_dense.pack(g, convert_operands(g, node, Dot.UINT8_INT8), isa)
+            if paired is not None:
+                return paired
+        return dense.pack(g, convert_operands(g, node, dot), isa)
 
     if tuning.winograd and node not in tuning.sensitive:
         # Winograd's transforms would multiply bfloat16's rounding errors, and it gains more than bfloat16 does.
@@ -82,6 +104,11 @@ def _pack_dense(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
 def _pack_block_dense(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
     assert tuning.isa
     return block_dense.pack(g, node, tuning.isa)
+
+
+def _pack_integer_depthwise(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
+    assert tuning.isa
+    return byte_depthwise.pack(g, node, tuning.isa)
 
 
 def _pack_attention(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
@@ -140,6 +167,7 @@ def _sum_of_products(g: Graph, node: Tensor) -> Tensor:
 
 KERNELS: Kernels[CpuTuning, CpuKernel] = by_operator(
     *(KernelSpec(op, [loops.materialize]) for op in ops.BY_NAME.values() if op.is_fusible),
+    KernelSpec(MULTIPLY_ADD, [loops.materialize]),
     KernelSpec(ops.VERIFY, [loops.verify]),
     KernelSpec(ops.REDUCE, [loops.reduce], pack=_pack_reduce),
     KernelSpec(ops.SCAN, [loops.scan]),
@@ -156,6 +184,24 @@ KERNELS: Kernels[CpuTuning, CpuKernel] = by_operator(
         stores=lambda node: [*read_with_strides(node.args[0]), node.args[1]],
         rereads=broadcasts_extra,
     ),
+    KernelSpec(
+        paired_dense.PAIRED_DENSE,
+        [paired_dense.paired_dense],
+        stores=lambda node: [*read_with_strides(node.args[0]), *node.args[1:6]],
+        rereads=broadcasts_extra,
+    ),
+    KernelSpec(
+        fused.INTEGER_DEPTHWISE,
+        accepts=lambda node, tuning: byte_depthwise.accepts(node, tuning.isa),
+        pack=_pack_integer_depthwise,
+    ),
+    KernelSpec(
+        byte_depthwise.BYTE_DEPTHWISE,
+        [byte_depthwise.byte_depthwise],
+        stores=byte_depthwise.stores,
+        rereads=broadcasts_extra,
+    ),
+    KernelSpec(fused.SPAN, [span.span], accepts=_is_tuned, pack=lambda g, node, tuning: span.pack(g, node)),
     KernelSpec(winograd.TO_WINOGRAD, [winograd.to_winograd], rereads=lambda node, position: True),
     KernelSpec(winograd.FROM_WINOGRAD, [winograd.from_winograd], rereads=lambda node, position: position > 0),
     KernelSpec(block_dense.QUANTIZE_BLOCKS, [block_dense.quantize_blocks]),

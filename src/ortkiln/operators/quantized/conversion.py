@@ -41,6 +41,9 @@ def quantize_linear(
     division = ElementType.FLOAT16 if is_half else ElementType.FLOAT
 
     def convert(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        is_plain = not is_half and storage.bit_width(target) == 8 and scale.rank == 0
+        if is_plain and (original := scaling.original_steps(g, x, scale, zero)) is not None:
+            return original
         steps = storage.rounded(g, storage.rounded(g, x, division) / storage.rounded(g, scale, division), division)
         if dtype == F32:
             return storage.rounded(g, steps, target, saturate=bool(saturate))

@@ -42,7 +42,7 @@ def qlinear_add(
     a_ratio, b_ratio = a_scale / y_scale, b_scale / y_scale
     offset = g.cast(y_zero, F32) - _multiply_add(g, a_zero, a_ratio, g.cast(b_zero, F32) * b_ratio)
     total = _multiply_add(g, a, a_ratio, _multiply_add(g, b, b_ratio, offset))
-    return scaling.saturate(g, g.apply(ops.ROUND, total), a.dtype)
+    return scaling.nearest(g, total, a.dtype)
 
 
 @lowers("QLinearMul", versions=(1,), domain=MICROSOFT)
@@ -61,7 +61,7 @@ def qlinear_mul(
     b_scale, b_zero = scaling.per_tensor(g, b_scale, b_zero, a.dtype)
     y_scale, y_zero = scaling.per_tensor(g, y_scale, y_zero, a.dtype)
     product = scaling.centered(g, a, a_zero) * scaling.centered(g, b, b_zero) * (a_scale * b_scale / y_scale)
-    return scaling.saturate(g, g.apply(ops.ROUND, product + g.cast(y_zero, F32)), a.dtype)
+    return scaling.nearest(g, product + g.cast(y_zero, F32), a.dtype)
 
 
 @lowers("QLinearSigmoid", versions=(1,), domain=MICROSOFT)

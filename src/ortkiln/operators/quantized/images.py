@@ -11,7 +11,7 @@ from ortkiln.graph import dims, flow, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import BOOL, F32, I32, Tensor, require
 from ortkiln.graph.dims import Dim
-from ortkiln.graph.integer_products import integer_contract
+from ortkiln.graph.integer_products import add_bias, integer_contract
 from ortkiln.operators import pooling, windows
 from ortkiln.operators.convolution import convolve
 from ortkiln.operators.quantized import scaling
@@ -79,7 +79,7 @@ def qlinear_conv(
     sums = conv_integer(g, x, w, x_zero, w_zero, group=group, kernel_shape=kernel_shape, **geometry)
     sums = windows.channels_last(g, sums)
     if bias is not None:
-        sums = sums + g.with_shape(bias, sums.shape[-1:])
+        sums = add_bias(g, sums, g.with_shape(bias, sums.shape[-1:]))
     y_scale, y_zero = scaling.per_tensor(g, y_scale, y_zero, y_zero.dtype)
     scale = scaling.single(g, x_scale, "a scale") * scaling.per_axis(g, w_scale, sums.shape[-1]) / y_scale
     return _to_layout(g, scaling.requantize(g, sums, scale, y_zero), channels_last)
@@ -127,7 +127,7 @@ def qlinear_average_pool(
     total = _sum_in_order(g, pool.taps(pool.x), kernel_shape)
     mean = total / (count if count_include_pad else pool.count_taps(padding=False))
     y_scale, y_zero = scaling.per_tensor(g, y_scale, y_zero, x.dtype)
-    y = scaling.saturate(g, g.apply(ops.ROUND, mean / y_scale + g.cast(y_zero, F32)), x.dtype)
+    y = scaling.nearest(g, mean / y_scale + g.cast(y_zero, F32), x.dtype)
     y = _to_layout(g, y, channels_last)
 
     # For one window over the whole image, the CPU provider turns to its global pooling, which rounds differently.

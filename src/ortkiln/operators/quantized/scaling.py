@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ortkiln.graph import dims, ops
-from ortkiln.graph.builder import Graph, replaced
-from ortkiln.graph.core import F32, I32, U8, DType, Tensor, require
+from ortkiln.graph import dims, fused, ops
+from ortkiln.graph.builder import Graph, replaced, scalar_value
+from ortkiln.graph.core import F32, I8, I32, U8, DType, Tensor, require
 from ortkiln.graph.dims import Dim
+from ortkiln.graph.integer_products import MOST_VIEWS, signed
 
 # Adding this to a small float32 leaves the nearest integer in the low bits, in a third of a conversion's instructions.
 _ROUNDER = 1.5 * 2**23
@@ -60,7 +61,7 @@ def limits(dtype: DType, bits: int | None = None) -> tuple[int, int]:
     return int(np.iinfo(dtype).min) >> unused, int(np.iinfo(dtype).max) >> unused
 
 
-def saturate(g: Graph, x: Tensor, dtype: DType, bits: int | None = None) -> Tensor:
+def _saturate(g: Graph, x: Tensor, dtype: DType, bits: int | None) -> Tensor:
     """Whole floats as integers. NaN becomes the least."""
     return g.cast(_clamp(g, x, *limits(dtype, bits)), dtype)
 
@@ -73,10 +74,16 @@ def _clamp(g: Graph, x: Tensor, low: Tensor | int, high: Tensor | int) -> Tensor
 def to_steps(g: Graph, x: Tensor, zero: Tensor, bits: int | None = None) -> Tensor:
     """Rounds `x` to even, and only then moves it by the zero point, whose type it takes."""
     if x.dtype != F32 or zero.dtype.itemsize > 2:
-        return saturate(g, g.apply(ops.ROUND, x) + g.cast(zero, F32), zero.dtype, bits)
+        return _saturate(g, g.apply(ops.ROUND, x) + g.cast(zero, F32), zero.dtype, bits)
     low, high = (limit - g.cast(zero, F32) for limit in limits(zero.dtype, bits))
     rounded = g.bitcast(_clamp(g, x, low, high) + _ROUNDER, I32)
+    if zero.dtype == I8:  # Products take uint8, so that is what is stored between them.
+        return signed(g, g.cast(rounded + (g.cast(zero, I32) + 128), U8))
     return g.cast(rounded + g.cast(zero, I32), zero.dtype)
+
+
+def nearest(g: Graph, x: Tensor, dtype: DType) -> Tensor:
+    return to_steps(g, x, g.constant(0, dtype))
 
 
 def quantize(g: Graph, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
@@ -99,12 +106,27 @@ def dequantize(g: Graph, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     return centered(g, x, zero) * scale
 
 
+def original_steps(g: Graph, x: Tensor, scale: Tensor, zero: Tensor, views: int = MOST_VIEWS) -> Tensor | None:
+    """What quantizing `x` gives, if it only moves or pools bytes that were dequantized by the same scalars."""
+    if not views or zero.dtype not in (U8, I8) or not 2.0**-100 < (scalar_value(scale) or 0) < 2.0**100:
+        return None
+    if x.op.is_view or x.op in (ops.PAD, ops.GATHER) or (x.op is ops.REDUCE and x.get(ops.ReduceAttrs).kind is ops.MAX):
+        inner = original_steps(g, x.args[0], scale, zero, views - 1)
+        if inner is None:
+            return None
+        others = [quantize(g, x.args[1], scale, zero)] if x.op is ops.PAD else x.args[1:]
+        return g.node(x.op, [inner, *others], x.shape, zero.dtype, x.attrs)
+    steps = x
+    for op in (ops.MUL, ops.SUB, ops.CAST):
+        steps = steps.args[0] if steps.op is op else steps
+    return steps if steps.dtype == zero.dtype and dequantize(g, steps, scale, zero) is x else None
+
+
 def quantize_dynamically(g: Graph, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`x` as uint8, with the scale and zero point that span its values and 0. NaN counts as 0 for the span."""
-    flat = g.reshape(x, [x.size])
-    low = g.minimum(g.reduce(ops.MIN, g.where(flat < 0, flat, 0), [0], keepdims=False), 0)
-    high = g.maximum(g.reduce(ops.MAX, g.where(flat > 0, flat, 0), [0], keepdims=False), 0)
-    scale = g.where(g.equal(low, high), 1, (high - low) / 255)
-    place = -low / scale
+    ends = fused.span(g, g.reshape(x, [x.size]))
+    below, above = (g.reshape(g.slice(ends, 1, side, 1), ()) for side in (0, 1))
+    scale = g.where(g.equal(below + above, 0), 1, (below + above) / 255)
+    place = below / scale
     zero = g.cast(g.apply(ops.ROUND, g.where(place < 255, place, 255)), U8)
     return quantize(g, x, scale, zero), scale, zero

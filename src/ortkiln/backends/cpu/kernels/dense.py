@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
@@ -19,6 +20,8 @@ _CHUNK = 48 * 1024  # words of weights
 _SHALLOW = 256  # words of depth, up to which the epilogue's memory is fetched ahead
 _STEPS_AHEAD = 8  # how early weights are fetched from the second-level cache
 
+Readers: TypeAlias = Sequence[Callable[[], Value]]
+
 
 def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     """The same node, with its right operand in panels as wide as a tile: `[batch..., panel, depth..., column, word]`.
@@ -27,7 +30,7 @@ def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     """
     a, b, *extras = node.args
     batch, columns = node.get(ops.ContractAttrs).batch, b.shape[-1]
-    width = _tile_vectors(isa, columns) * isa.lanes
+    width = tile_width(isa, columns)
     panels = dims.ceil_div(columns, width)
     padding = [0] * (b.rank - 1) + [dims.maximum(panels * width - columns, 0)]
     b = g.pad(b, [0] * b.rank, padding)
@@ -37,14 +40,14 @@ def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     return g.like(node, [a, b, *extras])
 
 
-def _tile_vectors(isa: InstructionSet, columns: Dim) -> int:
+def tile_width(isa: InstructionSet, columns: Dim) -> int:
     """The width that wastes the least on padding, on streaming weights, and on broadcasts."""
 
     def time(vectors: int) -> float:
         rows = isa.tile_rows(vectors)
         return -(-dims.estimate(columns) // (vectors * isa.lanes)) * vectors * (1 + 1.5 / rows + 0.35 / vectors)
 
-    return min(range(isa.tile_vectors, 0, -1), key=time)
+    return min(range(isa.tile_vectors, 0, -1), key=time) * isa.lanes
 
 
 def _chunks(sizes: Sequence[Dim], width: int) -> int:
@@ -56,20 +59,23 @@ def _chunks(sizes: Sequence[Dim], width: int) -> int:
     return next((count for count in range(min(least, first), 2 * least + 1) if first % count == 0), 1)
 
 
-class _Dense(Tiles):
-    def __init__(self, k: CpuKernel, node: Tensor) -> None:
+class DenseTiles(Tiles):
+    def __init__(self, k: CpuKernel, node: Tensor, *, height: int = 0) -> None:
+        """`height` is for sums that do not stay in registers. Those are never taken in chunks."""
         assert k.target.isa
         a, packed = node.args[:2]
         self.dot: Dot = node.get(ops.ContractAttrs).dot
-        sizes, width = list(packed.shape[node.get(ops.ContractAttrs).batch + 1 : -2]), dims.estimate(packed.shape[-2])
+        group = 1 if a.dtype == I32 else self.dot.group  # the left operand may be words already
+        sizes = [*a.shape[a.rank - node.get(ops.ContractAttrs).depth : -1], a.shape[-1] // group]
+        width = dims.estimate(packed.shape[-2])
         super().__init__(
             k,
             node,
             width=width,
-            height=k.target.isa.tile_rows(width // k.lanes),
+            height=height or k.target.isa.tile_rows(width // k.lanes),
             depth=dims.product(sizes),
             sums=F32 if self.dot in (Dot.FLOAT, Dot.BFLOAT16) else I32,
-            chunks=_chunks(sizes, width),
+            chunks=1 if height else _chunks(sizes, width),
         )
         sizes[0] //= self.chunks
         self.depth = [Axis(k.symbol(), size) for size in sizes]
@@ -77,7 +83,7 @@ class _Dense(Tiles):
         places: list[Dim] = [axis.symbol.dim for axis in self.depth]
         places[0] += self.chunk_number * sizes[0]
         *outer, word = places
-        self.left = k.expressions.element(a, (*self.index, *outer, word * self.dot.group))
+        self.left = k.expressions.element(a, (*self.index, *outer, word * group))
         self.right = k.expressions.element(packed, (0,) * packed.rank)
 
     def _tile(self, left: Value, place: Dim, per_block: Dim) -> None:
@@ -92,7 +98,7 @@ class _Dense(Tiles):
         def variant(choices: list[int]) -> Callable[[], None]:
             def emit() -> None:
                 if len(choices) == 1:
-                    self._multiply(choices[0], sums, place, per_block, exact=isinstance(rest, int))
+                    self._multiply(self._rows(choices[0], exact=isinstance(rest, int)), sums, place, per_block)
                 else:
                     self.k.code.branch(left > choices[0], variant(choices[1:]), variant(choices[:1]))
 
@@ -105,11 +111,14 @@ class _Dense(Tiles):
         is_last = k.size.holds(dims.equal(self.chunk_number, self.chunks - 1))
         k.code.branch(is_last, lambda: self._finish(height, sums))
 
-    def _multiply(self, height: int, sums: Value, place: Dim, per_block: Dim, *, exact: bool) -> None:
-        k, code, width = self.k, self.k.code, self.width
+    def _rows(self, height: int, *, exact: bool) -> list[Dim]:
         rows = [self.first_row.dim + row for row in range(height)]
         if not exact:
             rows[1:] = [dims.minimum(row, dims.maximum(self.rows - 1, 0)) for row in rows[1:]]
+        return rows
+
+    def _multiply(self, rows: Sequence[Dim], sums: Value, place: Dim, per_block: Dim) -> None:
+        k, code, width, height = self.k, self.k.code, self.width, len(rows)
         scalars = scalar_readers(k, self.left, self.row, rows, self.depth, self.dot)
         weights, depth = k.buffer(self.right.payload, self.right.dtype), self.depth_size // self.chunks
         group = self.dot.group  # positions count words
@@ -146,4 +155,4 @@ class _Dense(Tiles):
 
 
 def dense(k: CpuKernel, node: Tensor) -> None:
-    _Dense(k, node).emit()
+    DenseTiles(k, node).emit()

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ortkiln.backends.codegen.mlir import Code, Value, type_text
-from ortkiln.graph.core import F32, I32
+from ortkiln.graph.core import F32, I8, I32, DType
 from ortkiln.targets import Dot, InstructionSet
 
 
@@ -11,6 +13,12 @@ def reinterpret(code: Code, words: Value, element: str, count: int) -> Value:
     """The same bits as a vector of `count` times as many elements."""
     target = f"vector<{words.lanes * count}x{element}>"
     return code.pure(f"vector.bitcast {words} : {words.type} to {target}", opaque=target)
+
+
+def retyped(code: Code, vector: Value, dtype: DType) -> Value:
+    """The same bits as a vector of another type."""
+    lanes = vector.lanes * vector.dtype.itemsize // dtype.itemsize
+    return code.pure(f"vector.bitcast {vector} : {vector.type} to {type_text(dtype, lanes)}", dtype, lanes)
 
 
 def intrinsic(code: Code, name: str, like: Value, *args: Value) -> Value:
@@ -34,13 +42,30 @@ def accumulate_dot(code: Code, isa: InstructionSet, dot: Dot, total: Value, a: V
     parts = [reinterpret(code, words, dot.element, dot.group) for words in (a, b)]
     bits = 32 * total.lanes
     if dot is Dot.INT16:
-        return total + intrinsic(code, "x86.avx512.pmaddw.d.512" if bits == 512 else "x86.avx2.pmadd.wd", total, *parts)
+        return total + _multiply_halves(code, parts[0], parts[1], total.lanes)
     names = {
         Dot.UINT8_INT8: f"x86.avx512.vpdpbusd.{bits}",  # LLVM picks the AVX-VNNI encoding where only that exists
         Dot.INT8: "aarch64.neon.sdot",
         Dot.BFLOAT16: f"x86.avx512bf16.dpbf16ps.{bits}",
     }
     return intrinsic(code, names[dot], total, total, *parts)
+
+
+def multiply_pairs(code: Code, unsigned: Value, signed: Value) -> Value:
+    """x86's products of the bytes in two vectors of words. Neighbours are added, and saturate at 16 bits."""
+    name = "x86.avx512.pmaddubs.w.512" if signed.lanes == 16 else "x86.avx2.pmadd.ub.sw"
+    like = Value(code, "", np.dtype(np.int16), 2 * signed.lanes)
+    return intrinsic(code, name, like, retyped(code, unsigned, I8), retyped(code, signed, I8))
+
+
+def add_halves(code: Code, halves: Value, ones: Value) -> Value:
+    """Neighbouring 16-bit integers, added as int32."""
+    return _multiply_halves(code, halves, ones, halves.lanes // 2)
+
+
+def _multiply_halves(code: Code, a: Value, b: Value, lanes: int) -> Value:
+    name = "x86.avx512.pmaddw.d.512" if lanes == 16 else "x86.avx2.pmadd.wd"
+    return intrinsic(code, name, Value(code, "", I32, lanes), a, b)
 
 
 def spelled_out(code: Code, dot: Dot, total: Value, a: Value, b: Value) -> Value:

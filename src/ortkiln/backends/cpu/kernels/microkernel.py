@@ -43,7 +43,7 @@ def scalar_readers(
 
 
 def _as_word(k: CpuKernel, value: Value, dot: Dot) -> Value:
-    if dot is Dot.FLOAT:
+    if value.dtype.itemsize == 4:
         return value
     field = k.code.cast(k.code.bitcast(value, f"u{value.dtype.itemsize}"), I32)
     return field * sum(1 << at for at in range(0, 32, 32 // dot.group))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ortkiln.backends.codegen.expressions import LOAD, Expression
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
-from ortkiln.graph import dims, fused, ops
+from ortkiln.graph import dims, ops
 from ortkiln.graph.core import DType, Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.indexing import unravel
@@ -32,7 +32,8 @@ class Tiles(ABC):
     def __init__(
         self, k: CpuKernel, node: Tensor, *, width: int, height: int, depth: Dim, sums: DType, chunks: int = 1
     ) -> None:
-        self.k, self.node, batch = k, node, node.get(ops.ContractAttrs).batch if node.op is fused.DENSE else 0
+        self.k, self.node = k, node
+        batch = node.get(ops.ContractAttrs).batch if node.op.attrs is ops.ContractAttrs else 0
         self.batch_shape, row_shape = node.shape[:batch], node.shape[batch:-1]
         self.rows, self.columns = dims.product(row_shape), node.shape[-1]
         self.panels, self.width, self.vectors = node.args[1].shape[batch], width, width // k.lanes
@@ -89,7 +90,11 @@ class Tiles(ABC):
 
     def _finish(self, height: Value, sums: Value | int = 0) -> None:
         """Applies the epilogue in a loop over the tile, which keeps the code small and costs next to nothing."""
-        with self.k.widened(math.gcd(self.vectors, 4)):
+        # Whole vectors, where the columns allow: AVX2 has no masks for bytes.
+        whole = (
+            self.columns // self.k.lanes if isinstance(self.columns, int) and self.columns % self.k.lanes == 0 else 0
+        )
+        with self.k.widened(math.gcd(self.vectors, 4, whole)):
             self._apply_epilogue(height, sums)
 
     def _epilogue_operands(self, column: Dim) -> tuple[list[Expression], Dim]:
