@@ -76,7 +76,7 @@ def _contraction(g: Graph, node: Tensor) -> tuple[Tensor, Tensor] | None:
         return None
     (batch, depth, *_), matrix = node.get(ops.ContractAttrs), node.args[1]
     columns = (*matrix.shape[:batch], *[1] * (node.rank - 1 - batch), matrix.shape[-1])
-    if (operands := _operands(g, *node.args, range(batch, batch + depth), columns)) is None:
+    if (operands := _operands(g, node.args[0], matrix, range(batch, batch + depth), columns)) is None:
         return None
     a, b = operands
     return integer_contract(g, a.steps, b.steps, a.zero, b.zero, batch=batch, depth=depth), a.scale * b.scale

@@ -87,7 +87,12 @@ def test_a_byte_convolution_of_an_input_image_copies_the_image_and_not_its_windo
         zero=np.uint8(7),
     )
     ranks, generate = [], CpuLibrary._generate
-    monkeypatch.setattr(CpuLibrary, "_generate", lambda self, node: ranks.append(node.rank) or generate(self, node))
+
+    def record(self, node):
+        ranks.append(sum(size != 1 for size in node.shape))
+        return generate(self, node)
+
+    monkeypatch.setattr(CpuLibrary, "_generate", record)
     feeds = [{"x": rng.integers(0, 256, (n, channels, h, w), np.uint8)} for n, h, w in [(1, 1, 1), (2, 9, 14)]]
 
     assert_matches_reference(model, *feeds, options={"cache": 0})

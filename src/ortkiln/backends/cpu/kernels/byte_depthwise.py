@@ -7,6 +7,7 @@ are new to the window, joins them into words, and adds their products to the sum
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -80,7 +81,8 @@ def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     taps, weights = node.args
     convolution, values = as_convolution(taps), constant_value(weights)
     assert convolution
-    image, fill, lows = convolution.image, g.constant(0, U8), (0,) * weights.rank
+    image, fill = convolution.image, g.constant(0, U8)
+    lows: Shape = (0,) * weights.rank
     if image.op is ops.PAD and (image.shape[0], image.shape[-1]) == (image.args[0].shape[0], image.args[0].shape[-1]):
         (image, fill), lows = image.args, image.get(ops.PadAttrs).lows[1:]
     dots = (Dot.UINT8_INT8, Dot.INT16) if (values.astype(I8) == values).all() else (Dot.INT16,)
@@ -169,7 +171,7 @@ class _Slide:
                 code.bitcast(k.size(at), "u8") < code.bitcast(k.size(size), "u8")
                 for at, size in zip(place(taps), sizes, strict=True)
             )
-            return reduce(Value.__and__, tests)
+            return reduce(operator.and_, tests)
 
         def load(taps: Sequence[int]) -> Value:
             offset = k.size(ravel((batch, *place(taps), self.channel.dim), image.shape))
@@ -184,7 +186,7 @@ class _Slide:
         def join(pixels: Sequence[Value]) -> Value:
             if attrs.dot is Dot.FLOAT:
                 return code.cast(pixels[0], F32)
-            return reduce(Value.__or__, (pixel << at * 32 // attrs.dot.group for at, pixel in enumerate(pixels)))
+            return reduce(operator.or_, (pixel << at * 32 // attrs.dot.group for at, pixel in enumerate(pixels)))
 
         return code.branch(
             is_inside(attrs.words[0][0]) & is_inside(attrs.words[-1][-1]),
