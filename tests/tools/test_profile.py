@@ -1,10 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from helpers import normal, parse
+from ortkiln.backends.cpu.peaks import Peaks, measure_peaks
+from ortkiln.backends.timeline import MODELLED_THREADS
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.models.model import load_model
-from ortkiln.tools.profile import measure_profile
+from ortkiln.options import parse_options
+from ortkiln.targets import Dot, find_target
+from ortkiln.tools.profile import KernelTime, Profile, measure_profile, with_limits
 
 LOOP = """g (float[N] x, int64 trips) => (float[M] y) {
     y = Loop(trips, , x) <body = b (int64 i, bool go, float[K] a) => (bool on, float[L] twice) {
@@ -95,3 +101,54 @@ def test_a_node_with_two_kernels_counts_as_one_call(rng):
     kernels = profile(model, x=normal(rng, 9), at=np.array([1, 4]), new=normal(rng, 2)).kernels
 
     assert [kernel.calls for kernel in kernels if kernel.kind == "Scatter"] == [1]
+
+
+def test_a_kernel_counts_the_bytes_that_it_touches_and_not_its_whole_table(rng):
+    model = parse(
+        "g (int64[N] ids) => (float[N, 32] y) { rows = Gather(table, ids)  y = MatMul(rows, w) }",
+        table=normal(rng, 1000, 64),
+        w=normal(rng, 64, 32),
+    )
+
+    kernels = {kernel.kind: kernel for kernel in profile(model, ids=np.arange(5)).kernels}
+
+    gather, dense = kernels["Gather"], kernels["Dense"]
+    assert (gather.weight_bytes, gather.bytes, gather.arithmetic) == (5 * 64 * 4, 5 * (2 * 64 * 4 + 8), "")
+    assert (dense.bytes - dense.weight_bytes, dense.arithmetic) == (5 * (64 + 32) * 4, "float")
+    assert dense.weight_bytes >= 64 * 32 * 4
+    assert gather.start < dense.start
+
+
+def test_a_profile_tells_how_each_kernel_would_divide_among_more_threads(rng):
+    model = parse("g (float[N, 512] x) => (float[N, 512] y) { y = Softmax(x) }")
+
+    def tasks(rows):
+        [[division]] = [span.kernel.divisions for span in profile(model, x=normal(rng, rows, 512)).spans if span.kernel]
+        return division.tasks
+
+    assert tasks(1) == (1, 1, 1)
+    assert all(count >= threads for count, threads in zip(tasks(4096), MODELLED_THREADS, strict=True))
+
+
+def test_weights_are_held_against_the_memory_that_holds_them_all(monkeypatch):
+    peaks = Peaks({"float": 100.0}, {10: 50.0, 1000: 5.0})
+    monkeypatch.setattr("ortkiln.tools.profile.measure_peaks", lambda options, threads, kinds: peaks)
+    product = KernelTime("a", "Dense", (), 1, 1, 400, 9.0, arithmetic="float", bytes=700, weight_bytes=600)
+    looped = replace(product, calls=10, bytes=7000, weight_bytes=6000)
+
+    result = with_limits(Profile(1, (product, looped), 0, ()), select_engines(DEFAULT_BACKEND, {}))
+
+    assert [(kernel.arithmetic_seconds, kernel.memory_seconds) for kernel in result.kernels] == [(4, 122), (4, 248)]
+
+
+def test_every_instruction_of_this_processor_has_a_measured_peak(monkeypatch):
+    monkeypatch.setattr("ortkiln.backends.cpu.peaks._LARGEST", 17)
+    isa = find_target("host").isa
+    kinds = {dot.name.lower() for dot in (Dot.FLOAT, *(isa.dots if isa else ()))}
+
+    peaks = measure_peaks(parse_options({}), 1, kinds)
+
+    # No core comes near the upper bounds, which a loop that the compiler had removed would pass.
+    assert peaks.arithmetic.keys() == kinds
+    assert all(0 < rate < 2e13 for rate in peaks.arithmetic.values())
+    assert 0 < peaks.bandwidth[2**17] <= peaks.bandwidth[2**16] < 2e12

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from ortkiln.graph import dims, ops
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.dims import Dim
 
-# Entering a partition costs about as much as this many elementwise results.
+# In elementwise results, what entering a partition costs through Python and a device's queue.
 WORTHWHILE_WORK = 100_000
 _DEAREST = 100
 
@@ -16,6 +16,21 @@ _DEAREST = 100
 def products(node: Tensor) -> tuple[Dim, Dim]:
     """The length of a node's sums of products, and its multiplications and additions."""
     return node.op.products(node) if node.op.products else (0, 0)
+
+
+def reads(node: Tensor, stored: Container[Tensor]) -> dict[Tensor, Dim]:
+    """The bytes that a node's kernels must read of each stored tensor, if they read no element twice."""
+    counts: dict[Tensor, Dim] = {}
+    pending = [(node, node.size)]
+    while pending:
+        reader, wanted = pending.pop()
+        for arg in reader.args:
+            if arg not in counts and not arg.is_literal:
+                # A slice or a gather reads only as many elements as it gives.
+                is_sparse = reader.op.is_fusible and reader.op is not ops.FOLD
+                counts[arg] = dims.minimum(arg.size, wanted) if is_sparse else arg.size
+                pending += [] if arg in stored else [(arg, counts[arg])]
+    return {tensor: count * tensor.dtype.itemsize for tensor, count in counts.items() if tensor in stored}
 
 
 def work(nodes: Iterable[Tensor]) -> int:

@@ -12,15 +12,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ortkiln.backends.cpu.peaks import Peaks, measure_peaks
 from ortkiln.backends.timeline import Invocation, KernelRun, Timeline
 from ortkiln.engines.engines import Engines
 from ortkiln.engines.runner import SessionRunner
 from ortkiln.models.model import Model
 from ortkiln.models.values import Values
+from ortkiln.options import parse_options
+from ortkiln.provider.cores import usable_cores
 
 _SECONDS = 0.5
 _MIN_RUNS, _MAX_RUNS = 3, 100
 _NODE_SUFFIX = "_kernel_time"  # in the names of ONNX Runtime's events
+_SUMMED = ("operations", "seconds", "bytes", "weight_bytes")  # over a kernel's calls
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,17 @@ class KernelTime:
     calls: int
     operations: int
     seconds: float
+    start: float = 0.0  # of its first call, since the start of the run
+    arithmetic: str = ""  # This and the next two are as in `KernelRun`.
+    bytes: int = 0
+    weight_bytes: int = 0
+    # The least that it could take at the machine's peaks, if those were measured.
+    arithmetic_seconds: float = 0.0
+    memory_seconds: float = 0.0
+
+    @property
+    def limit_seconds(self) -> float:
+        return max(self.arithmetic_seconds, self.memory_seconds)
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,7 @@ class Profile:
     kernels: tuple[KernelTime, ...]  # in the order of their first calls
     outside_seconds: float  # outside our programs: the CPU provider's nodes, ONNX Runtime and the way into ortkiln
     spans: tuple[Span, ...]  # of the run of median length
+    peaks: Peaks | None = None
 
     @property
     def kernel_seconds(self) -> float:
@@ -76,6 +92,28 @@ def measure_profile(runner: SessionRunner, timeline: Timeline, feeds: Values) ->
         outside_seconds=statistics.median(outside),
         spans=tuple(_spans(typical)),
     )
+
+
+def with_limits(profile: Profile, engines: Engines) -> Profile:
+    """Measures the machine's peaks, for a profile of the CPU back end, and holds each kernel against them.
+
+    Activations may come from the smallest cache that holds one call's. Weights were last read a whole run ago.
+    """
+    kinds = {kernel.arithmetic for kernel in profile.kernels if kernel.operations}
+    peaks = measure_peaks(parse_options(engines.options), engines.threads or usable_cores(), kinds)
+    all_weights = sum(kernel.weight_bytes // kernel.calls for kernel in profile.kernels)
+
+    def limited(kernel: KernelTime) -> KernelTime:
+        activations, weights = kernel.bytes - kernel.weight_bytes, kernel.weight_bytes // kernel.calls
+        # In a loop, only the first call has to fetch them from afar.
+        nearby = (kernel.bytes - weights) / peaks.bandwidth_for(activations // kernel.calls)
+        return replace(
+            kernel,
+            arithmetic_seconds=kernel.operations / peaks.arithmetic[kernel.arithmetic] if kernel.operations else 0.0,
+            memory_seconds=nearby + weights / peaks.bandwidth_for(all_weights),
+        )
+
+    return replace(profile, kernels=tuple(map(limited, profile.kernels)), peaks=peaks)
 
 
 def measure_node_profile(engines: Engines, model: Model, feeds: Values) -> Profile:
@@ -137,11 +175,10 @@ def _kernel_times(runs: Iterable[_Run]) -> tuple[KernelTime, ...]:
         for kernel in (kernel for call in run.invocations for kernel in call.kernels()):
             by_site[kernel.site].append(kernel)
         for site, calls in by_site.items():
-            last = calls[-1]
-            operations, seconds = sum(call.operations for call in calls), sum(call.seconds for call in calls)
-            samples[site].append(
-                KernelTime(last.node, last.kind, last.shape, last.depth, len(calls), operations, seconds)
-            )
+            last, start = calls[-1], calls[0].start - run.start
+            sums: dict[str, Any] = {field: sum(getattr(call, field) for call in calls) for field in _SUMMED}
+            same = {field: getattr(last, field) for field in ("node", "kind", "shape", "depth", "arithmetic")}
+            samples[site].append(KernelTime(calls=len(calls), start=start, **same, **sums))
     return _medians(samples.values())
 
 

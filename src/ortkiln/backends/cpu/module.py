@@ -11,6 +11,7 @@ from ortkiln.backends.cpu.library import CpuLibrary
 from ortkiln.backends.cpu.machine_code import compile_libraries
 from ortkiln.backends.cpu.plain import FLAGS, HOST_STYLE
 from ortkiln.backends.cpu.prepare import KERNELS, prepare
+from ortkiln.backends.cpu.profiler import notes_for
 from ortkiln.backends.cpu.standalone import Standalone, make_standalone
 from ortkiln.backends.interface import Program, StoredProgram
 from ortkiln.backends.iree.compiler import Job, Lowered, compile_module, compile_text
@@ -18,7 +19,6 @@ from ortkiln.backends.iree.convention import describe_call
 from ortkiln.backends.iree.host import print_host_program
 from ortkiln.forks import cached_property
 from ortkiln.fusions.names import kernel_kind
-from ortkiln.graph.cost import products
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.source import ElementType
 from ortkiln.options import Options
@@ -72,8 +72,8 @@ class CpuModule:
         last_calls = {step.node: step for step in walk(steps.steps) if isinstance(step, Dispatch)}
 
         def notes(step: Dispatch) -> list[Dim]:
-            node = nodes[step.node]
-            return [*products(node), *node.shape] if is_profiled and step is last_calls[step.node] else []
+            is_last = step is last_calls[step.node]
+            return notes_for(step, nodes[step.node], self._schedule.stored, is_last=is_last) if is_profiled else []
 
         def make_module(text: str) -> bytes:
             objects = {each.name: each.linked.code if each.linked else None for each in executables}
