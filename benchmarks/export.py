@@ -1,4 +1,4 @@
-"""Exports pretrained models to ONNX. Needs the `export` dependency group."""
+"""Exports PyTorch models to ONNX. Needs the `export` dependency group."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks.feeds import Feeds, images
+from benchmarks.feeds import Feeds
+from benchmarks.networks import NETWORKS
 
 OPSET = 18
 
@@ -67,16 +68,29 @@ def image_classifier(repo: str, example: Feeds, path: Path) -> None:
     export(model, returning("logits"), example, {"pixel_values": BATCH}, path)
 
 
-def random_mobilenet(name: str, example: Feeds, path: Path) -> None:
-    """MobileNetV2 with seeded weights. Its batch statistics are measured, or its activations would fade to nothing."""
+def seeded(network: str, example: Feeds, path: Path) -> None:
+    """Through TorchScript at opset 17, as most deployed files were. The other exporter makes the pretrained ones."""
     torch.manual_seed(0)
-    model = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config(num_labels=1001))
+    model, tensors = NETWORKS[network](), tuple(torch.from_numpy(array) for array in example.values())
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = None
+        if isinstance(module, torch.nn.BatchNorm2d | torch.nn.InstanceNorm2d | torch.nn.GroupNorm | torch.nn.LayerNorm):
+            # Training leaves no scale at 1 and no bias at 0, and an engine could skip those.
+            torch.nn.init.normal_(module.weight, 1, 0.1)
+            torch.nn.init.normal_(module.bias, 0, 0.1)
+    axes = dict.fromkeys(example, BATCH) | ({"frames": TOKENS} if "frames" in example else {})
     with torch.no_grad():
-        model.train()(torch.from_numpy(images(8)["pixel_values"]))
-    export(model.eval(), returning("logits"), example, {"pixel_values": BATCH}, path)
+        model.train()(*tensors)  # measures the batch statistics, or activations would fade to nothing
+        torch.onnx.export(
+            model.eval(),
+            tensors,
+            str(path),
+            input_names=list(example),
+            dynamic_axes=axes,
+            opset_version=17,
+            dynamo=False,
+        )
 
 
 def image_encoder(repo: str, example: Feeds, path: Path) -> None:

@@ -84,3 +84,44 @@ def phonemes(count: int) -> Feeds:
     ids[0, ::2] = _rng().integers(14, 39, ids[0, ::2].size)
     ids[0, 0], ids[0, -1] = 1, 2
     return {"input": ids, "input_lengths": np.array([count]), "scales": np.array([0, 1, 0], np.float32)}
+
+
+def kokoro_phonemes(count: int) -> Feeds:
+    """Letters between two pads, and a seeded voice of the magnitude of the published ones."""
+    rng = _rng()
+    ids = np.pad(rng.integers(43, 69, (1, count - 2)), [(0, 0), (1, 1)])
+    return {"input_ids": ids, "style": 0.1 * rng.standard_normal((1, 256), np.float32), "speed": np.ones(1, np.float32)}
+
+
+def audio_chunk() -> Feeds:
+    """Silero's 32 ms at 16 kHz, after 64 samples of the chunk before."""
+    state = 0.1 * _rng().standard_normal((2, 1, 128), np.float32)
+    return {"input": 0.1 * _smooth(1, 1, 576)[:, 0], "state": state, "sr": np.array(16000)}
+
+
+def printed_text(batch: int, height: int, width: int) -> Feeds:
+    """Lines of dark strokes on grainy paper, between -1 and 1. A line is 48 pixels high."""
+    rng = _rng()
+    strokes = (rng.random((batch, 1, height // 4, width // 4)) < 0.4).repeat(4, 2).repeat(4, 3)
+    ink = strokes & (abs(np.arange(height)[:, None] % 48 - 24) < 12) & (np.arange(width) % 20 < 16)
+    return {"x": (0.9 - 1.7 * ink + 0.03 * rng.standard_normal((batch, 3, height, width))).astype(np.float32)}
+
+
+def latents(batch: int, size: int = 32) -> Feeds:
+    """A diffusion block's feature map, its embedded time step, and a prompt of 77 tokens."""
+    rng = _rng()
+    time, prompt = (rng.standard_normal((batch, *shape), np.float32) for shape in [(1280,), (77, 768)])
+    return {"features": _smooth(batch, 320, size, size), "time": time, "prompt": prompt}
+
+
+def frames(batch: int, length: int) -> Feeds:
+    return {"frames": _smooth(batch, length, 128)}
+
+
+def rows(batch: int) -> Feeds:
+    return {"features": _rng().standard_normal((batch, 64), np.float32)}
+
+
+def candidates(batch: int) -> Feeds:
+    rng = _rng()
+    return {"numbers": rng.standard_normal((batch, 13), np.float32), "categories": rng.integers(0, 1000, (batch, 26))}

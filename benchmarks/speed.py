@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
 
-from benchmarks.openvino_peer import OpenVino, Unavailable
-from benchmarks.results import OPENVINO, OPENVINO_BF16, ORT, OURS, OURS_BF16, Row
+from benchmarks.feeds import Feeds
+from benchmarks.peers import EarlierOrtkiln, OpenVino, Peers, Unavailable, time_llama_cpp
+from benchmarks.results import EARLIER, LLAMA_CPP, OPENVINO, OPENVINO_BF16, ORT, OURS, OURS_BF16, Row
 from benchmarks.workloads import Workload
 from ortkiln.agreement.comparison import TOLERANCES, Tolerance, compare
 from ortkiln.engines.engines import Engines
@@ -16,51 +20,73 @@ from ortkiln.models.model import Model
 from ortkiln.models.values import Values
 from ortkiln.targets import Dot, find_target
 
+Runner: TypeAlias = SessionRunner | OpenVino | EarlierOrtkiln
+
 _MOST_EXTRA_DISTANCE = 1.5  # of a quantized model from the unquantized computation, over the CPU provider's own
 
 
-def measure_speed(workload: Workload, engines: Engines, rounds: int, *, openvino: bool) -> Iterator[tuple[str, Row]]:
+def measure_speed(workload: Workload, engines: Engines, peers: Peers, rounds: int) -> Iterator[tuple[str, Row]]:
     """For each case, every engine's seconds in each round and its error, or the reason why it has none."""
-    model = Model(workload.source.path())
+    path = workload.source.path()
+    model = Model(path)
     reference, ours = engines.reference(model), engines.ours(model)
     exact = engines.reference(workload.unquantized(model)) if workload.unquantized else reference
-    runners: dict[str, SessionRunner | OpenVino] = {ORT: reference, OURS: ours}
+    runners: dict[str, Runner] = {ORT: reference, OURS: ours}
     isa = find_target(engines.options.get("target_cpu", "host")).isa
     bf16 = bool(workload.bf16 and isa and Dot.BFLOAT16 in isa.dots)
     if bf16:
         runners[OURS_BF16] = replace(engines, options={**engines.options, "precision": "bf16"}).ours(model)
     unloaded = {}
-    for engine, precision, wanted in [(OPENVINO, "f32", openvino), (OPENVINO_BF16, "bf16", openvino and bf16)]:
+    for engine, precision in [(OPENVINO, "f32"), (OPENVINO_BF16, "bf16")][: 1 + bf16] if peers.openvino else ():
         try:
-            if wanted:
-                runners[engine] = OpenVino(workload.source.path(), engines.threads, precision)
+            runners[engine] = OpenVino(path, engines.threads, precision)
         except Unavailable as reason:
             unloaded[engine] = str(reason)
 
-    for case, make_feeds in workload.cases.items():
-        feeds, missing, errors, wrong = make_feeds(), dict(unloaded), {}, []
-        expected = exact.run(feeds)
-        for engine, runner in runners.items():
-            if engine in (OURS_BF16, OPENVINO_BF16) and case != workload.main_case:
-                continue
-            try:
-                actual = runner.run(feeds)
-            except Unavailable as reason:
-                missing[engine] = str(reason)
-                continue
-            errors[engine] = largest_error(actual, expected)
-            if engine == OURS and exact is reference:
-                tolerance = Tolerance(TOLERANCES["bfloat16"] if engines.options.get("precision") == "bf16" else 0)
-                if any(compare(name, actual[name], value, tolerance).problem for name, value in expected.items()):
-                    wrong.append(OURS)
-        if exact is not reference and errors[OURS] > _MOST_EXTRA_DISTANCE * errors[ORT]:
-            wrong.append(OURS)
-        if errors.get(OURS_BF16, 0) > max(TOLERANCES["bfloat16"], errors.get(OPENVINO_BF16, 0)):
-            wrong.append(OURS_BF16)
-        times = time_rounds([runners[engine].bind(feeds) for engine in errors], rounds)
-        seconds = dict(zip(errors, times, strict=True))
-        yield case, {"seconds": seconds, "errors": errors, "missing": missing, "wrong": wrong, "share": ours.plan.share}
+    with ExitStack() as stack:
+        if peers.earlier:
+            runners[EARLIER] = stack.enter_context(EarlierOrtkiln.open(peers.earlier, path, engines.options))
+        for case, make_feeds in workload.cases.items():
+            feeds, missing, outputs = make_feeds(), dict(unloaded), {}
+            for engine, runner in runners.items():
+                try:
+                    if case == workload.main_case or engine not in (OURS_BF16, OPENVINO_BF16):
+                        outputs[engine] = runner.run(feeds)
+                except Unavailable as reason:
+                    missing[engine] = str(reason)
+            row = _judge(outputs, exact.run(feeds), engines, is_quantized=exact is not reference)
+            timers = {engine: _timer(runners[engine], feeds) for engine in outputs}
+            if peers.llama_bench and workload.llama_bench:
+                timers[LLAMA_CPP] = partial(time_llama_cpp, peers, engines.threads, workload.llama_bench)
+            yield case, row | {"seconds": take_turns(timers, rounds), "missing": missing, "share": ours.plan.share}
 
 
-def largest_error(ours: Values, reference: Values) -> float:
+def take_turns(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    each_round = [{engine: time_round() for engine, time_round in timers.items()} for _ in range(rounds)]
+    return {engine: [times[engine] for times in each_round] for engine in timers}
+
+
+def _timer(runner: Runner, feeds: Feeds) -> Callable[[], float]:
+    if isinstance(runner, EarlierOrtkiln):
+        return runner.time_round
+    run = runner.bind(feeds)
+    return lambda: time_rounds([run], 1)[0][0]
+
+
+def _judge(outputs: Mapping[str, Values], expected: Values, engines: Engines, *, is_quantized: bool) -> Row:
+    errors = {engine: _largest_error(actual, expected) for engine, actual in outputs.items()}
+    tolerance = Tolerance(TOLERANCES["bfloat16"] if engines.options.get("precision") == "bf16" else 0)
+
+    def is_wrong(engine: str) -> bool:
+        if engine == OURS_BF16:
+            return errors[engine] > max(TOLERANCES["bfloat16"], errors.get(OPENVINO_BF16, 0))
+        if is_quantized:
+            return errors[engine] > _MOST_EXTRA_DISTANCE * errors[ORT]
+        return any(compare(name, outputs[engine][name], value, tolerance).problem for name, value in expected.items())
+
+    row = {"errors": errors, "wrong": [e for e in (OURS, OURS_BF16, EARLIER) if e in outputs and is_wrong(e)]}
+    return row | ({"change": _largest_error(outputs[OURS], outputs[EARLIER])} if EARLIER in outputs else {})
+
+
+def _largest_error(ours: Values, reference: Values) -> float:
     return max((compare(name, ours[name], value, Tolerance()).error for name, value in reference.items()), default=0.0)

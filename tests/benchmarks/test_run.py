@@ -1,13 +1,15 @@
+import json
+import os
 import sys
 from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
-from benchmarks.openvino_peer import OpenVino, Unavailable
-from benchmarks.results import OPENVINO, ORT, OURS, Results
+from benchmarks.peers import OpenVino, Peers, Unavailable, time_llama_cpp
+from benchmarks.results import EARLIER, OPENVINO, ORT, OURS, Results
 from benchmarks.tables import fill_page, sections
-from benchmarks.workloads import WORKLOADS, Growth, Workload
+from benchmarks.workloads import BROAD, WORKLOADS, Growth, Workload
 
 from benchmarks import run
 from helpers import normal, parse
@@ -27,7 +29,9 @@ def test_a_mean_takes_each_ratio_within_a_round_and_says_what_it_lacks():
 
     tables = sections({"speed": speed})
 
-    assert "piper | **4.00** (lowest 2.00; only 2 of 5) | - |" in tables["means"]
+    assert f"| ORT | 2 of {len(BROAD)} | **4.00** | 2.00 (minilm) | 0 |" in tables["headline"]
+    assert "**2.00** (lowest 2.00; only 1 of 5) | - |" in tables["families"]
+    assert [line.split(" | ")[0] for line in tables["slower"].splitlines()[2:]] == ["| minilm 1x16"]
     assert "OpenVINO on piper: it cannot load the model" in tables["float32"]
 
 
@@ -49,28 +53,68 @@ def test_openvino_is_not_imported_beside_its_telemetry(monkeypatch, tmp_path):
         OpenVino(tmp_path / "model.onnx", 1, "f32")
 
 
-def test_a_partial_run_replaces_only_its_own_rows(monkeypatch, tmp_path, rng):
-    pytest.importorskip("matplotlib")
-    model, page, stored = tmp_path / "model.onnx", tmp_path / "page.md", tmp_path / "results.json"
+def test_llama_cpp_is_timed_by_the_token_when_it_generates(tmp_path):
+    program = tmp_path / "llama-bench"
+    program.write_text(f"#!/bin/sh\necho '{json.dumps([{'n_gen': 4, 'samples_ns': [8e6, 4e6, 9e9]}])}'")
+    program.chmod(0o755)
+
+    assert time_llama_cpp(Peers(llama_bench=program, gguf=tmp_path), 1, []) == 2e-3
+
+
+@pytest.fixture
+def tiny(monkeypatch, tmp_path, rng):
+    """Adds the workload `tiny`, and gives the arguments for a quick run."""
+    model = tmp_path / "model.onnx"
     onnx.save(parse("g (float[N, 8] x) => (float[N, 8] y) { y = MatMul(x, w) }", w=normal(rng, 8, 8)), model)
 
     def feeds(rows=3):
         return {"x": np.ones((rows, 8), np.float32)}
 
-    tiny = Workload(SimpleNamespace(path=lambda: model), {"3x8": feeds}, growth={"rows": Growth(feeds, 3)})
-    monkeypatch.setitem(WORKLOADS, "tiny", tiny)
+    workload = Workload(SimpleNamespace(path=lambda: model), {"3x8": feeds}, growth={"rows": Growth(feeds, 3)})
+    monkeypatch.setitem(WORKLOADS, "tiny", workload)
     monkeypatch.setattr(timing, "_PAUSE_SECONDS", 0)
     monkeypatch.setattr("benchmarks.startup._REPEATS", 1)
-    monkeypatch.chdir(run.PAGE.parents[1])
+    return ["tiny", "--threads", "1", "--rounds", "1", "--no-openvino"]
+
+
+def test_a_partial_run_replaces_only_its_own_rows(monkeypatch, tmp_path, tiny):
+    pytest.importorskip("matplotlib")
+    page, readme, stored = tmp_path / "page.md", tmp_path / "README.md", tmp_path / "results.json"
     page.write_text(run.PAGE.read_text())
-    monkeypatch.setattr(run, "PAGE", page)
-    monkeypatch.setattr(run, "RESULTS", stored)
-    Results(run.describe_machine(1), {"": {"speed": {"piper": {"old": speed_row([3], [1])}}}}).write(stored)
+    readme.write_text("<!-- headline -->\n<!-- end -->")
+    for name, path in [("PAGE", page), ("README", readme), ("RESULTS", stored)]:
+        monkeypatch.setattr(run, name, path)
+    Results(run.describe_machine(1), {"": {"speed": {"piper": {"100-phonemes": speed_row([3], [1])}}}}).write(stored)
 
-    run.main(["tiny", "--threads", "1", "--rounds", "1", "--no-openvino", "--write"])
+    run.main([*tiny, "--parts", "startup", "growth", "speed", "cores", "--write"])
 
-    text = page.read_text()
-    assert (text.count("| piper old |"), text.count("| tiny 3x8 |"), text.count("| tiny rows 3 to 30 |")) == (1, 2, 1)
-    assert "tiny 3x8" in page.with_suffix(".svg").read_text()
+    rows = ["| piper 100-phonemes | 3000.00 |", "| tiny 3x8 |", "| tiny rows 3 to 30 |", "| 100.0% | Dense 100% |"]
+    assert all(row in page.read_text() for row in rows)
+    assert "3.00 (piper)" in readme.read_text()
+    assert "piper" in page.with_suffix(".svg").read_text()
     with pytest.raises(SystemExit, match="another set-up"):
         run.main(["tiny", "--threads", "2", "--write"])
+
+
+def test_a_crash_hides_no_other_model_and_only_it_is_tried_again(monkeypatch, tmp_path, tiny):
+    stored, works = tmp_path / "results.json", WORKLOADS["tiny"]
+    arguments = ["crashing", *tiny, "--results", str(stored), "--resume"]
+    monkeypatch.setitem(WORKLOADS, "crashing", Workload(SimpleNamespace(path=lambda: os._exit(9)), works.cases))
+
+    with pytest.raises(SystemExit, match=r"^error: crashing, speed: .*terminated"):
+        run.main(arguments)
+    first = Results.read(stored)
+    monkeypatch.setitem(WORKLOADS, "crashing", works)
+    run.main(arguments)
+
+    second = Results.read(stored)
+    assert first.get("", "speed", "tiny") == second.get("", "speed", "tiny") != {}
+    assert second.get("", "speed", "crashing") and not second.failures
+
+
+def test_another_environment_is_timed_and_its_outputs_are_checked(tmp_path, tiny):
+    run.main([*tiny, "--against", sys.executable, "--results", str(tmp_path / "results.json")])
+
+    row = Results.read(tmp_path / "results.json").get("", "speed", "tiny")["3x8"]
+    assert row["seconds"][EARLIER][0] > 0
+    assert (row["errors"][EARLIER], row["change"], row["wrong"]) == (row["errors"][OURS], 0, [])
