@@ -8,16 +8,29 @@ from ortkiln.graph import cost
 from ortkiln.graph.source import SourceNode
 from ortkiln.operators.tracer import Trace
 from ortkiln.variants.kernel_objects import calls_extern
+from ortkiln.variants.settings import Settings
 
 # ONNX Runtime sorts the whole graph again for each partition, and each distinct program takes a compiler's start.
 MOST_PARTITIONS, MOST_PROGRAMS = 256, 64
+
+# In elementwise results, on each of which fusion saves about 0.5 ns. The CPU provider takes 0.35 µs to start a node.
+_NODE_WORK = 700
+# The executor is entered in 0.55 µs, so two nodes would gain. But a group must save some 5 µs a run, or even
+# 100,000 runs would not repay its compilation.
+_WORTHWHILE_IN_EXECUTOR = 10_000
 
 TOO_SMALL = "it is in a group between other providers' nodes that is too small to gain from"
 TOO_MANY = f"its graph would have more than {MOST_PARTITIONS} partitions, or more than {MOST_PROGRAMS} that differ"
 
 
 def estimate_work(nodes: Sequence[SourceNode], overall: Trace) -> int:
-    return sum(cost.work(overall.nodes[node.id]) for node in nodes)
+    """Views count for nothing: the CPU provider may reshape in place, where a partition would copy."""
+    return sum(work + _NODE_WORK for node in nodes if (work := cost.work(overall.nodes[node.id])))
+
+
+def least_work(settings: Settings) -> int:
+    """Of a group that gains from a partition."""
+    return _WORTHWHILE_IN_EXECUTOR if getattr(settings.backend, "uses_executor", False) else cost.WORTHWHILE_WORK
 
 
 def is_indispensable(nodes: Sequence[SourceNode]) -> bool:
