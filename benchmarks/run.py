@@ -27,8 +27,8 @@ from benchmarks.tables import fill_page, joined
 from benchmarks.workloads import BROAD, WORKLOADS, Workload, workload_name
 from ortkiln import Error
 from ortkiln.cli.assignments import parse_provider_options
-from ortkiln.engines.engines import DEFAULT_BACKEND, Engines, select_engines
 from ortkiln.cores import usable_cores
+from ortkiln.engines.engines import DEFAULT_BACKEND, Engines, select_engines
 from ortkiln.targets import find_target
 
 README = Path(__file__).parents[1] / "README.md"

@@ -141,12 +141,15 @@ def test_weights_are_held_against_the_memory_that_holds_them_all(monkeypatch):
     assert [(kernel.arithmetic_seconds, kernel.memory_seconds) for kernel in result.kernels] == [(4, 122), (4, 248)]
 
 
-def test_every_instruction_of_this_processor_has_a_measured_peak(monkeypatch):
+@pytest.mark.parametrize("target", ["host", "x86-64-v3"])
+def test_every_instruction_of_a_processor_has_a_measured_peak(monkeypatch, target):
+    if not find_target(target).runs_here:
+        pytest.skip("this processor lacks AVX2")
     monkeypatch.setattr("ortkiln.backends.cpu.peaks._LARGEST", 17)
-    isa = find_target("host").isa
-    kinds = {dot.name.lower() for dot in (Dot.FLOAT, *(isa.dots if isa else ()))}
+    isa = find_target(target).isa
+    kinds = {dot.name.lower() for dot in (Dot.FLOAT, Dot.UINT8_INT8, *(isa.dots if isa else ()))}
 
-    peaks = measure_peaks(parse_options({}), 1, kinds)
+    peaks = measure_peaks(parse_options({"target_cpu": target}), 1, kinds)
 
     # No core comes near the upper bounds, which a loop that the compiler had removed would pass.
     assert peaks.arithmetic.keys() == kinds

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 
 from ortkiln.backends.cpu.peaks import Peaks, measure_peaks
 from ortkiln.backends.timeline import Invocation, KernelRun, Timeline
+from ortkiln.cores import usable_cores
 from ortkiln.engines.engines import Engines
 from ortkiln.engines.runner import SessionRunner
 from ortkiln.models.model import Model
 from ortkiln.models.values import Values
 from ortkiln.options import parse_options
-from ortkiln.provider.cores import usable_cores
 
 _SECONDS = 0.5
 _MIN_RUNS, _MAX_RUNS = 3, 100

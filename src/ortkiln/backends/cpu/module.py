@@ -9,9 +9,9 @@ from functools import partial
 from ortkiln.backends.cpu.encoding import encode_program
 from ortkiln.backends.cpu.library import CpuLibrary
 from ortkiln.backends.cpu.machine_code import compile_libraries
+from ortkiln.backends.cpu.notes import notes_for
 from ortkiln.backends.cpu.plain import FLAGS, HOST_STYLE
 from ortkiln.backends.cpu.prepare import KERNELS, prepare
-from ortkiln.backends.cpu.profiler import notes_for
 from ortkiln.backends.cpu.standalone import Standalone, make_standalone
 from ortkiln.backends.interface import Program, StoredProgram
 from ortkiln.backends.iree.compiler import Job, Lowered, compile_module, compile_text

@@ -1,20 +1,15 @@
-"""What a profiled program notes for each dispatch, and the reading of the executor's records."""
+"""Reads the executor's times of dispatches, and what `notes.py` has put beside them."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ortkiln.backends.timeline import MODELLED_THREADS, Division, Invocation, KernelRun
-from ortkiln.graph import cost, dims
-from ortkiln.graph.core import Tensor
-from ortkiln.graph.dims import Dim
-from ortkiln.steps.records import THREADS, Dispatch
 from ortkiln.targets import Dot
 
 _DIVISION_NOTES = 1 + len(MODELLED_THREADS)
-_UNSHARED_GRAIN = 4096  # bytes, for a kernel that never divides its work and so states none
 
 
 class KernelName(NamedTuple):
@@ -23,20 +18,6 @@ class KernelName(NamedTuple):
 
 
 _REST = KernelName("", "Unrecorded")  # all that follows the last record of a run that had too many
-
-
-def notes_for(step: Dispatch, node: Tensor, stored: Container[Tensor], *, is_last: bool) -> list[Dim]:
-    """How the dispatch divides, and after a node's last one, what the node has done."""
-    reads = cost.reads(node, stored)
-    moved = dims.total(reads.values()) + node.size * node.dtype.itemsize
-    groups = dims.product(step.grid)
-    work = dims.ceil_div(moved, _UNSHARED_GRAIN) if (groups, step.work) == (1, 1) else step.work
-    division = [work, *(dims.substitute(groups, {THREADS: threads}) for threads in MODELLED_THREADS)]
-    if not is_last:
-        return division
-    weights = dims.total(length for tensor, length in reads.items() if tensor.is_constant)
-    dot = list(Dot).index(getattr(node.attrs, "dot", Dot.FLOAT))
-    return [*division, dot, moved, weights, *cost.products(node), *node.shape]
 
 
 class Record(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ortkiln.backends.codegen.mlir import Value
-from ortkiln.backends.cpu.kernels.dots import accumulate_dot
+from ortkiln.backends.cpu.kernels.dots import accumulate_dot, has_instruction, multiply_pairs, retyped
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.op import Op, OpKind
@@ -34,6 +34,10 @@ def multiply(k: CpuKernel, node: Tensor) -> None:
 
         def step(_: Value, *totals: Value) -> list[Value]:
             # Each product depends on its sum, or LLVM would move it out of the loop.
+            if isa and dot is Dot.UINT8_INT8 and not has_instruction(isa, dot):  # as `paired_dense` sums its runs
+                pairs = [multiply_pairs(k.code, total, first[0]) for total in totals]
+                halves = (retyped(k.code, total, pair.dtype) + pair for total, pair in zip(totals, pairs, strict=True))
+                return [retyped(k.code, each, node.dtype) for each in halves]
             if isa:
                 return [accumulate_dot(k.code, isa, dot, total, total, first[0]) for total in totals]
             return [total + total * first[0] for total in totals]
