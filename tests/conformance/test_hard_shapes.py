@@ -89,14 +89,20 @@ def test_a_wrongly_declared_output_gets_its_true_shape(rng):
     assert_matches_reference(model, x=normal(rng, 3))
 
 
-# Sizes of one name are taken to be equal at first, which settles the branch. No program can hold both ranks.
+# Sizes of one name are taken to be equal at first, which settles the branch. In the other, data decides a rank.
 RANK_DEPENDS_ON_SIZES = """g (float[N] a, float[N] b) => (float[] y) {
     left = Size(a)
     right = Size(b)
     alike = Equal(left, right)
     y = If(alike) <
         then_branch = dot () => (float[] p) { p = MatMul(a, b) },
-        else_branch = join () => (float[] q) { q = Concat<axis=0>(a, b) }
+        else_branch = pick () => (float[] q) {
+            total = ReduceSum<keepdims=0>(b)
+            is_set = Cast<to=9>(total)
+            q = If(is_set) <
+                then_branch = sum () => (float[] s) { s = Identity(total) },
+                else_branch = join () => (float[] j) { j = Concat<axis=0>(a, b) }>
+        }
     >
 }"""
 

@@ -67,9 +67,25 @@ def test_branches_of_different_ranks_are_compiled_for_the_lower(rng):
 def test_a_run_that_needs_the_other_rank_gets_its_answer(rng):
     feeds = [{"x": normal(rng, *shape), "wanted": np.array(True)} for shape in [(2, 4), (3, 1), (1, 0)]]
 
-    plan = assert_matches_reference(parse(SQUEEZE, one=[1]), *feeds, options={"fallback": True})
+    assert_matches_reference(parse(SQUEEZE, one=[1]), *feeds)
 
-    assert not plan.declined
+
+def test_each_choice_of_ranks_gets_its_own_general_variant(rng):
+    model = parse(
+        """g (float[N] a, float[M] b) => (float[] y, float[] z) {
+            y = Add(a, b)
+            size = Shape(a)
+            is_one = Equal(size, one)
+            z = If(is_one) <
+                then_branch = b () => (float[] fewer) { fewer = Squeeze(a, zero) },
+                else_branch = c () => (float[] same) { same = Identity(a) }>
+        }""",
+        one=[1],
+        zero=[0],
+    )
+    sizes = [(1, 1), (1, 3), (3, 1), (2, 2), (1, 2)]
+
+    assert_matches_reference(model, *({"a": normal(rng, n), "b": normal(rng, m)} for n, m in sizes))
 
 
 def test_ranks_that_depend_on_data_are_declined():

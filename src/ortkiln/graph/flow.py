@@ -34,7 +34,8 @@ def branch(
     ranks = [[result.rank for result in body.results] for body in bodies]
     if ranks[0] != ranks[1]:
         # PyTorch writes `squeeze(axis)` so. Whoever squeezes an axis expects it to go.
-        taken = bodies[not choose(g, condition, usually=sum(ranks[0]) <= sum(ranks[1]), what=_differ(*ranks))]
+        require(g.is_early(condition), f"{_differ(*ranks)}, and its condition does not follow from the inputs' shapes")
+        taken = bodies[not g.settle(condition, usually=sum(ranks[0]) <= sum(ranks[1]))]
         g.block.nodes += taken.nodes
         return taken.results
     varying, types = [], []
@@ -47,15 +48,6 @@ def branch(
                 shape[axis] = varying[-1].outer.dim
         types.append((shape, a.dtype))
     return _results(g, g.effect(ops.IF, (), BranchFlow(condition, bodies, tuple(varying))), types)
-
-
-def choose(g: Graph, condition: Dim, *, usually: bool, what: str) -> bool:
-    """Settles a condition that a rank depends on. The program then serves only the runs that agree."""
-    require(g.is_early(condition), f"{what}, and the choice does not follow from the inputs' shapes")
-    require(g.assume(condition if usually else 1 - condition), f"{what}, and these shapes choose the unusual one")
-    if (atom := dims.as_atom(condition if usually else 1 - condition)) and atom.kind == "equal":
-        g.same_size(atom.args[0], atom.args[1])
-    return usually
 
 
 def _differ(then: Sequence[int], otherwise: Sequence[int]) -> str:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 class Recorder:
     def __init__(self, *, optimistic: bool = True) -> None:
         self.optimistic = optimistic  # whether `assume` may assume
+        self.example: dict[Atom, int] = {}  # the input sizes of the run that a general program is made for
         self.origin = ""
         self.main = self.block = Block()
         self.input_symbols: list[Atom] = []
@@ -174,6 +175,18 @@ class Recorder:
             return condition == 1
         self.check(condition, "an assumption about sizes does not hold", assumed=True)
         return True
+
+    def settle(self, condition: Dim, *, usually: bool) -> bool:
+        """Decides an early condition that a rank depends on. Even a general program serves only runs that agree."""
+        known = dims.substitute(condition, self.example)
+        holds = bool(known) if isinstance(known, int) else usually
+        condition = condition if holds else 1 - condition
+        # A general program's guard must tell. The optimistic one also serves the runs that never come this way.
+        with nullcontext() if self.optimistic or self.block is self.main else self.inside(self.main):
+            self.check(condition, "a rank is not the one that the program is for", assumed=True)
+        if self.optimistic and (atom := dims.as_atom(condition)) and atom.kind == "equal":
+            self.same_size(atom.args[0], atom.args[1])
+        return holds
 
     def assume_or_check(self, usual: Dim, needed: Dim, message: str, *values: Dim | Shape) -> bool:
         """Assumes `usual`, or else checks `needed`, which follows from it.

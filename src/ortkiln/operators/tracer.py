@@ -97,14 +97,16 @@ def trace(
     refused: Mapping[int, str] | None = None,
     limits: Limits | None = None,
     ranges: DimSpec | None = None,
+    example: Mapping[str, Sequence[int]] | None = None,
 ) -> Trace:
     """Lowers every node but the `refused`. What a declined node gives is treated like an input.
 
     An optimistic trace assumes that sizes of one name are equal, and what `Graph.assume` is asked. The caller
-    must see that named sizes lie in their `ranges`.
+    must see that named sizes lie in their `ranges`. The shapes of an `example` run choose between branches that differ
+    in rank.
     """
     declared = {name: value.shape for name, value in source.values.items()} | dict(input_shapes or {})
-    terms = _Terms(declared, optimistic, refused or {}, find_phases(source), limits, ranges or {})
+    terms = _Terms(declared, optimistic, refused or {}, find_phases(source), limits, ranges or {}, example or {})
     first, places = _trace_once(source, terms, {})
     solved = _solve(first.graph) if optimistic and not first.declined else {}
     if not solved:
@@ -122,6 +124,7 @@ class _Terms:
     phases: Mapping[int, str]  # refused too, though their rules work
     limits: Limits | None
     ranges: DimSpec
+    example: Mapping[str, Sequence[int]]
 
 
 _Place = tuple[str, int]  # a value's name and an axis
@@ -169,6 +172,8 @@ def _trace_once(source: SourceGraph, terms: _Terms, known: Mapping[_Place, Dim])
                 if size:
                     named[size] = sizes[-1]
             if is_input:
+                if name in terms.example and (atom := dims.as_atom(sizes[-1])):
+                    g.example[atom] = terms.example[name][axis]
                 places[name, axis] = sizes[-1]
                 sizes[-1] = known.get((name, axis), sizes[-1])
                 if isinstance(size, str):

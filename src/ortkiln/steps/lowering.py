@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
@@ -138,8 +139,20 @@ class _Lowering:
                 yield from self._in_rounds(node, list(self._dispatch(node, [target])))
 
     def _in_rounds(self, node: Tensor, steps: Steps) -> Steps:
-        rounds = self._kernels[node.op].rounds
-        return steps if rounds is None else [Loop(rounds(node), 1, 1, ROUND, _ROUNDS, (steps,))]
+        """The last call stands by itself: it is often the only one, and a profile ends the node there."""
+        if (count := self._kernels[node.op].rounds) is None:
+            return steps
+        rounds = count(node)
+
+        def as_last(sizes: Sequence[Dim]) -> list[Dim]:
+            return [dims.substitute(size, {ROUND: rounds - 1}) for size in sizes]
+
+        *before, call = steps
+        assert isinstance(call, Dispatch)
+        last = [replace(step, sizes=as_last(step.sizes)) if isinstance(step, Fill) else step for step in before]
+        grid = (call.grid[0] * dims.minimum(rounds, 1), call.grid[1], call.grid[2])
+        last.append(replace(call, grid=grid, sizes=as_last(call.sizes)))
+        return last if dims.at_most(rounds, 1) == 1 else [Loop(rounds - 1, 1, 1, ROUND, _ROUNDS, (steps,)), *last]
 
     def _dispatch(self, node: Tensor, results: Sequence[Buffer]) -> Iterator[Step]:
         def find(key: BufferKey) -> Buffer:

@@ -41,9 +41,10 @@ def trace_whole(
     *,
     optimistic: bool = True,
     spec: DimSpec | None = None,
+    example: Mapping[str, tuple[int, ...]] | None = None,
 ) -> Trace:
     """Traces a partition that has been claimed already, so that a declined node is an error."""
-    traced = trace(source, input_shapes, optimistic=optimistic, limits=settings.backend, ranges=spec)
+    traced = trace(source, input_shapes, optimistic=optimistic, limits=settings.backend, ranges=spec, example=example)
     for node in source.nodes:
         if node.id in traced.declined:
             raise CompileError(f"{node.op_type} node {node.label!r}: {traced.declined[node.id]}")

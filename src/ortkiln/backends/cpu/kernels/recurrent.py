@@ -13,7 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ortkiln.backends.codegen import transcendental
+from ortkiln.backends.codegen.expressions import LOAD
 from ortkiln.backends.codegen.mlir import Value
+from ortkiln.backends.codegen.transcendental.coefficients import EXP_SHORT
+from ortkiln.backends.codegen.transcendental.exponential import LOG2_E
+from ortkiln.backends.codegen.transcendental.floats import (
+    BIAS,
+    at_least,
+    at_most,
+    nearest_integer,
+    polynomial,
+    power_of_two,
+)
 from ortkiln.backends.cpu.kernels.dots import accumulate_dot
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.microkernel import free_registers
@@ -34,8 +45,11 @@ _SPAN = 4  # vectors of hidden units whose gates are worked out together, which 
 _STAGED_BYTES, _STAGED_ROWS = 3 * 2**17, 48
 _CACHED_BYTES = 2**19  # of weights that every worker may read whole
 _CHAINS = 8  # independent sums that keep the multipliers busy
-# In words of weights times rows. A smaller part of a step is not worth a barrier, and a larger one is worth stealing.
-_LEAST_PART, _LARGE_PART, _DISPATCH = 2**16, 2**22, 2**28
+# Costs are in words of weights times rows.
+_GATES, _GRAIN = 128, 2**16  # for each hidden unit and row; about a microsecond
+_LEAST_PART = 2**16  # of a step, that is worth a barrier
+_LARGE_PART = 2**22  # which is cut further, so that a slow worker can be helped
+_DISPATCH = 2**28  # after which a run can be stopped
 
 
 def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
@@ -87,42 +101,52 @@ def _granule(isa: InstructionSet, cell: Cell) -> int:
 class _Division(NamedTuple):
     """How the work is divided. A *pass* is one phase of one step."""
 
+    together: Dim  # how many directions run side by side
     row_groups: Dim
     parts: Dim  # of the hidden units
     passes: Dim  # in each dispatch
-    cost: Dim  # of a pass over all directions
+    rounds: Dim  # the dispatches that a direction needs
+    grains: Dim  # of each
 
 
 def _divide(node: Tensor) -> _Division:
-    attrs, weights, (_, batch, sides, _) = node.get(RecurrenceAttrs), Operands.of(node).weights, node.shape
-    gates = len(attrs.cell.phases[0])
-    words = dims.static(weights.size // sides) // attrs.dot.group
-    granules = dims.static(weights.shape[1]) // max(gates // dims.static(weights.shape[3]), 1)
-    if attrs.cell.resets_first:  # The second phase has half the panels.
-        granules = dims.static(stores(node)[1].shape[1])
-    threads = dims.maximum(THREADS.dim // sides, 1)
-    # One row waits for its weights as long as two take to multiply them.
-    cost = words * dims.maximum(batch, 2)
+    attrs, weights, (_, batch, sides, size) = node.get(RecurrenceAttrs), stores(node), node.shape
+    words = dims.static(weights[0].size // sides) // attrs.dot.group
+    granules = dims.static(weights[-1].shape[1]) // max(
+        len(attrs.cell.phases[-1]) // dims.static(weights[-1].shape[3]), 1
+    )
+    # Directions take turns if they would push each other's weights out of the caches.
+    footprint = sum(x.size * x.dtype.itemsize for x in weights) // sides
+    share = dims.maximum(THREADS.dim // sides, 1)
+    together = dims.select(dims.at_most(footprint, share * _CACHED_BYTES), sides, 1)
+    threads = dims.maximum(THREADS.dim // together, 1)
     if attrs.dot is not Dot.FLOAT:  # The rows share their scale.
         row_groups: Dim = 1
-    elif 4 * words * len(attrs.cell.phases) <= _CACHED_BYTES:
+    elif dims.static(footprint) <= _CACHED_BYTES:
         row_groups = dims.clamp(batch, 1, threads)
     else:
         row_groups = dims.clamp(dims.minimum(threads // granules, batch // 4), 1, threads)
-    cost_of_group = words * dims.maximum(dims.ceil_div(batch, row_groups), 2)
-    parts = dims.clamp(dims.minimum(threads // row_groups, cost_of_group // _LEAST_PART // 2), 1, granules)
-    spare = dims.clamp(cost_of_group // parts // _LARGE_PART, 1, 4)
-    is_whole = dims.equal(parts, 1)
-    passes = dims.select(is_whole, dims.maximum(_DISPATCH // cost_of_group, 1), 1)
-    return _Division(row_groups, dims.select(is_whole, 1, dims.minimum(parts * spare, granules)), passes, sides * cost)
-
-
-def _pass_count(node: Tensor) -> Dim:
-    return node.args[0].shape[0] * len(node.get(RecurrenceAttrs).cell.phases)
+    # One row waits for its weights as long as two take to multiply them.
+    rows = dims.ceil_div(batch, row_groups)
+    cost = words * dims.maximum(rows, 2) + _GATES * size * rows
+    parts = dims.clamp(dims.minimum(threads // row_groups, cost // _LEAST_PART), 1, granules)
+    is_whole, total = dims.equal(parts, 1), node.args[0].shape[0] * len(weights)
+    parts = dims.select(is_whole, 1, dims.minimum(parts * dims.clamp(cost // parts // _LARGE_PART, 1, 4), granules))
+    passes = dims.select(is_whole, dims.maximum(_DISPATCH // cost, 1), 1)
+    grains = dims.ceil_div(together * row_groups * cost * dims.minimum(passes, total), _GRAIN)
+    return _Division(together, row_groups, parts, passes, dims.ceil_div(total, passes), grains)
 
 
 def rounds(node: Tensor) -> Dim:
-    return dims.ceil_div(_pass_count(node), _divide(node).passes) * dims.minimum(node.shape[1], 1)
+    division = _divide(node)
+    return division.rounds * (node.shape[2] // division.together) * dims.minimum(node.shape[1], 1)
+
+
+def _exp_beside_one(x: Value) -> Value:
+    """A short `exp` for a sum with 1, in which the least results do not count. It overflows slightly early."""
+    x = at_most(at_least(x, -86), 88.5)
+    n, bits = nearest_integer(x, LOG2_E, BIAS[F32])
+    return polynomial(x.code.multiply_add(n, -1 / LOG2_E, x), (1, *EXP_SHORT[F32])) * power_of_two(bits)
 
 
 class _Registers:
@@ -132,9 +156,11 @@ class _Registers:
         self._code = k.code
 
     def apply(self, op: Op, *operands: Any) -> Value:
-        return (
-            transcendental.apply(self._code, op, operands) if op.is_transcendental else self._code.apply(op, *operands)
-        )
+        if op is ops.EXP:
+            return _exp_beside_one(*operands)
+        if op.is_transcendental:
+            return transcendental.apply(self._code, op, operands)
+        return self._code.apply(op, *operands)
 
     def where(self, condition: Value, a: Any, b: Any) -> Value:
         return self._code.where(condition, a, b)
@@ -161,12 +187,13 @@ class _Recurrent:
 
     def emit(self) -> None:
         k, code, phases = self.k, self.k.code, len(self.cell.phases)
-        row_groups, parts, passes, cost = _divide(self.node)
-        space, item = (len(self.backwards), row_groups, parts), k.symbol()
-        count, total = dims.product(space), _pass_count(self.node)
-        first, last = k.share(count, 1)
-        k.groups, k.grains = count, dims.ceil_div(cost * dims.minimum(passes, total), 2**17)
+        together, row_groups, parts, passes, rounds, grains = _divide(self.node)
+        space, item, total = (together, row_groups, parts), k.symbol(), self.steps * phases
+        first, last = k.share(dims.product(space), 1)
+        k.groups, k.grains = dims.product(space), grains
         side, row_group, part = unravel(item.dim, space)
+        if len(self.backwards) > 1:
+            side += ROUND.dim // rounds
         granule = _granule(self.isa, self.cell) * k.lanes
         granules = -(-self.size // granule)
 
@@ -183,7 +210,7 @@ class _Recurrent:
                             (number & 1) > 0, lambda: self._pass(1, rows, units), lambda: self._pass(0, rows, units)
                         )
 
-            start = k.size(ROUND.dim) * k.size(passes)
+            start = k.size(ROUND.dim % rounds) * k.size(passes)
             with k.bound({self.side: k.size(side)}):
                 code.loop(start, code.apply(ops.MIN, start + k.size(passes), k.size(total)), 1, one_pass)
 
@@ -202,7 +229,7 @@ class _Recurrent:
             def one_span(number: Value) -> None:
                 start = units[0] + self._to_and_fro(number, spans) * self.span
                 stop = code.apply(ops.MIN, start + self.span, units[1])
-                self._multiply(phase, count, start, stop)
+                self._multiply(phase, first, count, start, stop)
                 stop = code.apply(ops.MIN, stop, self.size)
                 self._each_row(first, count, lambda place: self._finish(phase, place, start, stop))
 
@@ -292,7 +319,7 @@ class _Recurrent:
     def _offset(self) -> int:
         return 128 if self.dot is Dot.INT8 else 0
 
-    def _multiply(self, phase: int, rows: Value, start: Value, stop: Value) -> None:
+    def _multiply(self, phase: int, first_row: Value, rows: Value, start: Value, stop: Value) -> None:
         """Leaves the sums for a span of hidden units in scratch memory, as `[row, gate, unit]`."""
         k, code, gates = self.k, self.k.code, len(self.cell.phases[phase])
         packed = stores(self.node)[phase]
@@ -314,6 +341,7 @@ class _Recurrent:
             def one_tile(row: Value) -> None:
                 # Even tiles, as a last one of few rows would wait for its weights.
                 height = code.apply(ops.MIN, rows - row, even)
+                self._each_row(first_row + row, height, lambda _: self._prefetch(phase, start, vectors))
 
                 def choose(heights: Sequence[int]) -> None:
                     if len(heights) == 1:
@@ -329,8 +357,23 @@ class _Recurrent:
             code.loop(0, rows, even, one_tile)
 
         tiles = (rows + (tallest - 1)) / tallest
-        even = k.pinned((rows + tiles - 1) / tiles)
+        even = k.quotient(rows + tiles - 1, tiles)
         code.loop(0, count, 1, one_panel)
+
+    def _prefetch(self, phase: int, start: Value, vectors: Sequence[Value]) -> None:
+        """Asks for the inputs that meet a row of a tile's sums, and for the memory of its result."""
+        k, gates, gate = self.k, self.cell.phases[phase], self.k.symbol()
+        side, unit = self.side.dim, self.column.dim
+        column = (side * self.cell.phases[-1].stop + gates[0] + gate.dim) * self.size + unit
+        element = k.expressions.element(self.given.projected, (self.time.dim, self.row.dim, column))
+        with k.bound({self.time: self._time(self.step.dim)}):
+            for at, vector in enumerate(vectors):
+                place = vector / len(gates)
+                with k.bound({self.column: start + place * k.lanes, gate: vector - place * len(gates)}):
+                    if element.kind is LOAD:
+                        k.buffer(element.payload, F32).prefetch(k.size(element.dim), locality=2)
+                    if at % len(gates) == 0:
+                        self.result.prefetch(k.size(self._at(self.time.dim) - k.lane.dim), locality=2)
 
     def _tile(
         self, height: int, row: Value, depth: int, columns: Callable[[Value], list[Value]], places: Sequence[Value]
