@@ -8,14 +8,14 @@ from collections.abc import Container, Mapping, Sequence
 
 from ortkiln.graph import fused, ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import F32, Tensor
+from ortkiln.graph.core import F32, I8, U8, Tensor
 from ortkiln.graph.epilogue import Epilogue
 from ortkiln.graph.fused import has_fused_type
 from ortkiln.graph.indexing import underlying
 from ortkiln.graph.op import Op
 from ortkiln.graph.rewriting import Uses, prune, rewrite
 
-_MOST_STEPS = 24
+_MOST_STEPS = 48
 
 
 def fuse_epilogues(g: Graph) -> None:
@@ -63,7 +63,7 @@ def _chain(
     any_type: bool,
 ) -> list[Tensor]:
     """The most steps after `start` of which only the last is used by anything else."""
-    chain, length = [start], 1
+    chain, length, ends_in_bytes = [start], 1, False
     pending, open_uses = sorted(users[start]), uses[start]
     while pending and len(chain) <= _MOST_STEPS:
         node = nodes[heapq.heappop(pending)]
@@ -73,8 +73,9 @@ def _chain(
             break
         open_uses -= sum(arg in chain for arg in node.args)
         chain.append(node)
-        if open_uses == 0 and (any_type or node.dtype == F32):
-            length = len(chain)
+        # Quantized results are stored as such, and not as the floats that their readers make of them.
+        if open_uses == 0 and (any_type or node.dtype == F32) and (not ends_in_bytes or node.dtype.itemsize < 4):
+            length, ends_in_bytes = len(chain), ends_in_bytes or node.dtype in (U8, I8)
         open_uses += uses[node]
         for position in users[node]:
             heapq.heappush(pending, position)

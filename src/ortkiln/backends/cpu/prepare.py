@@ -7,11 +7,14 @@ from functools import partial
 from typing import NamedTuple
 
 from ortkiln.backends.codegen.expressions import MULTIPLY_ADD
+from ortkiln.backends.cpu.chains import chain_convolutions
 from ortkiln.backends.cpu.kernels import (
     attention,
     block_dense,
     byte_depthwise,
+    chain,
     dense,
+    depthwise,
     loops,
     paired_dense,
     peak,
@@ -65,14 +68,28 @@ def prepare(g: Graph, target: Target, options: Options) -> None:
         fuse_multiply_adds(g)
     if any(isinstance(node.attrs, ops.ContractAttrs) and node.attrs.depth == 3 for node in g.main.walk()):
         tuning = tuning._replace(sensitive=sensitive_nodes(g))
+    if target.isa:
+        chain_convolutions(g, target.isa, partial(_stays_dense, tuning=tuning))
     pack_operands(g, KERNELS, tuning)
     # So that whatever makes a product's operand writes it in the narrow type.
-    extend_epilogues(g, (fused.DENSE, fused.NORMALIZE, winograd.FROM_WINOGRAD, *_BYTE_PRODUCTS))
+    extend_epilogues(g, (fused.DENSE, fused.NORMALIZE, depthwise.DEPTHWISE, winograd.FROM_WINOGRAD, *_BYTE_PRODUCTS))
     prune(g)
 
 
 def _is_tuned(node: Tensor, tuning: CpuTuning) -> bool:
     return bool(tuning.isa) and has_fused_type(node) and all(x.size != 0 for x in (node, *node.args))
+
+
+def _takes_winograd(node: Tensor, tuning: CpuTuning) -> bool:
+    return tuning.winograd and node not in tuning.sensitive and winograd.suits(node)
+
+
+def _stays_dense(node: Tensor, tuning: CpuTuning) -> bool:
+    """Whether a product has a quicker way than a chain's."""
+    assert tuning.isa
+    if node.op is not fused.DENSE:
+        return False
+    return _takes_winograd(node, tuning) or choose_dot(node, tuning.isa, bfloat16=tuning.bfloat16) is not Dot.FLOAT
 
 
 def _pack_contract(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
@@ -94,11 +111,9 @@ def _pack_dense(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
                 return paired
         return dense.pack(g, convert_operands(g, node, dot), isa)
 
-    if tuning.winograd and node not in tuning.sensitive:
+    if _takes_winograd(node, tuning):
         # Winograd's transforms would multiply bfloat16's rounding errors, and it gains more than bfloat16 does.
-        fewer = winograd.rewrite_convolution(g, node, isa.lanes, partial(pack, bfloat16=False))
-        if fewer is not None:
-            return fewer
+        return winograd.rewrite_convolution(g, node, isa.lanes, partial(pack, bfloat16=False))
     return pack(node, bfloat16=tuning.bfloat16)
 
 
@@ -204,6 +219,13 @@ KERNELS: Kernels[CpuTuning, CpuKernel] = by_operator(
         rereads=broadcasts_extra,
     ),
     KernelSpec(fused.SPAN, [span.span], accepts=_is_tuned, pack=lambda g, node, tuning: span.pack(g, node)),
+    KernelSpec(
+        depthwise.DEPTHWISE,
+        [depthwise.depthwise],
+        stores=lambda node: read_in_order(*node.args[:2]),
+        rereads=broadcasts_extra,
+    ),
+    KernelSpec(chain.CHAIN, [chain.chain], stores=chain.stores, rereads=chain.rereads),
     KernelSpec(winograd.TO_WINOGRAD, [winograd.to_winograd], rereads=lambda node, position: True),
     KernelSpec(winograd.FROM_WINOGRAD, [winograd.from_winograd], rereads=lambda node, position: position > 0),
     KernelSpec(block_dense.QUANTIZE_BLOCKS, [block_dense.quantize_blocks]),

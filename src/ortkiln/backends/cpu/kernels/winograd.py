@@ -70,24 +70,33 @@ TO_WINOGRAD = Op("to_winograd", OpKind.KERNEL)
 FROM_WINOGRAD = Op("from_winograd", OpKind.KERNEL, main_operands=4)
 
 
-def rewrite_convolution(g: Graph, node: Tensor, lanes: int, pack: Callable[[Tensor], Tensor]) -> Tensor | None:
-    """Replaces a `dense` node if it is such a convolution, and suits the method. `pack` prepares the new products."""
-    taps, filters, *extras = node.args
+def suits(node: Tensor) -> bool:
+    """Whether a `dense` node is such a convolution, and suits the method."""
+    taps, filters = node.args[:2]
     if not filters.is_constant or taps.dtype != F32 or filters.shape[:-2] != (3, 3):
-        return None
+        return False
     convolution = as_convolution(taps)
     if not convolution or not convolution.is_standard(grouped=False) or node.get(ops.ContractAttrs).batch:
-        return None
+        return False
     if convolution.attrs != ops.WindowAttrs((1, 2), steps=(1, 1), dilations=(1, 1)):
-        return None
-    batch, height, width, _ = node.shape
-    grid = dims.ceil_div(height, _TILE), dims.ceil_div(width, _TILE)
-    channels = filters.shape[2:]
-    if convolution.windows.shape != convolution.used.shape or min(map(dims.estimate, channels)) < _LEAST_CHANNELS:
-        return None
-    if dims.estimate(dims.product(grid)) < _LEAST_TILES or needs_direct_sums(constant_value(filters)):
-        return None
+        return False
+    if (
+        convolution.windows.shape != convolution.used.shape
+        or min(map(dims.estimate, filters.shape[2:])) < _LEAST_CHANNELS
+    ):
+        return False
+    return dims.estimate(dims.product(_grid(node))) >= _LEAST_TILES and not needs_direct_sums(constant_value(filters))
 
+
+def _grid(node: Tensor) -> Shape:
+    return tuple(dims.ceil_div(size, _TILE) for size in node.shape[1:3])
+
+
+def rewrite_convolution(g: Graph, node: Tensor, lanes: int, pack: Callable[[Tensor], Tensor]) -> Tensor:
+    """Replaces a `dense` node that suits the method. `pack` prepares the new products."""
+    taps, filters, *extras = node.args
+    batch, grid, channels, convolution = node.shape[0], _grid(node), filters.shape[2:], as_convolution(taps)
+    assert convolution
     image = convolution.image
     patches = g.node(TO_WINOGRAD, [image], (batch, *grid, _ENERGY + 1, channels[0]), F32)
     transform = np.zeros((_ENERGY + 1, 10))

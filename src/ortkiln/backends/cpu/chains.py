@@ -1,0 +1,195 @@
+"""Finds the float32 convolutions that run line by line, and joins neighbours into chains."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ortkiln.backends.cpu.kernels.chain import CHAIN, MOST_PIXELS, ChainAttrs, Layer, line_sizes, window_of
+from ortkiln.backends.cpu.kernels.depthwise import DEPTHWISE, DepthwiseAttrs, image_sizes, tile_pixels
+from ortkiln.backends.cpu.kernels.filters import Tile, choose_tile, pack_filters
+from ortkiln.fusions.epilogues import extend_epilogues
+from ortkiln.graph import dims, fused, ops
+from ortkiln.graph.builder import Graph
+from ortkiln.graph.convolution import POINT, Slide, zero_padded
+from ortkiln.graph.core import F32, Tensor
+from ortkiln.graph.evaluate import constant_value
+from ortkiln.graph.indexing import beneath_views
+from ortkiln.graph.rewriting import Uses, prune, rewrite
+from ortkiln.targets import InstructionSet
+
+# In words. Each line reads all of a chain's weights, so they must stay in the second-level cache with its lines.
+_MOST_WEIGHTS, _MOST_LINES = 80 * 1024, 64 * 1024
+_LARGE_IMAGE = 100 * 1024  # a smaller one stays there by itself
+_MOST_TAPS = 32  # in a row of a depthwise window, which is spelled out
+_LEAST_WIDTH = 20
+_SHALLOW = 48  # channels
+_GRANULE, _DIVIDING_GRANULE = 24, (4, 6, 8, 12)
+_WIDEST_STRIP = 16 * _GRANULE
+_MOST_LAYERS, _MOST_EXTRAS = 3, 8
+
+
+class _Link(NamedTuple):
+    """A node that can be a layer of a chain."""
+
+    node: Tensor
+    image: Tensor
+    layer: Layer
+    is_sole_reader: bool  # of the image
+
+
+def chain_convolutions(g: Graph, isa: InstructionSet, stays_dense: Callable[[Tensor], bool]) -> None:
+    """Afterwards depthwise convolutions are `DEPTHWISE` nodes, unless they are in a `CHAIN`."""
+    if not any(node.op is ops.WINDOW for node in g.main.walk()):
+        return
+    rewrite(g, _as_depthwise)
+    extend_epilogues(g, (DEPTHWISE,))
+    uses, chains = prune(g), dict[Tensor, list[_Link]]()
+    for block in g.main.blocks():
+        links = {node: link for node in block.nodes if (link := _as_link(node, uses)) and not stays_dense(node)}
+        while links:
+            chain = [links.popitem()[1]]
+            while (before := links.get(chain[0].image)) and _can_precede(before, chain, isa):
+                chain.insert(0, links.pop(before.node))
+            if _pays(chain) and _strip(chain, isa):
+                chains[chain[-1].node] = chain
+
+    def replace(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
+        return _joined(g, chains[node], uses, isa) if node in chains else None
+
+    rewrite(g, replace)
+
+
+def _is_finite(weights: Tensor) -> bool:
+    """Only then can the padding be skipped."""
+    return bool(np.isfinite(constant_value(weights)).all())
+
+
+def _as_depthwise(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
+    if node.op is not ops.RESHAPE or node.dtype != F32 or node.is_constant or node.size == 0:
+        return None
+    [total] = node.args
+    if total.op is not ops.REDUCE or total.get(ops.ReduceAttrs).kind is not ops.ADD or total.args[0].op is not ops.MUL:
+        return None
+    taps, weights = total.args[0].args
+    if not weights.is_constant or weights.size == 1 or not (found := zero_padded(taps)):
+        return None
+    image, rows, columns = found
+    leading = taps.shape[: image.rank - 1]
+    if (
+        total.shape != (*leading, *[1] * (image.rank - 2), image.shape[-1])
+        or weights.shape != taps.shape[len(leading) :]
+    ):
+        return None
+    if columns.taps > _MOST_TAPS or dims.bounds(leading[-1])[1] < 2 or not _is_finite(weights):
+        return None
+    weights = g.reshape(weights, (rows.taps, columns.taps, weights.shape[-1]))
+    result = g.node(DEPTHWISE, [image, weights], (*leading, image.shape[-1]), F32, DepthwiseAttrs(rows, columns))
+    return g.reshape(result, node.shape)
+
+
+def _unpadded(node: Tensor) -> tuple[Tensor, Slide, Slide] | None:
+    """What a layer reads, and how."""
+    if node.op is DEPTHWISE:
+        return node.args[0], *node.get(DepthwiseAttrs)
+    is_pointwise = node.get(ops.ContractAttrs).depth == 1
+    return (node.args[0], POINT, POINT) if is_pointwise else zero_padded(node.args[0])
+
+
+def _as_link(node: Tensor, uses: Uses) -> _Link | None:
+    if node.op not in (fused.DENSE, DEPTHWISE) or node.rank not in (3, 4) or node.size == 0:
+        return None
+    x, weights = node.args[:2]
+    if x.dtype != F32 or x.is_constant or not weights.is_constant or not 1 < dims.static(weights.size) <= _MOST_WEIGHTS:
+        return None
+    if node.op is fused.DENSE and (node.get(ops.ContractAttrs).batch or not _is_finite(weights)):
+        return None
+    if not (found := _unpadded(node)) or found[0].rank != node.rank or len(node.extras) > _MOST_EXTRAS:
+        return None
+    image, rows, columns = found
+    channels = dims.static(weights.shape[-1 if node.op is DEPTHWISE else -2])
+    layer = Layer(node.op is DEPTHWISE, rows, columns, channels, node.shape, Tile(1), node.epilogue, len(node.extras))
+    if layer.depth * node.shape[-1] != weights.size:
+        return None
+    return _Link(node, image, layer, all(uses[each] == 1 for each in _down_to(image, x)))
+
+
+def _down_to(source: Tensor, view: Tensor) -> Iterator[Tensor]:
+    yield view
+    while view is not source:
+        yield (view := view.args[0])
+
+
+def _is_large(x: Tensor) -> bool:
+    """Images of unknown size are taken to be."""
+    size = dims.product(x.shape[1:])
+    return not isinstance(size, int) or size >= _LARGE_IMAGE
+
+
+def _can_precede(before: _Link, chain: Sequence[_Link], isa: InstructionSet) -> bool:
+    longer = [before, *chain]
+    if any(link.layer.has_window for link in chain):
+        # Neighbouring strips and workgroups compute their common pixels twice. That pays only for an expansion.
+        layer = before.layer
+        if layer.channels > _SHALLOW or dims.static(layer.shape[-1]) < 2 * layer.channels:
+            return False
+    return (
+        chain[0].is_sole_reader
+        and len(longer) <= _MOST_LAYERS
+        and sum(link.layer.has_window for link in longer) <= 1
+        and sum(link.layer.extras for link in longer) <= _MOST_EXTRAS
+        and sum(dims.static(link.node.args[1].size) for link in longer) <= _MOST_WEIGHTS
+        and _is_large(before.node)
+        and _strip(longer, isa) >= min(2 * _GRANULE, dims.bounds(chain[-1].node.shape[-2])[1])
+    )
+
+
+def _pays(chain: Sequence[_Link]) -> bool:
+    """A single layer gains if it saves a copy of its image, or if its filters would not fill `dense`'s vectors."""
+    last, has_window = chain[-1].node, any(link.layer.has_window for link in chain)
+    width = last.shape[-2] if has_window else dims.product(last.shape[1:-1])
+    if dims.bounds(width)[1] < _LEAST_WIDTH or (last.rank == 3 and not has_window and not isinstance(width, int)):
+        return False  # The latter may be a few tokens.
+    if len(chain) > 1 or (has_window and last.op is fused.DENSE):
+        return True
+    is_computed = beneath_views(chain[0].image).op.is_fusible
+    return (is_computed or (not has_window and last.shape[-1] % 16 != 0)) and _is_large(chain[0].image)
+
+
+def _strip(chain: Sequence[_Link], isa: InstructionSet) -> int:
+    """The most pixels of a line of the result for which all lines fit, or 0."""
+    layers, width = [link.layer for link in chain], chain[-1].node.shape[-2]
+    widths = list(range(_WIDEST_STRIP, 0, -_GRANULE))
+    if isinstance(width, int) and width <= _WIDEST_STRIP and layers[window_of(layers)].has_window:
+        widths = [width, *(each for each in widths if each < width)]
+    return next((each for each in widths if sum(map(math.prod, line_sizes(layers, each, isa.lanes))) <= _MOST_LINES), 0)
+
+
+def _joined(g: Graph, chain: Sequence[_Link], uses: Uses, isa: InstructionSet) -> Tensor:
+    last, strip = chain[-1].node, _strip(chain, isa)
+    found = _unpadded(chain[0].node)  # again, as it may have been replaced since
+    assert found
+    middle = window_of([link.layer for link in chain])
+    is_whole = chain[middle].layer.has_window and strip == last.shape[-2] and image_sizes(last.shape)[1] != 1
+    layers, operands = [], [found[0]]
+    for position, link in enumerate(chain):
+        layer, weights = link.layer, link.node.args[1]
+        width, filters = layer.shape[-2], dims.static(layer.shape[-1])
+        pixels = width if is_whole and isinstance(width, int) else None
+        if layer.is_depthwise:
+            tile = Tile(tile_pixels(width) if is_whole else 8)
+        else:
+            taps = layer.rows.taps * layer.columns.taps
+            heights = range(3, MOST_PIXELS + 1) if is_whole or position < middle else _DIVIDING_GRANULE
+            if position < middle and not is_whole:
+                pixels = chain[middle].layer.columns.reach(strip)
+            tile = choose_tile(isa, taps, layer.channels, filters, heights, pixels)
+            weights = pack_filters(g, g.reshape(weights, (taps, layer.channels, filters)), tile, isa.lanes)
+        layers.append(layer._replace(tile=tile))
+        operands += [weights, *link.node.extras]
+    granule = math.lcm(*(layer.tile.pixels for layer in layers[middle:]))
+    g.origin = chain[middle].node.origin
+    return g.node(CHAIN, operands, last.shape, last.dtype, ChainAttrs(tuple(layers), strip, granule))
