@@ -89,3 +89,10 @@ def source_index(view: Tensor, index: Shape) -> Shape:
     for axis, step, dilation, tap in zip(*view.get(ops.WindowAttrs), index[len(source) :], strict=True):
         result[axis] = result[axis] * step + tap * dilation
     return tuple(result)
+
+
+def offset_beneath_views(tensor: Tensor, index: Sequence[Dim]) -> Dim:
+    """Where an element lies in `beneath_views(tensor)`."""
+    while tensor.op.is_view:
+        tensor, index = tensor.args[0], source_index(tensor, tuple(index))
+    return ravel(index, tensor.shape)

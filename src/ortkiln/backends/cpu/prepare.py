@@ -10,6 +10,8 @@ from ortkiln.backends.codegen.expressions import MULTIPLY_ADD
 from ortkiln.backends.cpu.chains import chain_convolutions
 from ortkiln.backends.cpu.kernels import (
     attention,
+    attention_masks,
+    attention_query,
     block_dense,
     byte_depthwise,
     chain,
@@ -129,7 +131,7 @@ def _pack_integer_depthwise(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor
 
 def _pack_attention(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
     assert tuning.isa
-    return attention.pack(g, convert_attention(g, node, tuning.isa, bfloat16=tuning.bfloat16))
+    return attention_masks.pack(g, convert_attention(g, node, tuning.isa, bfloat16=tuning.bfloat16), tuning.isa.lanes)
 
 
 def _fits_recurrent(node: Tensor, tuning: CpuTuning) -> bool:
@@ -247,11 +249,17 @@ KERNELS: Kernels[CpuTuning, CpuKernel] = by_operator(
         rounds=recurrent.rounds,
     ),
     KernelSpec(
+        attention_query.ATTEND_SEGMENTS,
+        [attention_query.attend_segments],
+        stores=attention_masks.stores,
+        rereads=lambda node, position: True,
+    ),
+    KernelSpec(
         fused.ATTENTION,
         [attention.attention],
         accepts=_is_tuned,
         pack=_pack_attention,
-        stores=attention.stores,
+        stores=attention_masks.stores,
         rereads=lambda node, position: position > 0,
     ),
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, replaced
-from ortkiln.graph.core import I64, Declined, Tensor, require
+from ortkiln.graph.core import I32, I64, Declined, Tensor, require
 from ortkiln.graph.dims import Dim, Poly
 from ortkiln.graph.source import ElementType
 from ortkiln.operators import common
@@ -95,7 +95,6 @@ def group_query_attention(
         held = g.where(is_wrong, g.tensor(capacity, I64), held)
         pairs = ((past_key, k), (past_value, v))
         caches = present = [_updated(g, past, new, held, capacity, slack) for past, new in pairs]
-    key = g.iota(keys, KEYS, 4)
     if bias is not None:
         require(bias.rank == 4, f"its attention bias has rank {bias.rank}; it must be 4")
         bias = g.slice(g.with_shape(bias, (*bias.shape[:2], length, total)), KEYS, 0, keys)
@@ -106,7 +105,11 @@ def group_query_attention(
     # Over padding, the window slides on in the CPU provider's flash kernel. Its other kernel stops the window.
     is_flash = node.input_types[0] == ElementType.FLOAT and softcap == 0 and sink is None
     window_starts = (positions + 1 if is_flash else ends) - local_window_size
-    visible = key < ends if local_window_size < 0 else (key < ends) & (key >= window_starts)
+    # Positions are int32 in `seqlens_k`, and a vector holds twice as many of those.
+    key = g.cast(g.iota(keys, KEYS, 4), I32)
+    visible = key <= g.cast(ends - 1, I32)
+    if local_window_size >= 0:
+        visible &= key >= g.cast(g.maximum(window_starts, 0), I32)
     k, v = (g.slice(cache, LENGTH, 0, keys) for cache in caches)
     y, _ = core.attend(g, q, k, v, scale=scale or None, softcap=softcap, bias=bias, visible=visible, sink=sink)
     if local_window_size >= 0:

@@ -6,51 +6,34 @@ number at a time, wherever they lie, with no packing.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Sequence
+from functools import partial, reduce
 
 import numpy as np
 
+from ortkiln.backends.codegen.expressions import LITERAL, LOAD
 from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.transcendental import exp_nonpositive
-from ortkiln.backends.cpu.kernels.attention_query import SingleQuery
+from ortkiln.backends.cpu.kernels.attention_masks import replaces_scores
+from ortkiln.backends.cpu.kernels.attention_query import merge_segments, segments_of, shift_for
 from ortkiln.backends.cpu.kernels.dots import accumulate_dot
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.microkernel import Axis, accumulate, scalar_readers
 from ortkiln.backends.cpu.kernels.rows import greater_of
 from ortkiln.backends.cpu.operands import nearest_bfloat16
 from ortkiln.graph import dims, fused, ops
-from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import F32, I32, Tensor
+from ortkiln.graph.core import BOOL, F32, I32, Tensor
 from ortkiln.graph.indexing import ravel, unravel
 from ortkiln.steps.calls import RESULT
-from ortkiln.steps.kernels import read_with_strides
 from ortkiln.targets import Dot
 
 _KEY_TILES = 8  # in a block
-_MOST_VECTORS = 3
+_VECTORS = 3  # of queries in a block
 _BFLOAT16_ONES = 0x3F803F80
-
-
-def pack(g: Graph, node: Tensor) -> Tensor:
-    """The same node, with the extras' last two axes swapped, so that they too are contiguous along the queries."""
-    extras = [g.reshape(extra, (1,) * (2 - extra.rank) + extra.shape) for extra in node.extras]
-    extras = [g.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) for x in extras]
-    return g.like(node, [*node.args[:3], *extras])
-
-
-def stores(node: Tensor) -> Iterator[Tensor]:
-    yield from read_with_strides(*node.args[1:3])
-    yield from (extra for extra in node.extras if 1 not in extra.shape[-2:] and _reads_matrix(extra))
-
-
-def _reads_matrix(tensor: Tensor, budget: int = 8) -> bool:
-    """Whether a mask is more than a few operations on rows and columns, as a causal mask is."""
-    if sum(size != 1 for size in tensor.shape[-2:]) < 2:
-        return False
-    if not (tensor.op.is_elementwise or tensor.op in (ops.BROADCAST, ops.TRANSPOSE)) or not budget:
-        return True
-    return any(_reads_matrix(arg, budget - 1) for arg in tensor.args)
+_INFINITY_BITS = 0x7F800000
+_NO_WEIGHT = -105  # a score this far below the greatest has an exponential of exactly 0
 
 
 class _Attention:
@@ -62,13 +45,16 @@ class _Attention:
         q, key, value = node.args[:3]
         self.queries, self.keys = q.shape[-2], key.shape[-2]
         self.head, self.value_head = dims.static(q.shape[-1]), dims.static(value.shape[-1])
-        self.most_vectors = min(k.target.isa.tile_vectors, _MOST_VECTORS)
-        self.height = k.target.isa.tile_rows(self.most_vectors)
+        self.height = k.target.isa.tile_rows(_VECTORS)
         self.block = _KEY_TILES * self.height
         self.batch, self.query, self.first_key, self.key, self.feature = (k.symbol() for _ in range(5))
         self.batch_shape = q.shape[:-2]
         self.batch_index = unravel(self.batch.dim, self.batch_shape)
-        self.width = self.most_vectors * k.lanes
+        index = (*self.batch_index, self.first_key.dim + self.key.dim, self.query.dim + k.lane.dim)
+        unused = k.expressions.make(LITERAL, F32, payload=0)
+        self.extras = [unused if x is segments_of(node) else k.expressions.operand(x, index) for x in node.extras]
+        self.has_mask = any(self.key in extra.symbols for extra in self.extras)
+        self.width = _VECTORS * k.lanes
         self.total_rows = -(-self.value_head // self.height) * self.height
         # Transposing takes whole squares.
         self.packed, self.scores, self.totals = (
@@ -81,55 +67,65 @@ class _Attention:
         number = k.symbol()
         space = (dims.product(self.batch_shape), dims.ceil_div(self.queries, width))
         batch, block = unravel(number.dim, space)
-        single, few = SingleQuery(k, self.node, self.batch_index, self.query, self.scores), k.lanes // 4
-        rest = self.queries % k.lanes
-        has_few = self.dot is Dot.FLOAT and single.is_possible and (not isinstance(rest, int) or 0 < rest <= few)
+        segments = segments_of(self.node)
+        many = self.queries - (0 if segments is None else segments.shape[-3])
 
         def one_block() -> None:
             first = k.size(block * width)
-            stop = code.apply(ops.MIN, first + width, k.size(self.queries))
-
-            def one_vector(start: Value) -> None:
-                def one_by_one() -> None:
-                    k.loop(self.query, start, stop, single.attend)
-
-                if has_few:
-                    code.branch(stop - start > few, lambda: self._attend(start, 1), one_by_one)
-                else:
-                    self._attend(start, 1)
+            stop = code.apply(ops.MIN, first + width, k.size(many))
 
             def narrow() -> None:
-                code.loop(first, stop, k.lanes, one_vector)
+                code.loop(first, stop, k.lanes, lambda start: self._attend(start, 1))
 
             with k.bound({self.batch: k.size(batch)}):
-                if dims.bounds(self.queries)[1] <= width - k.lanes:
+                if dims.bounds(many)[1] > width - k.lanes:
+                    code.branch(stop - first > width - k.lanes, lambda: self._attend(first, _VECTORS), narrow)
+                elif many != 0:
                     narrow()
-                else:
-                    code.branch(stop - first > width - k.lanes, lambda: self._attend(first, self.most_vectors), narrow)
+                if segments is not None:
+                    merge = partial(merge_segments, k, self.node, segments, self.batch_index, self.query.dim)
+                    k.loop(self.query, stop, code.apply(ops.MIN, first + width, k.size(self.queries)), merge)
 
-        k.loop(
-            number, *k.share(dims.product(space), self.keys * (self.head + self.value_head), per_worker=3), one_block
-        )
+        cost = dims.select(dims.less(0, many), self.keys * (self.head + self.value_head), self.keys // 2)
+        k.loop(number, *k.share(dims.product(space), cost, per_worker=3), one_block)
 
     def _attend(self, first: Value, vectors: int) -> None:
         k, code = self.k, self.k.code
         starts = [first + vector * k.lanes for vector in range(vectors)]
         masks = [None] * (vectors - 1) + [k.first_lanes(k.size(self.queries) - starts[-1])]
         self.parts = [({self.query: start}, mask) for start, mask in zip(starts, masks, strict=True)]
+        # Looking for blocks to skip pays only where a mask can hide one.
+        is_choice = replaces_scores(self.node)
+        may_skip = self.has_mask and vectors > 1 and self.dot is Dot.FLOAT and dims.bounds(self.keys)[1] > self.block
         self._pack_queries(first, vectors)
         zero = code.constant(0, F32, k.lanes)
         code.loop(0, self.total_rows * self.width, k.lanes, lambda at: self.totals.store(zero, at))
         count = k.symbol(self.block)
 
         def one_block(*state: Value) -> list[Value]:
-            with k.bound({count: code.apply(ops.MIN, k.size(self.keys - self.first_key.dim), self.block)}):
-                self._score(count.dim)
-                tops, sums, fading = self._weigh(k.size(count.dim), state[:vectors], state[vectors:])
+            old_tops, old_sums, keys = state[:vectors], state[vectors:], k.size(count.dim)
+
+            def take_in(tops: list[Value]) -> list[Value]:
+                tops = [greater_of(code, old, top) for old, top in zip(old_tops, tops, strict=True)]
+                sums, fading = self._weigh(keys, tops, old_tops, old_sums)
                 self._mix(count.dim, fading)
                 return [*tops, *sums]
 
+            def attend() -> list[Value]:
+                self._score(count.dim)
+                tops = self._finish_scores(keys)
+                if not may_skip or is_choice:
+                    return take_in(tops)
+                return code.branch(self._is_faint(keys, tops, old_tops), lambda: state, lambda: take_in(tops))
+
+            return code.branch(self._is_hidden(keys), lambda: state, attend) if may_skip and is_choice else attend()
+
+        def next_block(*state: Value) -> list[Value]:
+            with k.bound({count: code.apply(ops.MIN, k.size(self.keys - self.first_key.dim), self.block)}):
+                return one_block(*state)
+
         initial = [code.constant(-np.inf, F32, k.lanes)] * vectors + [zero] * vectors
-        state = k.loop(self.first_key, 0, k.size(self.keys), one_block, initial, self.block)
+        state = k.loop(self.first_key, 0, k.size(self.keys), next_block, initial, self.block)
         self._write(first, state[vectors:])
 
     def _row(self, memory: Memref, row: Value) -> list[Value]:
@@ -138,6 +134,10 @@ class _Attention:
     def _set_row(self, memory: Memref, row: Value, values: list[Value]) -> None:
         for part, value in enumerate(values):
             memory.store(self.k.code.bitcast(value, F32), row * self.width + part * self.k.lanes)
+
+    def _result_offset(self, feature: dims.Dim) -> dims.Dim:
+        index = (*self.batch_index, self.query.dim, feature)
+        return ravel([index[axis] for axis in self.node.get(fused.AttentionAttrs).order], self.node.shape)
 
     def _pack_queries(self, first: Value, vectors: int) -> None:
         """Lanes past the last query repeat it."""
@@ -152,6 +152,11 @@ class _Attention:
                 query = code.apply(ops.MIN, first + k.size(part.dim) + row, k.size(self.queries - 1))
                 with k.bound({self.query: query}):
                     self.scores.store(k.vector(element), row * k.lanes)
+                    # One head's rows lie too far apart for the processor to foresee them.
+                    k.buffer(RESULT, F32).prefetch(k.size(self._result_offset(self.feature.dim)), locality=2)
+                    if element.kind is LOAD:
+                        ahead = dims.substitute(element.dim, {self.query: self.query.dim + self.width, k.lane: 0})
+                        k.buffer(element.payload, element.dtype).prefetch(k.size(ahead), locality=2)
 
             code.loop(0, k.lanes, 1, fetch)
             rows = [self.scores.load(row * k.lanes, k.lanes) for row in range(k.lanes)]
@@ -185,27 +190,75 @@ class _Attention:
 
         k.loop(tile, 0, k.size(count), one_tile, step=self.height)
 
-    def _weigh(
-        self, count: Value, old_tops: tuple[Value, ...], old_sums: tuple[Value, ...]
-    ) -> tuple[list[Value], list[Value], list[Value]]:
-        """Turns scores into weights. Returns the running maxima and sums, and the factors for earlier weights."""
+    def _finish_scores(self, count: Value) -> list[Value]:
+        """Applies the epilogue, and returns the block's greatest scores."""
         k, code, key = self.k, self.k.code, self.key
-        index = (*self.batch_index, self.first_key.dim + key.dim, self.query.dim + k.lane.dim)
-        extras = [k.expressions.operand(extra, index) for extra in self.node.extras]
 
-        def finish_scores(*tops: Value) -> list[Value]:
-            for extra in extras:
+        def one_key(*tops: Value) -> list[Value]:
+            for extra in self.extras:
                 k.hoist(extra, self.query, k.lane)
             scores = []
             for part, score in zip(self.parts, self._row(self.scores, k.size(key.dim)), strict=True):
                 with k.bound(*part):
-                    scores.append(k.finish(self.node.epilogue, score, extras))
+                    scores.append(k.finish(self.node.epilogue, score, self.extras))
             self._set_row(self.scores, k.size(key.dim), scores)
             return [greater_of(code, top, score) for top, score in zip(tops, scores, strict=True)]
 
-        tops = k.loop(key, 0, count, finish_scores, old_tops)
-        # While every key so far is masked, the weights are 0, not NaN: a later key may be visible.
-        shifts = [code.where(top > -np.inf, top, 0) for top in tops]
+        return k.loop(key, 0, count, one_key, [code.constant(-np.inf, F32, k.lanes)] * len(self.parts))
+
+    def _is_hidden(self, count: Value) -> Value:
+        """Whether a mask that `replaces_scores` makes all of a block's minus infinity."""
+        k, code, epilogue = self.k, self.k.code, self.node.epilogue
+
+        def is_hidden(key: Value) -> Value:
+            shown = code.constant(False, BOOL)
+            for values, mask in self.parts:
+                with k.bound(values | {self.key: code.apply(ops.MIN, key, count - 1)}, mask):
+                    lanes = ~code.equal(k.finish(epilogue, code.constant(np.nan, F32, k.lanes), self.extras), -np.inf)
+                    shown |= code.any(lanes & mask if mask else lanes)
+            return (key < count) & ~shown
+
+        [hidden] = code.repeat(is_hidden, lambda key: [key + 1], [code.constant(0)])
+        return self._and_values_are_finite(hidden >= count, count)
+
+    def _is_faint(self, count: Value, tops: Sequence[Value], old_tops: Sequence[Value]) -> Value:
+        """Whether all of a block's weights will be exactly 0."""
+        code = self.k.code
+
+        def all_faint(scores: Sequence[Value]) -> Value:
+            # A difference of NaN, from two infinities, makes a block count.
+            return ~code.any(
+                reduce(operator.or_, (~(a - b < _NO_WEIGHT) for a, b in zip(scores, old_tops, strict=True)))
+            )
+
+        def has_no_nan() -> list[Value]:
+            return code.loop(0, count, 1, lambda key, holds: [holds & all_faint(self._row(self.scores, key))], [holds])
+
+        holds = all_faint(tops)
+        return self._and_values_are_finite(code.branch(holds, has_no_nan, lambda: [holds])[0], count)
+
+    def _and_values_are_finite(self, condition: Value, count: Value) -> Value:
+        """A value of NaN or infinity reaches the result even with a weight of 0."""
+        k, code = self.k, self.k.code
+        index = (*self.batch_index, self.first_key.dim + self.key.dim, self.feature.dim + k.lane.dim)
+        element = k.expressions.element(self.node.args[2], index)
+
+        def greatest(top: Value) -> list[Value]:
+            return [code.apply(ops.MAX, top, code.bitcast(abs(k.vector(element)), I32))]
+
+        def check() -> list[Value]:
+            one_key = partial(k.vector_loop, self.feature, self.value_head, greatest)
+            [top] = k.loop(self.key, 0, count, lambda top: one_key([top]), [code.constant(0, I32, k.lanes)])
+            return [~code.any(top >= _INFINITY_BITS)]
+
+        return code.branch(condition, check, lambda: [condition])[0]
+
+    def _weigh(
+        self, count: Value, tops: Sequence[Value], old_tops: Sequence[Value], old_sums: Sequence[Value]
+    ) -> tuple[list[Value], list[Value]]:
+        """Turns scores into weights. Returns the running sums, and the factors for earlier weights."""
+        k, code = self.k, self.k.code
+        shifts = [shift_for(top) for top in tops]
         fading = [exp_nonpositive(code, old - shift) for old, shift in zip(old_tops, shifts, strict=True)]
 
         def weights_of(row: Value) -> list[Value]:
@@ -227,10 +280,10 @@ class _Attention:
 
         faded = [total * factor for total, factor in zip(old_sums, fading, strict=True)]
         if self.dot is Dot.FLOAT:
-            return tops, code.loop(0, count, 1, exponentiate, faded), fading
+            return code.loop(0, count, 1, exponentiate, faded), fading
         hidden = [code.constant(-np.inf, F32, k.lanes)] * len(self.parts)
         code.branch(count & 1 > 0, lambda: self._set_row(self.scores, count, hidden))
-        return tops, code.loop(0, (count + 1) >> 1, 1, exponentiate_pair, faded), fading
+        return code.loop(0, (count + 1) >> 1, 1, exponentiate_pair, faded), fading
 
     def _mix(self, count: dims.Dim, fading: list[Value]) -> None:
         k, vectors, tile = self.k, len(self.parts), self.k.symbol()
@@ -265,9 +318,7 @@ class _Attention:
             self._set_row(self.totals, row, [code.where(keep, total * scale, 0) for total, scale, keep in parts])
 
         code.loop(0, self.value_head, 1, divide)
-        index = (*self.batch_index, self.query.dim, self.feature.dim + k.lane.dim)
-        order = self.node.get(fused.AttentionAttrs).order
-        offset, part = ravel([index[axis] for axis in order], self.node.shape), k.symbol()
+        offset, part = self._result_offset(self.feature.dim + k.lane.dim), k.symbol()
 
         def some_features() -> None:
             places = (k.size((self.feature.dim + row) * width + part.dim) for row in range(k.lanes))

@@ -1,87 +1,191 @@
-"""Attention for one query, as in decoding. The lanes hold features, since other queries cannot fill them."""
+"""Attention for queries that are too few to fill a vector, as in decoding. The lanes hold features instead.
+
+The keys are cut into *segments*, which `attend_segments` takes each by itself, so that one head can occupy many
+workers. The main kernel then merges the segments' results.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
-from ortkiln.backends.codegen.expressions import Expression
-from ortkiln.backends.codegen.memory import Memref
+from ortkiln.backends.codegen.expressions import LOAD, Expression
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.transcendental import exp_nonpositive
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.rows import greater_of
+from ortkiln.backends.cpu.kernels.tiles import LINE
 from ortkiln.graph import dims, fused, ops
+from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, Tensor
-from ortkiln.graph.dims import Atom, Shape
-from ortkiln.graph.indexing import ravel
+from ortkiln.graph.dims import Dim, Shape
+from ortkiln.graph.epilogue import NO_EPILOGUE
+from ortkiln.graph.indexing import offset_beneath_views, ravel, unravel
+from ortkiln.graph.op import Op, OpKind
 from ortkiln.steps.calls import RESULT
+from ortkiln.targets import Dot
+
+_SEGMENT = 64  # keys; with their values, they stay in the cache for all the heads that share them
+_MOST_TOTALS = 8  # vectors of values that are summed at a time
+
+# Its operands are attention's. It gives `[batch..., last query, segment, feature]`: the weighted values, then a
+# vector of the greatest score, then one whose lanes add up to the sum of the weights.
+ATTEND_SEGMENTS = Op("attend_segments", OpKind.KERNEL, fused.AttentionAttrs, main_operands=3)
 
 
-class SingleQuery:
-    """Takes a vector's worth of keys at a time, with a running softmax. `scratch` has room for as many vectors."""
+def with_segments(g: Graph, node: Tensor, lanes: int) -> Tensor:
+    """The same node, with an `attend_segments` as its last operand if a few queries may be left after whole vectors."""
+    q, keys, values = node.args[:3]
+    rest = q.shape[-2] % lanes
+    few = dims.select(dims.at_most(rest, lanes // 4), rest, 0)
+    is_regular = all(x.shape[-1] % lanes == 0 and _has_adjacent_features(x) for x in (keys, values))
+    if few == 0 or not is_regular or node.get(fused.AttentionAttrs).dot is not Dot.FLOAT:
+        return node
+    shape = (*q.shape[:-2], few, dims.ceil_div(keys.shape[-2], _SEGMENT), values.shape[-1] + 2 * lanes)
+    segments = g.node(ATTEND_SEGMENTS, node.args, shape, F32, node.attrs, node.epilogue)
+    epilogue = node.epilogue.then(NO_EPILOGUE, len(node.extras), 1)
+    return g.node(node.op, [*node.args, segments], node.shape, F32, node.attrs, epilogue)
 
-    def __init__(self, k: CpuKernel, node: Tensor, batch: Shape, query: Atom, scratch: Memref) -> None:
-        self._k, self._node, self._batch, self._query, self._scratch = k, node, batch, query, scratch
-        self._first, self._key = k.symbol(), k.symbol()
-        key = self._first.dim + self._key.dim
-        self._q, self._keys, self._values = map(self._features, node.args[:3], (query.dim, key, key))
-        index = (*batch, self._first.dim + k.lane.dim, query.dim)
-        self._extras = [k.expressions.operand(extra, index) for extra in node.extras]
 
-    def _features(self, tensor: Tensor, row: dims.Dim) -> list[Expression]:
-        k = self._k
-        starts = range(0, dims.static(tensor.shape[-1]), k.lanes)
-        return [k.expressions.element(tensor, (*self._batch, row, start + k.lane.dim)) for start in starts]
+def segments_of(node: Tensor) -> Tensor | None:
+    return node.args[-1] if node.args[-1].op is ATTEND_SEGMENTS else None
 
-    @property
-    def is_possible(self) -> bool:
-        """Whether the features are whole vectors that lie side by side."""
-        whole = all(tensor.shape[-1] % self._k.lanes == 0 for tensor in self._node.args[:3])
-        return whole and not self._k.irregularity([*self._keys, *self._values])
 
-    def attend(self) -> None:
-        k, code, node, scratch = self._k, self._k.code, self._node, self._scratch
-        q, keys = [k.vector(part) for part in self._q], k.size(node.args[1].shape[-2])
-        zero = code.constant(0, F32, k.lanes)
+def _counters(x: Tensor) -> list[Dim]:
+    return [dims.symbol(f"axis{axis}").dim for axis in range(x.rank)]
+
+
+def _has_adjacent_features(x: Tensor) -> bool:
+    index = _counters(x)
+    return dims.symbols_of(index[-1:]).isdisjoint(dims.symbols_of([offset_beneath_views(x, index) - index[-1]]))
+
+
+def _group_size(keys: Tensor) -> int:
+    """How many neighbouring heads have the same keys."""
+    heads, index = keys.shape[-3] if keys.rank > 2 else 1, _counters(keys)
+    if not isinstance(heads, int):
+        return 1
+
+    def is_shared(size: int) -> bool:
+        first, last = (
+            offset_beneath_views(keys, [*index[:-3], index[-3] * size + at, *index[-2:]]) for at in (0, size - 1)
+        )
+        return first == last
+
+    return next((size for size in range(min(heads, _SEGMENT), 1, -1) if heads % size == 0 and is_shared(size)), 1)
+
+
+def attend_segments(k: CpuKernel, node: Tensor) -> None:
+    code, lanes, (q, keys, values) = k.code, k.lanes, node.args[:3]
+    *batch_shape, few, segments, length = node.shape
+    group, width = _group_size(keys), dims.static(values.shape[-1])
+    space = (dims.product(batch_shape) // group, segments, few, group)
+    number, batch, segment, query, member, key, feature, start = (k.symbol() for _ in range(8))
+    index, first, row = unravel(batch.dim, batch_shape), segment.dim * _SEGMENT, q.shape[-2] - few + query.dim
+    place = ravel((*index, query.dim, segment.dim, 0), node.shape)
+    products, weights, result = k.scratch(F32, lanes * lanes), k.scratch(F32, _SEGMENT), k.buffer(RESULT, F32)
+    extras = [k.expressions.operand(extra, (*index, first + start.dim + k.lane.dim, row)) for extra in node.extras]
+    zero, step = (
+        code.constant(0, F32, lanes),
+        lanes * max(n for n in range(1, _MOST_TOTALS + 1) if width % (n * lanes) == 0),
+    )
+
+    def features(x: Tensor, token: Dim, begin: Dim, count: Dim) -> list[Expression]:
+        places = range(0, dims.static(count), lanes)
+        return [k.expressions.element(x, (*index, token, begin + at + k.lane.dim)) for at in places]
+
+    def load(x: Tensor, token: Dim, begin: Dim, count: Dim) -> list[Value]:
+        """The heads of a group share out the fetching of the next segment from memory."""
+        ahead = k.expressions.element(
+            x, (*index, first + _SEGMENT + member.dim * (_SEGMENT // group) + token // group, begin)
+        )
+        for line in range(0, dims.static(count), LINE) if ahead.kind is LOAD else ():
+            k.buffer(ahead.payload, F32).prefetch(k.size(ahead.dim) + line, locality=2)
+        return [k.vector(part) for part in features(x, first + token, begin, count)]
+
+    def one_segment() -> None:
+        own = [k.vector(part) for part in features(q, row, 0, q.shape[-1])]
+        count = code.apply(ops.MIN, k.size(keys.shape[-2] - first), _SEGMENT)
 
         def multiply() -> None:
             total = zero
-            for own, part in zip(q, self._keys, strict=True):
-                total = code.multiply_add(own, k.vector(part), total)
-            scratch.store(total, k.size(self._key.dim * k.lanes))
+            for a, b in zip(own, load(keys, start.dim + key.dim, 0, q.shape[-1]), strict=True):
+                total = code.multiply_add(a, b, total)
+            products.store(total, k.size(key.dim * lanes))
+
+        def score(top: Value) -> list[Value]:
+            left = code.apply(ops.MIN, count - k.size(start.dim), lanes)
+            k.loop(key, 0, left, multiply)
+            sums = _sums_of_lanes(code, [products.load(at * lanes, lanes) for at in range(lanes)])
+            with k.bound({}, mask := k.first_lanes(left)):
+                sums = code.where(mask, sums, 0)  # stale scratch memory is often subnormal, which is slow
+                scores = code.where(mask, k.finish(node.epilogue, sums, extras), -np.inf)
+            weights.store(scores, k.size(start.dim))
+            return [greater_of(code, top, scores)]
+
+        [tops] = k.loop(start, 0, count, score, [code.constant(-np.inf, F32, lanes)], lanes)
+        top = code.spread(k.fold_lanes(ops.MAX, tops), lanes)
+        shift = shift_for(top)
+
+        def weigh(at: Value, total: Value) -> list[Value]:
+            weights.store(weight := exp_nonpositive(code, weights.load(at, lanes) - shift), at)
+            return [total + weight]
 
         def mix(*totals: Value) -> list[Value]:
-            weight, parts = scratch.load(k.size(self._key.dim)), zip(self._values, totals, strict=True)
-            return [code.multiply_add(weight, k.vector(part), total) for part, total in parts]
+            weight, parts = weights.load(k.size(key.dim)), load(values, key.dim, feature.dim, step)
+            return [code.multiply_add(weight, part, total) for part, total in zip(parts, totals, strict=True)]
 
-        def some_keys(old_top: Value, sums: Value, *totals: Value) -> list[Value]:
-            count = code.apply(ops.MIN, keys - k.size(self._first.dim), k.lanes)
-            k.loop(self._key, 0, count, multiply)
-            products = _sums_of_lanes(code, [scratch.load(row * k.lanes, k.lanes) for row in range(k.lanes)])
-            with k.bound({}, mask := k.first_lanes(count)):
-                products = code.where(mask, products, 0)  # stale scratch memory is often subnormal, which is slow
-                scores = code.where(mask, k.finish(node.epilogue, products, self._extras), -np.inf)
-            top = code.spread(k.fold_lanes(ops.MAX, greater_of(code, old_top, scores)), k.lanes)
-            # While every key so far is masked, the weights are 0, not NaN: a later key may be visible.
-            shift = code.where(top > -np.inf, top, 0)
-            fading, weights = exp_nonpositive(code, old_top - shift), exp_nonpositive(code, scores - shift)
-            scratch.store(weights, 0)
-            return [top, sums * fading + weights, *k.loop(self._key, 0, count, mix, [t * fading for t in totals])]
+        def some_features() -> None:
+            for at, total in enumerate(k.loop(key, 0, count, mix, [zero] * (step // lanes))):
+                result.store(total, k.size(place + feature.dim + at * lanes))
 
-        initial = [code.constant(-np.inf, F32, k.lanes), zero, *[zero] * len(self._values)]
-        _, sums, *totals = k.loop(self._first, 0, keys, some_keys, initial, k.lanes)
-        weight = k.fold_lanes(ops.ADD, sums)
-        # No visible key gives NaN, but no key at all gives 0.
-        keep = weight > 0 if node.get(fused.AttentionAttrs).zero_nan else keys > 0
-        for part, total in enumerate(totals):
-            index = (*self._batch, self._query.dim, part * k.lanes + k.lane.dim)
-            offset = ravel([index[axis] for axis in node.get(fused.AttentionAttrs).order], node.shape)
-            k.store(k.buffer(RESULT, F32), offset, code.where(keep, total * (1 / weight), 0))
+        result.store(top, k.size(place + width))
+        result.store(code.loop(0, count, lanes, weigh, [zero])[0], k.size(place + width + lanes))
+        k.loop(feature, 0, width, some_features, step=step)
+
+    def one_item() -> None:
+        shared, *inner = unravel(number.dim, space)
+        places = zip((batch, segment, query, member), (shared * group + inner[-1], *inner), strict=True)
+        with k.bound({symbol: k.pinned(k.size(at)) for symbol, at in places}):
+            one_segment()
+
+    cost = dims.minimum(keys.shape[-2], _SEGMENT) * (q.shape[-1] + length) // lanes * 4
+    k.loop(number, *k.share(dims.product(space), cost, per_worker=2), one_item)
 
 
-def _sums_of_lanes(code: Code, vectors: Sequence[Value]) -> Value:
+def merge_segments(k: CpuKernel, node: Tensor, segments: Tensor, batch: Shape, query: Dim) -> None:
+    """Writes attention's result for one of the last queries."""
+    code, lanes, memory, segment = k.code, k.lanes, k.buffer(segments, F32), k.symbol()
+    few, count, width = segments.shape[-3], k.size(segments.shape[-2]), dims.static(node.args[2].shape[-1])
+    place = ravel((*batch, query - (node.args[0].shape[-2] - few), segment.dim, 0), segments.shape)
+
+    def load(at: int) -> Value:
+        return memory.load(k.size(place) + at, lanes)
+
+    [top] = k.loop(
+        segment, 0, count, lambda top: [greater_of(code, top, load(width))], [code.constant(-np.inf, F32, lanes)]
+    )
+    shift, places = shift_for(top), [width + lanes, *range(0, width, lanes)]
+
+    def add(*totals: Value) -> list[Value]:
+        fading = exp_nonpositive(code, load(width) - shift)
+        return [code.multiply_add(load(at), fading, total) for at, total in zip(places, totals, strict=True)]
+
+    sums, *totals = k.loop(segment, 0, count, add, [code.constant(0, F32, lanes)] * len(places))
+    weight, attrs = k.fold_lanes(ops.ADD, sums), node.get(fused.AttentionAttrs)
+    # No visible key gives NaN, but no key at all gives 0.
+    keep = weight > 0 if attrs.zero_nan else count > 0
+    for at, total in zip(places[1:], totals, strict=True):
+        index = (*batch, query, at + k.lane.dim)
+        offset = ravel([index[axis] for axis in attrs.order], node.shape)
+        k.store(k.buffer(RESULT, F32), offset, code.where(keep, total * (1 / weight), 0))
+
+
+def shift_for(top: Value) -> Value:
+    """What is taken off the scores. While every key is masked, the weights are 0, not NaN: another may be visible."""
+    return top.code.where(top > -np.inf, top, 0)
+
+
+def _sums_of_lanes(code: Code, vectors: list[Value]) -> Value:
     """A vector whose lane `i` is the sum of `vectors[i]`."""
     if len(vectors) == 1:
         return vectors[0]
