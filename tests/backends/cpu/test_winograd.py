@@ -6,7 +6,7 @@ import pytest
 from helpers import assert_matches_reference, assert_same, cpu_session, normal, our_session, parse
 from ortkiln.backends.cpu import backend as cpu
 from ortkiln.backends.cpu import module
-from ortkiln.backends.cpu.kernels.winograd import FROM_WINOGRAD
+from ortkiln.backends.cpu.kernels.winograd import FROM_WINOGRAD, WINOGRAD
 from ortkiln.targets import TARGETS
 
 TUNED = [target.name for target in TARGETS if target.runs_here and target.name in ("x86-64-v4", "x86-64-v3", "aarch64")]
@@ -26,7 +26,7 @@ def transformed(monkeypatch, request):
 
     def counting(g, *args):
         prepare(g, *args)
-        counts.append(sum(node.op is FROM_WINOGRAD for node in g.main.walk()))
+        counts.append(sum(node.op in (FROM_WINOGRAD, WINOGRAD) for node in g.main.walk()))
 
     monkeypatch.setattr(module, "prepare", counting)
     return counts
@@ -93,6 +93,24 @@ def test_partial_tiles_and_odd_channels_match(target, rng, transformed):
     assert_matches_reference(model, *feeds, {"x": holed}, options={"target_cpu": target}, tolerance=(1e-4, 3e-5))
 
     assert transformed == [2]
+
+
+@pytest.mark.parametrize("target", TUNED)
+@pytest.mark.parametrize("size", ["17, 22", "H, W"])
+def test_joined_channels_match_in_three_kernels_and_in_one(target, size, rng, transformed):
+    model = parse(
+        f"""g (float[2, 5, {size}] x) => (float[2, 83, P, Q] y) {{
+            a = Conv(x, few)  b = Conv(x, many)  c = Concat<axis=1>(b, a, b)  y = Conv<pads=[0, 1, 3, 1]>(c, w)
+        }}""",
+        few=normal(rng, 3, 5, 1, 1) / 2,
+        many=normal(rng, 17, 5, 1, 1) / 2,
+        w=filters(rng, 83, 37),
+    )
+    x = normal(rng, 2, 5, 17, 22)
+    x[1, :, :9] = 0
+
+    assert_matches_reference(model, x=x, options={"target_cpu": target})
+    assert transformed == [1]
 
 
 @pytest.mark.parametrize("target", TUNED)

@@ -74,7 +74,10 @@ def prepare(g: Graph, target: Target, options: Options) -> None:
         chain_convolutions(g, target.isa, partial(_stays_dense, tuning=tuning))
     pack_operands(g, KERNELS, tuning)
     # So that whatever makes a product's operand writes it in the narrow type.
-    extend_epilogues(g, (fused.DENSE, fused.NORMALIZE, depthwise.DEPTHWISE, winograd.FROM_WINOGRAD, *_BYTE_PRODUCTS))
+    extend_epilogues(
+        g,
+        (fused.DENSE, fused.NORMALIZE, depthwise.DEPTHWISE, winograd.FROM_WINOGRAD, winograd.WINOGRAD, *_BYTE_PRODUCTS),
+    )
     prune(g)
 
 
@@ -115,7 +118,7 @@ def _pack_dense(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
 
     if _takes_winograd(node, tuning):
         # Winograd's transforms would multiply bfloat16's rounding errors, and it gains more than bfloat16 does.
-        return winograd.rewrite_convolution(g, node, isa.lanes, partial(pack, bfloat16=False))
+        return winograd.rewrite_convolution(g, node, isa, partial(pack, bfloat16=False))
     return pack(node, bfloat16=tuning.bfloat16)
 
 
@@ -228,6 +231,7 @@ KERNELS: Kernels[CpuTuning, CpuKernel] = by_operator(
         rereads=broadcasts_extra,
     ),
     KernelSpec(chain.CHAIN, [chain.chain], stores=chain.stores, rereads=chain.rereads),
+    KernelSpec(winograd.WINOGRAD, [winograd.winograd], stores=lambda node: node.args[:1], rereads=winograd.rereads),
     KernelSpec(winograd.TO_WINOGRAD, [winograd.to_winograd], rereads=lambda node, position: True),
     KernelSpec(winograd.FROM_WINOGRAD, [winograd.from_winograd], rereads=lambda node, position: position > 0),
     KernelSpec(block_dense.QUANTIZE_BLOCKS, [block_dense.quantize_blocks]),

@@ -39,7 +39,13 @@ class SummedAxis(NamedTuple):
 
 
 def choose_tile(
-    isa: InstructionSet, taps: int, channels: int, filters: int, heights: Sequence[int], pixels: int | None = None
+    isa: InstructionSet,
+    taps: int,
+    channels: int,
+    filters: int,
+    heights: Sequence[int],
+    pixels: int | None = None,
+    depths: Sequence[int] = (1, 2, 4, 8, 16),
 ) -> Tile:
     """The quickest with one of these numbers of pixels, for a line of `pixels` if that is known."""
 
@@ -52,7 +58,7 @@ def choose_tile(
 
     tiles = (
         Tile(height, vectors, depth)
-        for depth in (1, 2, 4, 8, 16)
+        for depth in depths
         for vectors in range(1, 5)
         for height in heights
         if channels % depth == 0 and depth <= isa.lanes and (height + 1) * vectors < isa.registers
@@ -83,11 +89,10 @@ def add_products(
     pixels: tuple[Memref, Value, int],
     weights: tuple[Memref, Value],
     totals: Sequence[Value],
-    each_pass: Callable[[Value], None] | None = None,
 ) -> list[Value]:
     """`pixels` and `weights` are a memory and a start in it, and for the pixels their distance.
 
-    The weights follow each other in the order of the axes. `each_pass` gets their position in each innermost pass.
+    The weights follow each other in the order of the axes.
     """
     code, lanes = k.code, k.lanes
     (image, first, distance), (filters, start), (axis, *inner) = pixels, weights, axes
@@ -103,9 +108,7 @@ def add_products(
     def one_pass(counter: Value, *carried: Value) -> list[Value]:
         at, position, sums = first + counter * axis.stride, start + counter * length, list(carried)
         if inner:
-            return add_products(k, tile, inner, (image, at, distance), (filters, position), sums, each_pass)
-        if each_pass:
-            each_pass(position)
+            return add_products(k, tile, inner, (image, at, distance), (filters, position), sums)
         for step in range(unroll):
             columns = [filters.load(position + (step * length + j * lanes), lanes) for j in range(tile.vectors)]
             for i in range(tile.pixels):

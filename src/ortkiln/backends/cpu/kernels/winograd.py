@@ -2,7 +2,8 @@
 
 One kernel transforms 6x6 patches of the image, `dense` multiplies each of the 36 components by its transformed
 filters, and a last kernel turns the products into 4x4 results. The interpolation points 0, 1, -1, 1/2, -2 and infinity
-give about half the rounding error of the usual 0, 1, -1, 2, -2.
+give about half the rounding error of the usual 0, 1, -1, 2, -2. The components are over twice the size of the image,
+so for a large one a single kernel takes a few tiles at a time through all three stages, in scratch memory.
 
 A result's error follows all of its patch, where a direct sum's follows only its own window. So a 37th component goes
 through the same product: the patch's energy in each channel, times each filter's share of weight in that channel. Its
@@ -13,25 +14,32 @@ well above that scale. This catches outliers, empty windows, offsets that cancel
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
-from ortkiln.backends.codegen.expressions import CHOICE, LITERAL
+from ortkiln.backends.codegen.expressions import CHOICE, LITERAL, Expression
+from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.cpu.kernels.exactness import needs_direct_sums
+from ortkiln.backends.cpu.kernels.filters import SummedAxis, Tile, add_products, choose_tile, pack_filters
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
+from ortkiln.backends.cpu.kernels.microkernel import free_registers
+from ortkiln.backends.cpu.kernels.pieces import each_piece
+from ortkiln.backends.cpu.kernels.tiles import LINE
 from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.convolution import as_convolution
+from ortkiln.graph.convolution import zero_padded
 from ortkiln.graph.core import BOOL, F32, F64, I32, Tensor
-from ortkiln.graph.dims import Shape
+from ortkiln.graph.dims import Dim, Shape
 from ortkiln.graph.evaluate import constant_value
-from ortkiln.graph.indexing import ravel, unravel
+from ortkiln.graph.indexing import beneath_views, ravel, unravel
 from ortkiln.graph.op import Op, OpKind
 from ortkiln.steps.calls import RESULT
+from ortkiln.targets import InstructionSet
 
 _TILE, _PATCH = 4, 6
 _ENERGY = _PATCH**2  # the component after the transform's own
@@ -55,6 +63,9 @@ _OUTPUT = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 0.5, -2, 0), (0, 1, 1, 0.25, 4, 0), (0
 
 # With fewer channels the transforms cost more than they save. With fewer tiles, reading 4 times the weights does.
 _LEAST_CHANNELS, _LEAST_TILES = 32, 16
+# One kernel for all stages reads all the weights for each block of tiles, and needs enough blocks for many workers.
+_BLOCK, _LEAST_FUSED_TILES = 12, 192
+_FUSED_CHANNELS, _FUSED_FILTERS = range(16, 161), range(16, 257)
 
 # As fractions of the error's scale, which is six times a typical result. Nearly all errors are under _NOISE. Zero
 # weights make true zeros among other results, so their filters get three times the largest error seen at one.
@@ -65,49 +76,78 @@ _SIGNAL = {4: 1 / 64, 8: 1 / 32, 16: 1 / 20}
 _LEAST_ENERGY, _LEAST_SHARE, _LEAST_SIGNAL = 2.0**-80, 2.0**-40, 2.0**-110
 _DIRECT_ROWS = 2  # of a tile, whose sums fit any processor's registers
 
-TO_WINOGRAD = Op("to_winograd", OpKind.KERNEL)
+
+class WinogradAttrs(NamedTuple):
+    lows: Shape  # the image's padding, above and to the left
+    tile: Tile | None = None  # of the products, whose pixels are tiles of the image
+
+
+def _products(node: Tensor) -> tuple[Dim, Dim]:
+    channels = node.args[1].shape[-1]
+    return channels, 2 * (_ENERGY + 1) * node.shape[0] * dims.product(_grid(node)) * channels * node.shape[-1]
+
+
+TO_WINOGRAD = Op("to_winograd", OpKind.KERNEL, WinogradAttrs)
 # Of the products, the image, and the filters' panels and levels.
-FROM_WINOGRAD = Op("from_winograd", OpKind.KERNEL, main_operands=4)
+FROM_WINOGRAD = Op("from_winograd", OpKind.KERNEL, WinogradAttrs, main_operands=4)
+# The same, with the transformed filters in place of the products.
+WINOGRAD = Op("winograd", OpKind.KERNEL, WinogradAttrs, main_operands=4, products=_products)
 
 
 def suits(node: Tensor) -> bool:
     """Whether a `dense` node is such a convolution, and suits the method."""
     taps, filters = node.args[:2]
-    if not filters.is_constant or taps.dtype != F32 or filters.shape[:-2] != (3, 3):
+    if not filters.is_constant or taps.dtype != F32 or filters.shape[:-2] != (3, 3) or node.rank != 4:
         return False
-    convolution = as_convolution(taps)
-    if not convolution or not convolution.is_standard(grouped=False) or node.get(ops.ContractAttrs).batch:
+    found = zero_padded(taps)
+    if not found or node.get(ops.ContractAttrs).batch or any(slide[:3] != (3, 1, 1) for slide in found[1:]):
         return False
-    if convolution.attrs != ops.WindowAttrs((1, 2), steps=(1, 1), dilations=(1, 1)):
-        return False
-    if (
-        convolution.windows.shape != convolution.used.shape
-        or min(map(dims.estimate, filters.shape[2:])) < _LEAST_CHANNELS
-    ):
-        return False
-    return dims.estimate(dims.product(_grid(node))) >= _LEAST_TILES and not needs_direct_sums(constant_value(filters))
+    pays = min(map(dims.estimate, filters.shape[2:])) >= _LEAST_CHANNELS and _count_tiles(node) >= _LEAST_TILES
+    return (pays or _is_fused(node)) and not needs_direct_sums(constant_value(filters))
 
 
 def _grid(node: Tensor) -> Shape:
     return tuple(dims.ceil_div(size, _TILE) for size in node.shape[1:3])
 
 
-def rewrite_convolution(g: Graph, node: Tensor, lanes: int, pack: Callable[[Tensor], Tensor]) -> Tensor:
+def _count_tiles(node: Tensor) -> int:
+    return dims.estimate(dims.product(_grid(node)))
+
+
+def _is_fused(node: Tensor) -> bool:
+    channels, count = node.args[1].shape[2:]
+    return channels in _FUSED_CHANNELS and count in _FUSED_FILTERS and _count_tiles(node) >= _LEAST_FUSED_TILES
+
+
+def rewrite_convolution(g: Graph, node: Tensor, isa: InstructionSet, pack: Callable[[Tensor], Tensor]) -> Tensor:
     """Replaces a `dense` node that suits the method. `pack` prepares the new products."""
     taps, filters, *extras = node.args
-    batch, grid, channels, convolution = node.shape[0], _grid(node), filters.shape[2:], as_convolution(taps)
-    assert convolution
-    image = convolution.image
-    patches = g.node(TO_WINOGRAD, [image], (batch, *grid, _ENERGY + 1, channels[0]), F32)
+    batch, grid, channels, found = node.shape[0], _grid(node), filters.shape[2:], zero_padded(taps)
+    assert found
+    image, attrs = found[0], WinogradAttrs((found[1].low, found[2].low))
     transform = np.zeros((_ENERGY + 1, 10))
     transform[:-1, :-1], transform[-1, -1] = np.kron(_FILTER, _FILTER), 1
     rows = g.concat([g.reshape(filters, (9, dims.product(channels))), _shares(g, filters)], 0)
     weights = g.reshape(g.contract(g.constant(transform, F32), rows), (_ENERGY + 1, *channels))
+    operands = [image, _in_panels(g, filters, isa.lanes), _levels(g, filters), *extras]
+    if _is_fused(node):
+        weights = _in_whole_vectors(g, weights, isa.lanes)
+        tile = choose_tile(isa, 1, dims.static(channels[0]), dims.static(weights.shape[-1]), (4, 6, 12), depths=[1])
+        operands.insert(0, pack_filters(g, weights, tile, isa.lanes))
+        return g.node(WINOGRAD, operands, node.shape, node.dtype, attrs._replace(tile=tile), node.epilogue)
+    patches = g.node(TO_WINOGRAD, [image], (batch, *grid, _ENERGY + 1, channels[0]), F32, attrs)
     products = g.leaf(fused.DENSE, (_ENERGY + 1, batch, *grid, channels[1]), F32)
     products.args = g.transpose(patches, (3, 0, 1, 2, 4)), weights
     products.attrs = ops.ContractAttrs(batch=1, depth=1)
-    operands = [pack(products), image, _in_panels(g, filters, lanes), _levels(g, filters), *extras]
-    return g.node(FROM_WINOGRAD, operands, node.shape, node.dtype, epilogue=node.epilogue)
+    return g.node(FROM_WINOGRAD, [pack(products), *operands], node.shape, node.dtype, attrs, node.epilogue)
+
+
+def rereads(node: Tensor, position: int) -> bool:
+    """Patches overlap, but the stored parts of a concatenation of channels are as quick to read as a copy."""
+    operand = node.args[position]
+    if position != 1 or operand.op is not ops.CONCAT or operand.get(ops.ConcatAttrs).axis != 3:
+        return True
+    return any(beneath_views(part).op.is_fusible for part in operand.args)
 
 
 def _shares(g: Graph, filters: Tensor) -> Tensor:
@@ -126,75 +166,138 @@ def _levels(g: Graph, filters: Tensor) -> Tensor:
     return g.concat([norms, g.where(has_zeros, norms * _NOISE_AT_ZEROS, norms * _NOISE)], 0)
 
 
+def _in_whole_vectors(g: Graph, filters: Tensor, lanes: int) -> Tensor:
+    """The last vector of the last axis overlaps the one before, so that it is full."""
+    axis, count = filters.rank - 1, filters.shape[-1]
+    if count % lanes == 0:
+        return filters
+    return g.concat(
+        [g.slice(filters, axis, 0, count // lanes * lanes), g.slice(filters, axis, count - lanes, lanes)], axis
+    )
+
+
 def _in_panels(g: Graph, filters: Tensor, lanes: int) -> Tensor:
-    """`[panel, channel, row, column, lane]`. The last panel overlaps the one before, so that it is full."""
-    count = filters.shape[-1]
-    if count % lanes != 0:
-        parts = [g.slice(filters, 3, 0, count // lanes * lanes), g.slice(filters, 3, count - lanes, lanes)]
-        filters = g.concat(parts, 3)
+    """`[panel, channel, row, column, lane]`."""
+    filters = _in_whole_vectors(g, filters, lanes)
     return g.transpose(g.reshape(filters, (*filters.shape[:3], filters.shape[3] // lanes, lanes)), (3, 2, 0, 1, 4))
 
 
-def _transform(
-    code: Code, matrix: Sequence[Sequence[float]], rows: Iterable[Sequence[Value]]
-) -> Iterator[tuple[int, Value]]:
-    """The elements of `matrix @ rows @ matrix^T` with their positions, made one by one to spare registers."""
-
-    def combine(weights: Sequence[float], values: Sequence[Value]) -> Value:
+def _times(code: Code, matrix: Sequence[Sequence[float]], values: Sequence[Value]) -> list[Value]:
+    def combine(weights: Sequence[float]) -> Value:
         terms = [(weight, value) for weight, value in zip(weights, values, strict=True) if weight]
         (_, total), *rest = sorted(terms, key=lambda term: term[0] != 1)  # every row has a 1
         for weight, value in rest:
-            total = code.multiply_add(value, weight, total)
+            total = (
+                total + value
+                if weight == 1
+                else total - value
+                if weight == -1
+                else code.multiply_add(value, weight, total)
+            )
         return total
 
-    halfway = [[combine(weights, row) for weights in matrix] for row in rows]
-    for column, values in enumerate(zip(*halfway, strict=True)):
-        for row, weights in enumerate(matrix):
-            yield row * len(matrix) + column, combine(weights, values)
+    return [combine(weights) for weights in matrix]
 
 
-def _for_each_tile(k: CpuKernel, tiles: Shape, channels: dims.Dim, body: Callable[[Shape], object]) -> None:
-    tile = k.symbol()
+def _transform(
+    k: CpuKernel,
+    matrix: Sequence[Sequence[float]],
+    halfway: Memref,
+    read: Callable[[Dim], Sequence[Value]],
+    write: Callable[[Dim, Value], None],
+    observe: Callable[..., Sequence[Value]] = lambda values: (),
+    carried: Sequence[Value] = (),
+) -> list[Value]:
+    """Writes `matrix @ patch @ matrix^T` by position. For each row that is read, `carried = observe(row, *carried)`.
 
-    def one_tile() -> None:
-        for coordinate in (place := unravel(tile.dim, tiles)):
-            k.size(coordinate)  # once, outside the loop over channels
-        body(place)
+    The patch would not fit the registers, so loops cost nothing, and they keep the code short.
+    """
+    row, column, size = k.symbol(_PATCH - 1), k.symbol(), len(matrix)
 
-    k.loop(tile, *k.share(dims.product(tiles), dims.ceil_div(channels, k.lanes) * 300), one_tile)
+    def one_row(*earlier: Value) -> Sequence[Value]:
+        values, start = read(row.dim), k.size(row.dim * size * k.lanes)
+        for at, value in enumerate(_times(k.code, matrix, values)):
+            halfway.store(value, start + at * k.lanes)
+        return observe(values, *earlier)
+
+    def one_column() -> None:
+        values = [halfway.load(k.size(column.dim * k.lanes) + at * size * k.lanes, k.lanes) for at in range(_PATCH)]
+        for at, value in enumerate(_times(k.code, matrix, values)):
+            write(at * size + column.dim, value)
+
+    results = k.loop(row, 0, _PATCH, one_row, carried)
+    k.loop(column, 0, size, one_column)
+    return results
 
 
-def _read_patch(k: CpuKernel, image: Tensor, tile: Shape, row: dims.Dim, column: dims.Dim, channel: dims.Dim) -> Value:
-    """A vector of channels from `channel` on. A patch has zeros where it juts out of the image."""
-    place = tile[1] * _TILE + row, tile[2] * _TILE + column
-    inside = dims.all_of(*map(dims.less, place, image.shape[1:3]))
-    element = k.expressions.element(image, (tile[0], *place, channel + k.lane.dim))
+def _at_tile(k: CpuKernel, number: Dim, tiles: Shape, body: Callable[[Shape], object]) -> None:
+    place = [k.symbol() for _ in tiles]
+    with k.bound(dict(zip(place, map(k.size, unravel(number, tiles)), strict=True))):
+        body(tuple(0 if size == 1 else at.dim for at, size in zip(place, tiles, strict=True)))
+
+
+def _for_each_tile(k: CpuKernel, tiles: Shape, channels: Dim, body: Callable[[Shape], object]) -> None:
+    tile, cost = k.symbol(), dims.ceil_div(channels, k.lanes) * 300
+    k.loop(tile, *k.share(dims.product(tiles), cost), lambda: _at_tile(k, tile.dim, tiles, body))
+
+
+def _or_zero(k: CpuKernel, element: Expression, *places: tuple[Dim, Dim]) -> Value:
+    """The element if each place lies within its size. A patch has zeros where it juts out of the image."""
     zero = k.expressions.make(LITERAL, F32, payload=0)
+    inside = dims.all_of(*(_is_within(*place) for place in places))
     return k.vector(k.expressions.make(CHOICE, F32, [element, zero], inside))
 
 
+def _is_within(at: Dim, size: Dim) -> Dim:
+    return dims.all_of(dims.at_most(0, at), dims.less(at, size))
+
+
+def _corner(node: Tensor, tile: Shape) -> Shape:
+    top, left = node.get(WinogradAttrs).lows
+    return tile[0], tile[1] * _TILE - top, tile[2] * _TILE - left
+
+
+def _transform_patch(
+    k: CpuKernel, image: Tensor, corner: Shape, halfway: Memref, write: Callable[[Dim, Dim, Value], None]
+) -> None:
+    """Writes by component and channels. The energy is 0 only for zeros, and overflows long before a transform could."""
+    code, (batch, top, left), (_, height, width, channels) = k.code, corner, image.shape
+
+    def observe(values: Sequence[Value], squares: Value, bits: Value) -> list[Value]:
+        squares += reduce(lambda total, x: code.multiply_add(x, x, total), values[1:], values[0] * values[0])
+        return [squares, reduce(operator.or_, (code.bitcast(x, I32) for x in values), bits)]
+
+    def one_vector(channel: Dim, _: Expression) -> None:
+        def read(row: Dim) -> list[Value]:
+            def pixel(x: Dim) -> Value:
+                return _or_zero(k, k.expressions.element(image, (batch, top + row, x, channel)), (x, width))
+
+            return code.branch(
+                k.size.holds(_is_within(top + row, height)),
+                lambda: [pixel(left + column) for column in range(_PATCH)],
+                lambda: [code.constant(0, F32, k.lanes)] * _PATCH,
+            )
+
+        start = [code.constant(_LEAST_ENERGY, F32, k.lanes), code.constant(0, I32, k.lanes)]
+        squares, bits = _transform(k, _INPUT, halfway, read, lambda at, x: write(at, channel, x), observe, start)
+        write(_ENERGY, channel, code.where(code.equal(bits << 1, 0), 0.0, squares))
+
+    anywhere = k.symbol().dim
+    each_piece(
+        k, dims.static(channels), lambda at: k.expressions.element(image, (batch, anywhere, anywhere, at)), one_vector
+    )
+
+
 def to_winograd(k: CpuKernel, node: Tensor) -> None:
-    [image], code, channel = node.args, k.code, k.symbol()
-    channels = node.shape[-1]
+    halfway = k.scratch(F32, _PATCH**2 * k.lanes)
 
-    def one_vector(tile: Shape) -> None:
-        def write(component: int, value: Value) -> None:
-            k.store(k.buffer(RESULT, F32), ravel((*tile, component, channel.dim + k.lane.dim), node.shape), value)
+    def one_tile(tile: Shape) -> None:
+        def write(component: Dim, channel: Dim, value: Value) -> None:
+            k.store(k.buffer(RESULT, F32), ravel((*tile, component, channel), node.shape), value)
 
-        def read_rows() -> Iterator[list[Value]]:
-            """Also writes their energy, which is 0 only for zeros, and overflows long before a transform could."""
-            squares, bits = code.constant(_LEAST_ENERGY, F32, k.lanes), code.constant(0, I32, k.lanes)
-            for row in range(_PATCH):
-                values = [_read_patch(k, image, tile, row, column, channel.dim) for column in range(_PATCH)]
-                squares += reduce(lambda total, x: code.multiply_add(x, x, total), values[1:], values[0] * values[0])
-                bits = reduce(operator.or_, (code.bitcast(x, I32) for x in values), bits)
-                yield values
-            write(_ENERGY, code.where(code.equal(bits << 1, 0), 0.0, squares))
+        _transform_patch(k, node.args[0], _corner(node, tile), halfway, write)
 
-        for component, value in _transform(code, _INPUT, read_rows()):
-            write(component, value)
-
-    _for_each_tile(k, node.shape[:3], channels, lambda tile: k.vector_loop(channel, channels, lambda: one_vector(tile)))
+    _for_each_tile(k, node.shape[:3], node.shape[-1], one_tile)
 
 
 class _FromWinograd:
@@ -202,35 +305,29 @@ class _FromWinograd:
 
     def __init__(self, k: CpuKernel, node: Tensor) -> None:
         self.k, self.node = k, node
-        self.products, self.image, self.filters, self.levels, *self.extras = node.args
+        _, self.image, self.filters, self.levels, *self.extras = node.args
         self.sums = k.scratch(F32, _TILE**2 * k.lanes)
         self.patch = k.scratch(F32, _PATCH**2 * k.lanes)
         self.panel, self.first_filter, self.row, self.column = (k.symbol() for _ in range(4))
         self.filter = self.first_filter.dim + k.lane.dim
 
-    def emit(self) -> None:
-        k, count = self.k, self.node.shape[-1]
+    def emit(self, tile: Shape, panel: Value, read: Callable[[Dim], Value]) -> None:
+        """`read` gives a component of the products."""
+        k = self.k
+        first = k.code.apply(ops.MIN, panel * k.lanes, k.size(self.node.shape[-1] - k.lanes))
+        with k.bound({self.panel: panel, self.first_filter: first}):
+            self._one_vector(tile, read)
 
-        def one_panel(tile: Shape) -> None:
-            first = k.code.apply(ops.MIN, k.size(self.panel.dim * k.lanes), k.size(count - k.lanes))
-            with k.bound({self.first_filter: first}):
-                self._one_vector(tile)
-
-        def one_tile(tile: Shape) -> None:
-            k.loop(self.panel, 0, k.size(self.filters.shape[0]), lambda: one_panel(tile))
-
-        _for_each_tile(k, self.products.shape[1:4], count, one_tile)
-
-    def _one_vector(self, tile: Shape) -> None:
+    def _one_vector(self, tile: Shape, read: Callable[[Dim], Value]) -> None:
         k, code, node = self.k, self.k.code, self.node
-
-        def read(component: int) -> Value:
-            return k.vector(k.expressions.element(self.products, (component, *tile, self.filter)))
-
         scale = code.apply(ops.SQRT, read(_ENERGY))
-        rows = ([read(row * _PATCH + column) for column in range(_PATCH)] for row in range(_PATCH))
-        for position, value in _transform(code, _OUTPUT, rows):
-            self.sums.store(value, position * k.lanes)
+        _transform(
+            k,
+            _OUTPUT,
+            self.patch,
+            lambda row: [read(row * _PATCH + column) for column in range(_PATCH)],
+            lambda position, value: self.sums.store(value, k.size(position * k.lanes)),
+        )
         code.branch(self._is_doubtful(tile, scale), lambda: self._sum_directly(tile))
 
         index = (tile[0], tile[1] * _TILE + self.row.dim, tile[2] * _TILE + self.column.dim, self.filter)
@@ -278,7 +375,10 @@ class _FromWinograd:
         channels, pixels = self.image.shape[-1], list(product(range(_DIRECT_ROWS), range(_TILE)))
 
         def copy() -> None:
-            value = _read_patch(k, self.image, tile, self.row.dim, self.column.dim, first_channel.dim)
+            batch, top, left = _corner(self.node, tile)
+            y, x = top + self.row.dim, left + self.column.dim
+            element = k.expressions.element(self.image, (batch, y, x, first_channel.dim + k.lane.dim))
+            value = _or_zero(k, element, (y, self.image.shape[1]), (x, self.image.shape[2]))
             self.patch.store(value, k.size((self.row.dim * _PATCH + self.column.dim) * lanes))
 
         def add_taps(*totals: Value) -> Sequence[Value]:
@@ -309,4 +409,61 @@ class _FromWinograd:
 
 
 def from_winograd(k: CpuKernel, node: Tensor) -> None:
-    _FromWinograd(k, node).emit()
+    results, products = _FromWinograd(k, node), node.args[0]
+
+    def one_tile(tile: Shape) -> None:
+        def read(component: Dim) -> Value:
+            return k.vector(k.expressions.element(products, (component, *tile, results.filter)))
+
+        k.code.loop(0, k.size(results.filters.shape[0]), 1, lambda panel: results.emit(tile, panel, read))
+
+    _for_each_tile(k, products.shape[1:4], node.shape[-1], one_tile)
+
+
+def winograd(k: CpuKernel, node: Tensor) -> None:
+    """All three stages. A block's components are `[component, tile, channel]`, and so are a panel's products."""
+    code, results, (packed, image), tile = k.code, _FromWinograd(k, node), node.args[:2], node.get(WinogradAttrs).tile
+    assert tile
+    tiles, channels, width = (node.shape[0], *_grid(node)), dims.static(image.shape[-1]), tile.width(k.lanes)
+    count, vectors = dims.product(tiles), dims.static(results.filters.shape[0])
+    # The extra line keeps the components out of each other's sets in the cache.
+    strides = [_BLOCK * length + LINE for length in (channels, width)]
+    components, products = (k.scratch(F32, (_ENERGY + 1) * stride) for stride in strides)
+    block, slot, panel, component, row = (k.symbol() for _ in range(5))
+    number = block.dim * _BLOCK + slot.dim
+
+    def write(at: Dim, channel: Dim, value: Value) -> None:
+        k.store(components, at * strides[0] + slot.dim * channels + channel, value)
+
+    def transform(place: Shape) -> None:
+        _transform_patch(k, image, _corner(node, place), results.patch, write)
+
+    def multiply() -> None:
+        pixels = components, k.size(component.dim * strides[0] + row.dim * channels), channels
+        weights = k.buffer(packed, F32), k.size((panel.dim * (_ENERGY + 1) + component.dim) * channels * width)
+        free_registers(k)
+        zeros = [code.constant(0, F32, k.lanes)] * (tile.pixels * tile.vectors)
+        start = k.size(component.dim * strides[1] + row.dim * width)
+        for at, total in enumerate(add_products(k, tile, [SummedAxis(channels, 1)], pixels, weights, zeros)):
+            products.store(total, start + at * k.lanes)
+
+    def finish(place: Shape) -> None:
+        def one_vector(vector: Value) -> None:
+            def read(at: Dim) -> Value:
+                return products.load(k.size(at * strides[1] + slot.dim * width) + vector * k.lanes, k.lanes)
+
+            results.emit(place, first + vector, read)
+
+        first = k.size(dims.minimum(panel.dim * tile.vectors, max(vectors - tile.vectors, 0)))
+        code.loop(0, min(tile.vectors, vectors), 1, one_vector)
+
+    def one_panel() -> None:
+        k.loop(component, 0, _ENERGY + 1, lambda: k.loop(row, 0, _BLOCK, multiply, step=tile.pixels))
+        present = k.size(dims.minimum(count - block.dim * _BLOCK, _BLOCK))
+        k.loop(slot, 0, present, lambda: _at_tile(k, number, tiles, finish))
+
+    def one_block() -> None:
+        k.loop(slot, 0, _BLOCK, lambda: _at_tile(k, dims.minimum(number, count - 1), tiles, transform))
+        k.loop(panel, 0, -(-vectors // tile.vectors), one_panel)
+
+    k.loop(block, *k.share(dims.ceil_div(count, _BLOCK), _BLOCK * _ENERGY * channels * vectors // 4), one_block)
