@@ -10,7 +10,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, reduce
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 MAX_SIZE = 2**47  # no tensor has more elements; this leaves room for byte offsets in 64 bits
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
@@ -18,33 +18,25 @@ INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 _remembered = lru_cache(4096)  # a model's layers ask the same questions again and again
 
 
-class Atom:
-    """A symbol, or a function of dims that is no polynomial. Its value lies in `low..high`."""
+class Atom(str):
+    """A symbol, or a function of dims that is no polynomial. Its value lies in `low..high`.
 
-    __slots__ = ("args", "high", "key", "kind", "low", "symbols", "typical")
+    It is its own name, since Python hashes and compares text many times faster than objects with methods for that.
+    """
+
+    __slots__ = ("args", "dim", "high", "kind", "low", "symbols", "typical")
+
+    def __new__(cls, kind: str, args: tuple[Dim, ...], low: int, high: int, name: str = "") -> Self:
+        # A digest keeps deep expressions small, and orders atoms alike in every process.
+        return super().__new__(cls, name or "~" + hashlib.blake2b(f"{kind}{args}".encode(), digest_size=12).hexdigest())
 
     def __init__(self, kind: str, args: tuple[Dim, ...], low: int, high: int, name: str = "") -> None:
         self.kind, self.args, self.low, self.high = kind, args, low, high
-        # A digest keeps deep expressions small, and orders atoms alike in every process.
-        self.key: str = name or "~" + hashlib.blake2b(f"{kind}{args}".encode(), digest_size=12).hexdigest()
         self.symbols: frozenset[Atom] = frozenset([self]) if name else symbols_of(args)
         self.typical: int | None = min(max(128, low), high) if name else None  # `estimate` fills in the others
+        self.dim = Poly({(self,): 1})
 
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.key == other.key
-
-    def __lt__(self, other: Atom) -> bool:
-        return self.key < other.key
-
-    def __repr__(self) -> str:
-        return self.key
-
-    @property
-    def dim(self) -> Poly:
-        return Poly({(self,): 1})
+    __repr__ = str.__str__
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -53,12 +45,19 @@ Monomial: TypeAlias = tuple[Atom, ...]
 class Poly:
     """A polynomial that is not constant."""
 
-    __slots__ = ("_bounds", "key", "terms")
+    __slots__ = ("_bounds", "_symbols", "key", "terms")
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms = dict(sorted(terms.items())) if len(terms) > 1 else dict(terms)
-        self.key = "+".join("*".join([str(c), *(atom.key for atom in m)]) for m, c in self.terms.items())
+        self.key = "+".join(["*".join((str(c), *m)) for m, c in self.terms.items()])
         self._bounds: tuple[int, int] | None = None
+        self._symbols: frozenset[Atom] | None = None
+
+    @property
+    def symbols(self) -> frozenset[Atom]:
+        if self._symbols is None:
+            self._symbols = frozenset().union(*[atom.symbols for monomial in self.terms for atom in monomial])
+        return self._symbols
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -73,9 +72,13 @@ class Poly:
         raise TypeError("a symbolic size has no truth value; compare it with == or use dims.select")
 
     def __add__(self, other: Dim) -> Dim:
+        if type(other) is int and not other:
+            return self
         return self._plus(other) if isinstance(other, _DIM_TYPES) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
+        if type(other) is int and other == 1:
+            return self
         return self._times(other) if isinstance(other, _DIM_TYPES) else NotImplemented
 
     @_remembered
@@ -88,7 +91,7 @@ class Poly:
     @_remembered
     def _times(self, other: Dim) -> Dim:
         if isinstance(other, int):
-            return self if other == 1 else from_terms({m: c * other for m, c in self.terms.items()})
+            return from_terms({m: c * other for m, c in self.terms.items()})
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in other.terms.items():
@@ -154,7 +157,7 @@ def as_atom(dim: Dim) -> Atom | None:
 
 
 def symbols_of(dims: Iterable[Dim]) -> frozenset[Atom]:
-    return frozenset().union(*(atom.symbols for dim in dims for atom in atoms_of(dim)))
+    return frozenset().union(*[dim.symbols for dim in dims if isinstance(dim, Poly)])
 
 
 def inside_out(dims: Iterable[Dim], is_done: Callable[[Atom], bool]) -> Iterator[Atom]:
@@ -185,14 +188,20 @@ def _product(dims: Shape) -> Dim:
 
 
 def total(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 0
+    terms: dict[Monomial, int] = {}
     for dim in dims:
-        result = result + dim
-    return result
+        for monomial, coefficient in terms_of(dim).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+    return from_terms(terms)
 
 
 def strides(shape: Sequence[Dim]) -> Shape:
     """Row-major strides, in elements."""
+    return _strides(tuple(shape))
+
+
+@_remembered
+def _strides(shape: Shape) -> Shape:
     result: list[Dim] = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):
         result[axis - 1] = result[axis] * shape[axis]

@@ -75,7 +75,7 @@ class Encoder:
         if isinstance(dim, int):
             return dim
         for atom in dims.inside_out([dim], self._atom_numbers.__contains__):
-            name = atom.key if atom.kind == "symbol" else ""
+            name = str(atom) if atom.kind == "symbol" else ""
             self.atoms.append([atom.kind, self.shape(atom.args), atom.low, atom.high, name])
             self._atom_numbers[atom] = len(self.atoms) - 1
         return [[factor, *(self._atom_numbers[atom] for atom in monomial)] for monomial, factor in dim.terms.items()]

@@ -3,6 +3,7 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 from helpers import normal, our_session, parse
@@ -48,3 +49,17 @@ def test_sums_stay_in_registers_beside_an_epilogue_with_many_constants(target, r
 
     assert products
     assert not [text for loop in products for text in loop if re.match(r"vmov\w+ +%[yz]mm\d+,.*\(%r[sb]p\)", text)]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("double", np.float64)])
+def test_rounding_needs_no_c_library_on_the_first_x86_64(name, dtype):
+    if not find_target("x86-64").runs_here:
+        pytest.skip("this processor cannot run x86-64")
+    model = parse(f"g ({name}[N] x) => ({name}[N] down, {name}[N] up) {{ down = Floor(x)  up = Ceil(x) }}")
+    sizes = np.array([0, 1e-30, 0.3, 0.5, 0.7, 1, 1.5, 2.5, 2**23 - 0.5, 2**52 - 0.5, 1e30, np.inf], dtype)
+    x = np.concatenate([sizes, -sizes])
+
+    down, up = our_session(model, target_cpu="x86-64").run(None, {"x": np.append(x, dtype("nan"))})
+
+    assert (down[:-1].tobytes(), up[:-1].tobytes()) == (np.floor(x).tobytes(), np.ceil(x).tobytes())
+    assert np.isnan([down[-1], up[-1]]).all()

@@ -14,7 +14,7 @@ from ortkiln.graph.op import Op
 if TYPE_CHECKING:
     from ortkiln.backends.codegen.mlir import Code, Scalar, Value
 
-# For floats, signed integers, and unsigned integers and bools.
+_COLUMNS = {"f": 0, "i": 1, "u": 2, "b": 2}  # of the table below, by NumPy's kinds
 _INSTRUCTIONS = {
     ops.ADD: ("arith.addf", "arith.addi", "arith.addi"),
     ops.SUB: ("arith.subf", "arith.subi", "arith.subi"),
@@ -41,12 +41,15 @@ _INSTRUCTIONS = {
 
 def instruction(code: Code, op: Op, *operands: Scalar) -> Value:
     """The bare instruction, for operands that are known to be harmless."""
-    args = code.unify(operands)
+    return _instruction(code, op, code.unify(operands))
+
+
+def _instruction(code: Code, op: Op, args: Sequence[Value]) -> Value:
     first = args[0]
-    name = _INSTRUCTIONS[op]["fiu".index(first.dtype.kind.replace("b", "u"))]
+    name = _INSTRUCTIONS[op][_COLUMNS[first.dtype.kind]]
     assert name, f"no {op} for {first.dtype}"
-    dtype = BOOL if name.endswith(",") else first.dtype
-    return code.pure(f"{name} {', '.join(map(str, args))} : {first.type}", dtype, first.lanes)
+    dtype = BOOL if name[-1] == "," else first.dtype
+    return code.pure(f"{name} {', '.join([arg.name for arg in args])} : {first.type}", dtype, first.lanes)
 
 
 def apply(code: Code, op: Op, operands: Sequence[Scalar]) -> Value:
@@ -71,7 +74,7 @@ def apply(code: Code, op: Op, operands: Sequence[Scalar]) -> Value:
         fits = code.bitcast(args[1], f"u{x.dtype.itemsize}") <= last
         result = instruction(code, op, x, code.where(fits, args[1], last))
         return result if op is ops.SHR and x.dtype.kind == "i" else code.where(fits, result, 0)
-    return instruction(code, op, *args)
+    return _instruction(code, op, args)
 
 
 def _float(code: Code, op: Op, args: Sequence[Value]) -> Value:
@@ -91,7 +94,7 @@ def _float(code: Code, op: Op, args: Sequence[Value]) -> Value:
         size = abs(x)
         rounded = code.where(size < whole, (size + whole) - whole, size)
         return code.pure(f"math.copysign {rounded}, {x} : {x.type}", x.dtype, x.lanes)
-    return instruction(code, op, *args)
+    return _instruction(code, op, args)
 
 
 def cast(code: Code, x: Value, dtype: DType) -> Value:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ortkiln.graph import dims, ops
 from ortkiln.graph.core import I64, DType, Tensor
-from ortkiln.graph.dims import Atom, Dim, Shape
+from ortkiln.graph.dims import Atom, Dim, Poly, Shape
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.indexing import beneath_views, broadcast_index, ravel, source_index
 from ortkiln.graph.op import Op, OpKind
@@ -26,7 +26,7 @@ CHOICE = Op("choice", OpKind.MOVE)
 MULTIPLY_ADD = Op("multiply_add", OpKind.FLOAT)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Expression:
     """`kind` is an elementwise operator, or one of those above."""
 
@@ -52,13 +52,15 @@ class Expressions:
         self.indirect: dict[Atom, Expression] = {}  # symbols that stand for an index read from data
 
     def symbols_of(self, dim: Dim) -> frozenset[Atom]:
-        direct = dims.symbols_of([dim])
+        direct = dim.symbols if isinstance(dim, Poly) else frozenset()
+        if direct.isdisjoint(self.indirect):
+            return direct
         return direct.union(*(self.indirect[atom].symbols for atom in direct if atom in self.indirect))
 
     def make(
         self, kind: Op, dtype: DType, args: Sequence[Expression] = (), dim: Dim = 0, payload: Any = None
     ) -> Expression:
-        symbols = self.symbols_of(dim).union(*(arg.symbols for arg in args))
+        symbols = self.symbols_of(dim).union(*[arg.symbols for arg in args])
         return Expression(kind, dtype, tuple(args), dim, payload, symbols)
 
     def operand(self, tensor: Tensor, index: Sequence[Dim]) -> Expression:
@@ -66,13 +68,13 @@ class Expressions:
         return self.element(tensor, broadcast_index(index, tensor.shape))
 
     def element(self, tensor: Tensor, index: Shape) -> Expression:
-        if (tensor, index) not in self._made:
-            self._made[tensor, index] = (
+        if (made := self._made.get((tensor, index))) is None:
+            made = self._made[tensor, index] = (
                 self.make(LOAD, tensor.dtype, dim=ravel(index, tensor.shape), payload=tensor)
                 if tensor in self._stored
                 else self.computed(tensor, index)
             )
-        return self._made[tensor, index]
+        return made
 
     def computed(self, tensor: Tensor, index: Shape) -> Expression:
         """An element in terms of the tensor's operands, even if the tensor is stored."""

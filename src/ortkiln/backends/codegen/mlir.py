@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ortkiln.backends.codegen import arithmetic
-from ortkiln.graph import ops
+from ortkiln.graph import dims, ops
 from ortkiln.graph.core import BOOL, I64, DType
 from ortkiln.graph.op import Op
 
@@ -33,20 +32,16 @@ def _binary(op: Op, *, swap: bool = False) -> Callable[[Value, Scalar], Value]:
     return lambda self, other: self.code.apply(op, *((other, self) if swap else (self, other)))
 
 
-@dataclass(eq=False, slots=True)
 class Value:
     """A scalar or a vector in a register. Python's operators mean what the core operators do."""
 
-    code: Code
-    name: str
-    dtype: DType
-    lanes: int = 0  # 0 for a scalar
-    opaque: str = ""  # the type, if it is no number
-    literal: Any = None  # the number, if it is known and the same in all lanes
+    __slots__ = ("code", "dtype", "lanes", "literal", "name", "opaque", "type")
 
-    @property
-    def type(self) -> str:
-        return self.opaque or type_text(self.dtype, self.lanes)
+    def __init__(self, code: Code, name: str, dtype: DType, lanes: int = 0, opaque: str = "") -> None:
+        """`lanes` is 0 for a scalar. `opaque` is the type, if it is no number."""
+        self.code, self.name, self.dtype, self.lanes, self.opaque = code, name, dtype, lanes, opaque
+        self.literal: Any = None  # the number, if it is known and the same in all lanes
+        self.type = code.types[name] = opaque or type_text(dtype, lanes)
 
     def __str__(self) -> str:
         return self.name
@@ -79,20 +74,20 @@ class Code:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.known: dict[Hashable, Any] = {}  # what the enclosing regions have computed
-        self._count = 0
+        self.types: dict[str, str] = {}  # of its values, by name
+        self.count = 0  # of the names so far
 
     def fresh_name(self) -> str:
-        self._count += 1
-        return f"%v{self._count}"
+        self.count += 1
+        return f"%v{self.count}"
 
     def emit(self, text: str) -> None:
         self.lines.append(text)
 
     def effect(self, text: str, dtype: DType = I64, lanes: int = 0, opaque: str = "") -> Value:
         """An operation that must run each time that it is written, such as a load."""
-        value = Value(self, self.fresh_name(), dtype, lanes, opaque)
-        self.lines.append(f"{value} = {text}")
-        return value
+        self.lines.append(f"{(name := self.fresh_name())} = {text}")
+        return Value(self, name, dtype, lanes, opaque)
 
     def pure(self, text: str, dtype: DType = I64, lanes: int = 0, opaque: str = "") -> Value:
         """An operation whose result can be reused."""
@@ -105,7 +100,11 @@ class Code:
     def constant(self, number: Any, dtype: DTypeLike = I64, lanes: int = 0) -> Value:
         """A literal. For a vector, `number` is one for all lanes or a sequence."""
         dtype = np.dtype(dtype)
-        if isinstance(number, Sequence | np.ndarray) and np.ndim(number):
+        if type(number) is int and dtype is I64 and not lanes and dims.INT64_MIN <= number <= dims.INT64_MAX:
+            value = self.pure(f"arith.constant {number} : i64")  # most are such
+            value.literal = number
+            return value
+        if not isinstance(number, int | float) and np.ndim(number):
             text, number = f"[{', '.join(_literal(item, dtype) for item in number)}]", None
         else:
             text = _literal(number, dtype)
@@ -127,9 +126,11 @@ class Code:
         return self.pure(text, value.dtype, lanes)
 
     def unify(self, operands: Sequence[Scalar], lanes: int = 0) -> list[Value]:
-        values = [operand for operand in operands if isinstance(operand, Value)]
-        lanes = max([lanes, *(value.lanes for value in values)])
-        return [self.spread(operand, lanes, values[0].dtype if values else I64) for operand in operands]
+        dtype = I64
+        for operand in reversed(operands):
+            if isinstance(operand, Value):
+                dtype, lanes = operand.dtype, operand.lanes if operand.lanes > lanes else lanes
+        return [x if isinstance(x, Value) and x.lanes == lanes else self.spread(x, lanes, dtype) for x in operands]
 
     def apply(self, op: Op, *operands: Scalar) -> Value:
         """A core elementwise operator that is not transcendental. Scalars and Python numbers adapt."""
@@ -147,11 +148,13 @@ class Code:
         """`a * b + c` in floats, rounded once where the processor has such an instruction and twice elsewhere."""
         a, b, c = self.unify([a, b, c])
         return self.pure(
-            f"llvm.intr.fmuladd({a}, {b}, {c}) : ({a.type}, {a.type}, {a.type}) -> {a.type}", a.dtype, a.lanes
+            f"llvm.intr.fmuladd({a.name}, {b.name}, {c.name}) : ({a.type}, {a.type}, {a.type}) -> {a.type}",
+            a.dtype,
+            a.lanes,
         )
 
     def cast(self, value: Value, dtype: DTypeLike) -> Value:
-        return arithmetic.cast(self, value, np.dtype(dtype))
+        return value if value.dtype is dtype else arithmetic.cast(self, value, np.dtype(dtype))
 
     def convert(self, op: str, value: Value, dtype: DTypeLike) -> Value:
         """One of `arith`'s conversions, such as `fptosi`, with no check of the range."""
@@ -256,7 +259,7 @@ class Code:
 
 
 def names_of(values: Sequence[Value]) -> str:
-    return ", ".join(map(str, values))
+    return ", ".join([value.name for value in values])
 
 
 def types_of(values: Sequence[Value]) -> str:

@@ -46,9 +46,7 @@ def compile_libraries(text: str, objects: Mapping[str, bytes | None], options: O
     if not objects:
         return []
     with Workshop(options) as workshop:
-        import os
-
-        workshop.run("iree-opt", [[*_FLAGS, *os.environ.get("XF", "").split(), "-"]], text.encode())
+        workshop.run("iree-opt", [[*_FLAGS, "-"]], text.encode())
         links = []
         for name, code in objects.items():
             entry = f"--defsym={_ENTRY}={name}_library_query"

@@ -68,7 +68,7 @@ class CpuModule:
 
     def _for_executor(self) -> Lowered:
         steps, nodes = self._steps, list(self._program.graph.main.walk())
-        is_profiled, executables = self._program.timeline is not None, self._library.executables()
+        is_profiled, executables = self._program.timeline is not None, self._library.executables
         last_calls = {step.node: step for step in walk(steps.steps) if isinstance(step, Dispatch)}
 
         def notes(step: Dispatch) -> list[Dim]:
@@ -79,7 +79,7 @@ class CpuModule:
             objects = {each.name: each.linked.code if each.linked else None for each in executables}
             return encode_program(
                 steps,
-                [entry.name for each in executables for entry in each.entries.values()],
+                [entry.name for each in executables for entry in each.entries],
                 compile_libraries(text, objects, self._options),
                 self._library.scratch_bytes,
                 notes,

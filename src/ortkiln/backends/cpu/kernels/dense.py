@@ -98,7 +98,8 @@ class DenseTiles(Tiles):
         def variant(choices: list[int]) -> Callable[[], None]:
             def emit() -> None:
                 if len(choices) == 1:
-                    self._multiply(self._rows(choices[0], exact=isinstance(rest, int)), sums, place, per_block)
+                    with k.shareable():
+                        self._multiply(self._rows(choices[0], exact=isinstance(rest, int)), sums, place, per_block)
                 else:
                     self.k.code.branch(left > choices[0], variant(choices[1:]), variant(choices[:1]))
 

@@ -12,6 +12,7 @@ from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilde
 from ortkiln.backends.codegen.memory import POINTER, Memref
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.sizes import Sizes
+from ortkiln.backends.cpu.subroutines import BEGIN, END
 from ortkiln.graph import dims, ops
 from ortkiln.graph.core import BOOL, I32, I64, DType, Tensor
 from ortkiln.graph.dims import Atom, Dim
@@ -59,6 +60,17 @@ class CpuKernel(KernelBuilder):
             self.lane = self._new_lane()
             yield
         self.lanes, self.lane = narrow
+
+    @contextmanager
+    def shareable(self) -> Iterator[None]:
+        """What is emitted meanwhile becomes a call, if the program has more code that differs only in its numbers.
+
+        It must leave its results in memory.
+        """
+        self.code.emit(f"{BEGIN}{self.code.count}")
+        with self.code.region():
+            yield
+        self.code.emit(END)
 
     def pinned(self, value: Value) -> Value:
         """The same number, with its origin hidden from LLVM.

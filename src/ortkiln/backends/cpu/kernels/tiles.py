@@ -80,7 +80,7 @@ class Tiles(ABC):
             with k.bound({self.batch: k.size(batch), self.panel: k.size(panel)}):
                 self._each_chunk(lambda: k.loop(place, start, stop, one_tile))
 
-        k.loop(number, k.pinned(first / length), (last + length - 1) / length, one_panel)
+        k.loop(number, k.quotient(first, length), k.quotient(last + length - 1, length), one_panel)
 
     def _each_chunk(self, body: Callable[[], list[Value]]) -> None:
         if self.chunks == 1:
