@@ -51,7 +51,7 @@ class Divergence:
 
 def find_divergence(whole: Submodel, trials: Trials, wrong: Comparison) -> Divergence | None:
     """The cause of the `wrong` output. None if the fault does not show again."""
-    search, found = _Search(whole, trials, wrong), None
+    search, found = _Bisection(whole, trials, wrong), None
     start = 0
     for _ in range(_MOST_PASSED_OVER + 1):
         if not (located := search.locate(start)):
@@ -67,7 +67,7 @@ def find_divergence(whole: Submodel, trials: Trials, wrong: Comparison) -> Diver
     return found
 
 
-class _Search:
+class _Bisection:
     def __init__(self, whole: Submodel, trials: Trials, wrong: Comparison) -> None:
         self._whole, self._trials, self._graph = whole, trials, whole.proto.graph
         self._outputs = [wrong.name] if wrong.name else [value.name for value in self._graph.output]
