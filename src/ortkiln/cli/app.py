@@ -18,6 +18,7 @@ from ortkiln.cli.devices import devices
 from ortkiln.cli.explain import explain
 from ortkiln.cli.output import plain
 from ortkiln.cli.profile import profile
+from ortkiln.cli.report import report
 from ortkiln.cli.run import run
 from ortkiln.errors import Error
 
@@ -57,6 +58,7 @@ app.command(epilog="Example: ortkiln explain model.onnx")(explain)
 app.command(epilog="Example: ortkiln bench model.onnx --dim batch=8 --threads 2")(bench)
 app.command(epilog="Example: ortkiln check model.onnx --input inputs.npz --save-reproducer fault")(check)
 app.command(epilog="Example: ortkiln profile model.onnx --trace trace.json")(profile)
+app.command(epilog="Example: ortkiln report model.onnx -o report.html")(report)
 app.command(epilog="Example: ortkiln devices --json")(devices)
 app.add_typer(cache, name="cache")
 

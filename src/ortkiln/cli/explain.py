@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Annotated
 
@@ -11,7 +9,7 @@ import typer
 
 from ortkiln.cli.arguments import Backend, Json, ModelArgument, Options
 from ortkiln.cli.assignments import parse_provider_options
-from ortkiln.cli.output import counted, describe_placement, print_fallbacks, print_json, say, show_progress
+from ortkiln.cli.output import counted, describe_placement, print_fallbacks, print_json, say, show_progress, tally
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.models.model import load_model
 from ortkiln.plans import Plan
@@ -50,7 +48,7 @@ def _print_plan(plan: Plan, backend: str, most: int | None) -> None:
         others = f" and {len(cause.nodes) - 1} more" if len(cause.nodes) > 1 else ""
         say(f"  {first.op_type} {first.node}{others}: {first.reason}")
         if dragged := [decline.op_type for decline in cause.dragged]:
-            say(f"    Drags along {counted(len(dragged), 'node')}: {_tally(dragged)}")
+            say(f"    Drags along {counted(len(dragged), 'node')}: {tally(dragged)}")
     _say_unlisted(len(causes), most, "cause")
 
     largest = sorted(enumerate(plan.partitions, 1), key=lambda numbered: -len(numbered[1].nodes))
@@ -58,15 +56,11 @@ def _print_plan(plan: Plan, backend: str, most: int | None) -> None:
         origin = "from the cache" if partition.cached else f"compiled in {partition.compile_seconds:.1f} s"
         say()
         say(f"Partition {number}: {counted(len(partition.nodes), 'node')}, {origin}", "bold")
-        say(f"  Operators: {_tally(partition.op_types)}")
-        say(f"  Fusions: {_tally(partition.fusions)}")
+        say(f"  Operators: {tally(partition.op_types)}")
+        say(f"  Fusions: {tally(partition.fusions)}")
     _say_unlisted(len(largest), most, "partition")
 
 
 def _say_unlisted(count: int, most: int | None, noun: str) -> None:
     if most and count > most:
         say(f"Not listed: {counted(count - most, f'smaller {noun}')}. --all lists them.")
-
-
-def _tally(names: Iterable[str]) -> str:
-    return ", ".join(f"{count} {name}" for name, count in Counter(names).most_common()) or "none"

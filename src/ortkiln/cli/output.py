@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -21,6 +22,7 @@ from ortkiln.plans import Plan
 if TYPE_CHECKING:
     from ortkiln.agreement.samples import InputSummary
 
+INPUT_HEADERS = ("Input", "Type", "Shape", "Values", "Source")
 _UNLIMITED_WIDTH = 2**20
 _LISTED_INPUTS = 8  # a decoder has two for each layer
 
@@ -32,6 +34,16 @@ def plain(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def tally(names: Iterable[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(names).most_common()) or "none"
+
+
+def describe_input(summary: InputSummary) -> list[str]:
+    """A row under `INPUT_HEADERS`."""
+    source = "generated" if summary.is_generated else "given"
+    return [summary.name, summary.type, str(list(summary.shape or ())), summary.values, source]
 
 
 def describe_threads(threads: int) -> str:
@@ -51,12 +63,9 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def print_inputs(inputs: Sequence[InputSummary]) -> None:
-    rows = [
-        (each.name, each.type, list(each.shape or ()), each.values, "generated" if each.is_generated else "given")
-        for each in inputs
-    ]
+    rows = list(map(describe_input, inputs))
     if rows:
-        print_table(["Input", "Type", "Shape", "Values", "Source"], rows[:_LISTED_INPUTS])
+        print_table(INPUT_HEADERS, rows[:_LISTED_INPUTS])
     if rest := rows[_LISTED_INPUTS:]:
         say(f"Not listed: {counted(len(rest), 'input')}.")
 

@@ -28,7 +28,7 @@ from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.models.model import load_model
 from ortkiln.models.values import describe_shapes
 from ortkiln.tools.fastest import resolve_fastest
-from ortkiln.tools.profile import KernelTime, Profile, Span, measure_node_profile, measure_profile, with_limits
+from ortkiln.tools.profile import KernelTime, Profile, Span, profile_session
 
 _TRACE_HELP = "Write one run as a trace, for Perfetto or chrome://tracing."
 _TOP_HELP = "List the N slowest kernels; with 0, all in the order in which they run."
@@ -53,12 +53,9 @@ def profile(
         engines = select_engines(backend, parse_provider_options(option, threads), progress)
         given, dims, loaded = read_inputs(inputs), parse_dims(dim), load_model(model)
         feeds = find_inputs(loaded, given, dims, engines)
-        ours = resolve_fastest(replace(engines, sample_inputs=feeds), loaded).ours(loaded, timeline=timeline)
-    result = measure_profile(ours, timeline, feeds)
-    if not result.kernels and ours.backend != DEFAULT_BACKEND:
-        result = measure_node_profile(engines.only(ours.backend), loaded, feeds)
-    elif result.kernels and ours.backend == DEFAULT_BACKEND:
-        result = with_limits(result, engines)
+        engines = resolve_fastest(replace(engines, sample_inputs=feeds), loaded)
+        ours = engines.ours(loaded, timeline=timeline)
+    result = profile_session(ours, timeline, loaded, feeds, engines)
 
     total = result.kernel_seconds
     if json:

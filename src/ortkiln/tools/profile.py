@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ortkiln.backends.cpu.peaks import Peaks, measure_peaks
 from ortkiln.backends.timeline import Invocation, KernelRun, Timeline
 from ortkiln.cores import usable_cores
-from ortkiln.engines.engines import Engines
+from ortkiln.engines.engines import DEFAULT_BACKEND, Engines
 from ortkiln.engines.runner import SessionRunner
 from ortkiln.models.model import Model
 from ortkiln.models.values import Values
@@ -78,6 +78,14 @@ class _Run(NamedTuple):
     start: float
     end: float
     invocations: Sequence[Invocation]
+
+
+def profile_session(ours: SessionRunner, timeline: Timeline, model: Model, feeds: Values, engines: Engines) -> Profile:
+    """In the most detail that the back end gives. `ours` records in `timeline`."""
+    profile = measure_profile(ours, timeline, feeds)
+    if ours.backend == DEFAULT_BACKEND:
+        return with_limits(profile, engines) if profile.kernels else profile
+    return profile if profile.kernels else measure_node_profile(engines.only(ours.backend), model, feeds)
 
 
 def measure_profile(runner: SessionRunner, timeline: Timeline, feeds: Values) -> Profile:
