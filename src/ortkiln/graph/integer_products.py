@@ -9,6 +9,8 @@ from ortkiln.graph.core import I8, I32, U8, Tensor
 from ortkiln.graph.evaluate import constant_value
 
 MOST_VIEWS = 32  # that are looked through
+# Adding this to a small float32 leaves the nearest integer in the low bits, in a third of a conversion's instructions.
+ROUNDER = 1.5 * 2**23
 
 
 def integer_contract(

@@ -28,8 +28,8 @@ from ortkiln.backends.cpu.kernels import (
 )
 from ortkiln.backends.cpu.kernels.exactness import sensitive_nodes
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
-from ortkiln.backends.cpu.multiply_add import fuse_multiply_adds
 from ortkiln.backends.cpu.operands import choose_dot, convert_attention, convert_operands
+from ortkiln.backends.cpu.requantizing import shorten_requantizing
 from ortkiln.fusions.epilogues import extend_epilogues
 from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph
@@ -67,7 +67,7 @@ def prepare(g: Graph, target: Target, options: Options) -> None:
     tuning = CpuTuning(target.isa, options.precision == "bf16", options.winograd)
     expand_fused(g, KERNELS, tuning)
     if target.isa:
-        fuse_multiply_adds(g)
+        shorten_requantizing(g)
     if any(isinstance(node.attrs, ops.ContractAttrs) and node.attrs.depth == 3 for node in g.main.walk()):
         tuning = tuning._replace(sensitive=sensitive_nodes(g))
     if target.isa:

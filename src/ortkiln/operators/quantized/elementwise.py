@@ -178,7 +178,7 @@ def _rescaled(g: Graph, x: Tensor, x_scale: Tensor, x_zero: Tensor, y_scale: Ten
 
 def _multiply_add(g: Graph, steps: Tensor, ratio: Tensor, addend: Tensor) -> Tensor:
     """`steps * ratio + addend` with one rounding."""
-    return g.cast(g.cast(steps, F64) * g.cast(ratio, F64) + g.cast(addend, F64), F32)
+    return g.cast(g.cast(g.cast(steps, F32), F64) * g.cast(ratio, F64) + g.cast(addend, F64), F32)
 
 
 def _repeats_innermost(a: Tensor, b: Tensor) -> bool:

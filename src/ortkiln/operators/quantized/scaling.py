@@ -10,10 +10,7 @@ from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph, replaced, scalar_value
 from ortkiln.graph.core import F32, I8, I32, U8, DType, Tensor, require
 from ortkiln.graph.dims import Dim
-from ortkiln.graph.integer_products import MOST_VIEWS, signed
-
-# Adding this to a small float32 leaves the nearest integer in the low bits, in a third of a conversion's instructions.
-_ROUNDER = 1.5 * 2**23
+from ortkiln.graph.integer_products import MOST_VIEWS, ROUNDER, signed
 
 
 def single(g: Graph, x: Tensor, what: str) -> Tensor:
@@ -76,7 +73,7 @@ def to_steps(g: Graph, x: Tensor, zero: Tensor, bits: int | None = None) -> Tens
     if x.dtype != F32 or zero.dtype.itemsize > 2:
         return _saturate(g, g.apply(ops.ROUND, x) + g.cast(zero, F32), zero.dtype, bits)
     low, high = (limit - g.cast(zero, F32) for limit in limits(zero.dtype, bits))
-    rounded = g.bitcast(_clamp(g, x, low, high) + _ROUNDER, I32)
+    rounded = g.bitcast(_clamp(g, x, low, high) + ROUNDER, I32)
     if zero.dtype == I8:  # Products take uint8, so that is what is stored between them.
         return signed(g, g.cast(rounded + (g.cast(zero, I32) + 128), U8))
     return g.cast(rounded + g.cast(zero, I32), zero.dtype)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ortkiln.backends.codegen.expressions import LOAD, Expression
-from ortkiln.backends.codegen.mlir import Value
+from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.cpu.kernels.dots import accumulate_dot
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.graph import dims
@@ -57,6 +57,12 @@ def free_registers(k: CpuKernel) -> None:
     k.code.emit(f'llvm.inline_asm has_side_effects "", "{clobbered}" : () -> ()')
 
 
+def settled(code: Code, x: Value) -> Value:
+    """The same vector of x86, in a register, and computed here. LLVM would regroup sums of integers, and then spill."""
+    text = f'llvm.inline_asm has_side_effects "", "=v,0" {x} : ({x.type}) -> {x.type}'
+    return code.effect(text, x.dtype, x.lanes)
+
+
 def accumulate(
     k: CpuKernel,
     depth: Sequence[Axis],
@@ -91,6 +97,8 @@ def accumulate(
                         for j, column in enumerate(columns):
                             at = i * len(columns) + j
                             sums[at] = accumulate_dot(code, isa, dot, sums[at], spread, column)
+                            if dot is Dot.INT16 and dot in isa.dots:
+                                sums[at] = settled(code, sums[at])
             return sums
 
         return body

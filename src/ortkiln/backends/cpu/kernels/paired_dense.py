@@ -12,11 +12,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ortkiln.backends.codegen.memory import Memref
-from ortkiln.backends.codegen.mlir import Code, Value
+from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.cpu.kernels import dense
 from ortkiln.backends.cpu.kernels.dots import add_halves, multiply_pairs, retyped
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
-from ortkiln.backends.cpu.kernels.microkernel import free_registers, scalar_readers
+from ortkiln.backends.cpu.kernels.microkernel import free_registers, scalar_readers, settled
 from ortkiln.backends.cpu.kernels.outliers import MOVED, plan_runs
 from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
@@ -75,12 +75,6 @@ def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor | None:
     return g.node(PAIRED_DENSE, operands, node.shape, node.dtype, node.attrs, node.epilogue)
 
 
-def _settled(code: Code, x: Value) -> Value:
-    """The same value, in a register, and computed here. LLVM's own order of a run's steps needs too many registers."""
-    text = f'llvm.inline_asm has_side_effects "", "={"v" if x.lanes else "r"},0" {x} : ({x.type}) -> {x.type}'
-    return code.effect(text, x.dtype, x.lanes)
-
-
 class _PairedDense(dense.DenseTiles):
     """A run's weights take the registers, and all rows of the tile pass by them, with their sums in scratch memory."""
 
@@ -105,7 +99,7 @@ class _PairedDense(dense.DenseTiles):
 
     def _add_runs(self, readers: dense.Readers, place: Dim, per_block: Dim) -> None:
         k, code, width, run, weights = self.k, self.k.code, self.width, self.run, self._table(1)
-        ones = _settled(code, code.constant(1, _I16, 2 * k.lanes))
+        ones = settled(code, code.constant(1, _I16, 2 * k.lanes))
         *outer, (word, words) = self.depth
         number, length = k.symbol(), (run + 1) * width
         step = ravel([*(axis.symbol.dim for axis in outer), number.dim], [*(axis.size for axis in outer), words // run])
@@ -125,19 +119,17 @@ class _PairedDense(dense.DenseTiles):
                 ]
                 for line in range(0, length, width)
             )
-            # LLVM would carry sums at addresses that it knows from run to run in registers, and then spill those.
-            origin = _settled(code, code.constant(0))
             for row, read in enumerate(readers):
                 halves = [retyped(code, zero, _I16) for zero in zeros]
                 for offset, column in enumerate(columns):
                     with k.bound({word: k.size(number.dim * run + offset)}):
                         spread = code.spread(read(), k.lanes)
                         halves = [
-                            _settled(code, half + multiply_pairs(code, spread, weight))
+                            settled(code, half + multiply_pairs(code, spread, weight))
                             for half, weight in zip(halves, column, strict=True)
                         ]
                 for vector, half in enumerate(halves):
-                    at = origin + (row * width + vector * k.lanes)
+                    at = row * width + vector * k.lanes
                     self.tile.store(self.tile.load(at, k.lanes) + add_halves(code, half, ones), at)
 
         def nest(level: int) -> None:
