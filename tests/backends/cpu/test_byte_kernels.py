@@ -61,10 +61,9 @@ def convolution_model(w, w_zero, **attributes):
     return parse(text, w=w, w_zero=w.dtype.type(w_zero))
 
 
-@pytest.mark.parametrize("run", [2, 3, 4])
-@pytest.mark.parametrize("deviation", [10, 30, 60])
+@pytest.mark.parametrize(("run", "deviation"), [(16, 6), (4, 10), (4, 40), (3, 30), (2, 60)])
 def test_what_stays_in_a_run_fits_16_bits_for_any_bytes(rng, run, deviation):
-    weights = spread_weights(rng, deviation, 32, 96).T.reshape(2, 48, 32)
+    weights = spread_weights(rng, deviation, 32, 384).T.reshape(2, 192, 32)
 
     outliers = find_outliers(weights, run, 8)
 
@@ -82,7 +81,7 @@ def test_weights_that_are_all_outliers_are_widened_instead(value):
 
 
 @pytest.mark.parametrize("name", ["x86-64-v3", "x86-64-v4"])
-@pytest.mark.parametrize(("deviation", "depth"), [(0, 13), (16, 12 * 7), (24, 301)])
+@pytest.mark.parametrize(("deviation", "depth"), [(0, 13), (6, 128), (16, 84), (24, 301)])
 def test_paired_products_are_exact_for_the_worst_bytes(rng, kernels, name, deviation, depth):
     w = spread_weights(rng, deviation, 150, depth).T.copy()
     text = f"g (uint8[M, {depth}] a, uint8 zero) => (int32[M, 150] y) {{ y = MatMulInteger(a, w, zero) }}"

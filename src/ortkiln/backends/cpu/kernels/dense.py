@@ -61,7 +61,7 @@ def _chunks(sizes: Sequence[Dim], width: int) -> int:
 
 class DenseTiles(Tiles):
     def __init__(self, k: CpuKernel, node: Tensor, *, height: int = 0) -> None:
-        """`height` is for sums that do not stay in registers. Those are never taken in chunks."""
+        """`height` is for sums that do not stay in registers. Those take no chunks."""
         assert k.target.isa
         a, packed = node.args[:2]
         self.dot: Dot = node.get(ops.ContractAttrs).dot

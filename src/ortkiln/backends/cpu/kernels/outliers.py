@@ -14,7 +14,7 @@ from ortkiln.graph.source import Array
 
 MOVED = 64  # two such weights cannot saturate, and neither can what they leave
 _MOST_OF_PAIR, _MOST_OF_RUN = 128, 255
-_RUNS = (4, 3, 2)  # a longer run's weights would not fit in registers
+_RUNS = (16, 8, 6, 4, 3, 2)
 _WIDENED = 2.15  # multiplications for a word in 16-bit operands, and a little for their memory
 _SAMPLE = 2**15  # weights that the choice of a run's length rests on
 
@@ -31,7 +31,9 @@ def plan_runs(weights: Array, words: int, lanes: int) -> tuple[int, Array] | Non
     def cost(run: int, outliers: Array | None) -> float:
         return np.inf if outliers is None else (run + 1) / run + 2.4 * float(outliers.mean())
 
-    guesses = {run: cost(run, find_outliers(sample, run, lanes)) for run in _RUNS if words % run == 0}
+    longest = _MOST_OF_RUN / max(2 * float(np.abs(sample, dtype=np.int16).mean()), 1)
+    runs = [run for run in _RUNS if words % run == 0 and run <= longest]
+    guesses = {run: cost(run, find_outliers(sample, run, lanes)) for run in runs}
     for run in sorted(guesses, key=guesses.__getitem__):
         if guesses[run] < _WIDENED:
             outliers = find_outliers(weights, run, lanes)

@@ -7,6 +7,7 @@ weights, as if the bytes were signed, which centres its sum on 0.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,8 +17,9 @@ from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.cpu.kernels import dense
 from ortkiln.backends.cpu.kernels.dots import add_halves, multiply_pairs, retyped
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
-from ortkiln.backends.cpu.kernels.microkernel import free_registers, scalar_readers, settled
+from ortkiln.backends.cpu.kernels.microkernel import Axis, free_registers, scalar_readers, settled
 from ortkiln.backends.cpu.kernels.outliers import MOVED, plan_runs
+from ortkiln.backends.cpu.kernels.tiles import LINE
 from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import I8, I32, Tensor
@@ -28,6 +30,8 @@ from ortkiln.graph.op import Op, OpKind
 from ortkiln.targets import MOST_ROWS, InstructionSet
 
 _I16 = np.dtype(np.int16)
+_SHORT_RUN = 4  # words
+_FEW_TILES = 5  # that can still fetch all of the next panel
 
 # Its operands are the bytes, the runs, each column's first sum, each vector's first outlier, and the outliers' places
 # in the depth and their weights.
@@ -76,11 +80,15 @@ def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor | None:
 
 
 class _PairedDense(dense.DenseTiles):
-    """A run's weights take the registers, and all rows of the tile pass by them, with their sums in scratch memory."""
+    """The int32 sums are in scratch memory, as a run needs the registers."""
 
     def __init__(self, k: CpuKernel, node: Tensor) -> None:
-        super().__init__(k, node, height=MOST_ROWS)
-        self.run = dims.static(node.args[1].shape[-3]) - 1
+        assert k.target.isa
+        run, width, _ = map(dims.static, node.args[1].shape[-3:])
+        self.run = run - 1
+        super().__init__(
+            k, node, height=MOST_ROWS if self.run <= _SHORT_RUN else k.target.isa.tile_rows(width // k.lanes)
+        )
 
     def _table(self, position: int) -> Memref:
         tensor = self.node.args[position]
@@ -98,47 +106,73 @@ class _PairedDense(dense.DenseTiles):
         k.code.loop(0, self.vectors, 1, lambda vector: self._add_outliers(readers, k.size(first), vector))
 
     def _add_runs(self, readers: dense.Readers, place: Dim, per_block: Dim) -> None:
-        k, code, width, run, weights = self.k, self.k.code, self.width, self.run, self._table(1)
-        ones = settled(code, code.constant(1, _I16, 2 * k.lanes))
-        *outer, (word, words) = self.depth
-        number, length = k.symbol(), (run + 1) * width
-        step = ravel([*(axis.symbol.dim for axis in outer), number.dim], [*(axis.size for axis in outer), words // run])
-        runs = self.depth_size // run
+        k, (*outer, last), length = self.k, self.depth, (self.run + 1) * self.width
+        axes, runs = [*outer, Axis(k.symbol(), last.size // self.run)], self.depth_size // self.run
+        step = ravel([axis.symbol.dim for axis in axes], [axis.size for axis in axes])
         start = k.size((self.batch.dim * self.panels + self.panel.dim) * runs * length)
         # The tiles of a panel share out the fetching of the next one from memory.
         share = dims.ceil_div(length, dims.maximum(per_block, 1))
         ahead, pace = start + k.size((length + place * share) * runs), k.size(share)
 
-        def one_run() -> None:
-            position = start + k.size(step * length)
-            weights.prefetch((ahead + k.size(step) * pace) * 4, locality=2)
-            zeros, *columns = (
-                [
-                    weights.load_words((position + at) * 4, self.dot, k.lanes)
-                    for at in range(line, line + width, k.lanes)
-                ]
-                for line in range(0, length, width)
-            )
-            for row, read in enumerate(readers):
-                halves = [retyped(code, zero, _I16) for zero in zeros]
-                for offset, column in enumerate(columns):
-                    with k.bound({word: k.size(number.dim * run + offset)}):
-                        spread = code.spread(read(), k.lanes)
-                        halves = [
-                            settled(code, half + multiply_pairs(code, spread, weight))
-                            for half, weight in zip(halves, column, strict=True)
-                        ]
-                for vector, half in enumerate(halves):
-                    at = row * width + vector * k.lanes
-                    self.tile.store(self.tile.load(at, k.lanes) + add_halves(code, half, ones), at)
-
         def nest(level: int) -> None:
-            if level == len(outer):
-                k.loop(number, 0, k.size(words // run), one_run)
-            else:
-                k.loop(outer[level].symbol, 0, k.size(outer[level].size), lambda: nest(level + 1))
+            if level < len(axes):
+                k.loop(axes[level].symbol, 0, k.size(axes[level].size), lambda: nest(level + 1))
+                return
+            for line in range(0, length // _FEW_TILES, LINE):
+                self._table(1).prefetch((ahead + k.size(step) * pace + line) * 4, locality=2)
+            add = self._add_short_run if self.run <= _SHORT_RUN else self._add_long_run
+            add(readers, start + k.size(step * length), k.size(axes[-1].symbol.dim * self.run))
 
         nest(0)
+
+    def _add_short_run(self, readers: dense.Readers, position: Value, first: Value) -> None:
+        """Its weights take the registers, and the rows pass by them one by one."""
+        starts, *words = (self._weights(position + number * self.width) for number in range(self.run + 1))
+        ones = self._ones()
+        for row, read in enumerate(readers):
+            halves = starts
+            for offset, weights in enumerate(words):
+                halves = self._add_word([read], first + offset, weights, halves)
+            self._widen(halves, row * self.width, ones)
+
+    def _add_long_run(self, readers: dense.Readers, position: Value, first: Value) -> None:
+        """The sums of all rows take the registers."""
+
+        def two_words(number: Value, *halves: Value) -> Sequence[Value]:
+            sums: Sequence[Value] = halves
+            for at in (number, number + 1):
+                sums = self._add_word(readers, first + at, self._weights(position + (at + 1) * self.width), sums)
+            return sums
+
+        self._widen(
+            self.k.code.loop(0, self.run, 2, two_words, self._weights(position) * len(readers)), 0, self._ones()
+        )
+
+    def _weights(self, position: Value) -> list[Value]:
+        k, places = self.k, range(0, self.width, self.k.lanes)
+        return [self._table(1).load_words((position + at) * 4, self.dot, k.lanes) for at in places]
+
+    def _add_word(
+        self, readers: dense.Readers, word: Value, weights: Sequence[Value], halves: Sequence[Value]
+    ) -> list[Value]:
+        code = self.k.code
+        sums: list[Value] = []
+        with self.k.bound({self.depth[-1].symbol: word}):
+            for read in readers:
+                spread = code.spread(read(), self.k.lanes)
+                for weight in weights:
+                    half = retyped(code, halves[len(sums)], _I16)
+                    sums.append(retyped(code, settled(code, half + multiply_pairs(code, spread, weight)), I32))
+        return sums
+
+    def _ones(self) -> Value:
+        """LLVM would load a constant anew for each use."""
+        return settled(self.k.code, self.k.code.constant(1, _I16, 2 * self.k.lanes))
+
+    def _widen(self, halves: Sequence[Value], start: int, ones: Value) -> None:
+        k = self.k
+        for at, half in zip(itertools.count(start, k.lanes), halves):
+            self.tile.store(self.tile.load(at, k.lanes) + add_halves(k.code, retyped(k.code, half, _I16), ones), at)
 
     def _add_outliers(self, readers: dense.Readers, first: Value, vector: Value) -> None:
         k, code, firsts, places, moved = self.k, self.k.code, *map(self._table, (3, 4, 5))
