@@ -7,7 +7,14 @@ string(REGEX MATCH "\".*\"" quoted_version "${version}")
 set(system $<IF:$<BOOL:${WIN32}>,windows,posix>)
 set(executor elf.c interpreter.c memory.c platform_${system}.c program.c reader.c scheduler.c workspace.c)
 list(TRANSFORM executor PREPEND executor/)
-add_library(_shim MODULE environment.c extern_schema.c interpreter.c memory.c node.c profiler.c shim.c system_${system}.c termination.c ${executor})
+set(loader archive.c json.c partition.c processor.c sha256.c signature.c xxh3.c)
+list(TRANSFORM loader PREPEND loader/)
+if(NOT WIN32)  # Code for the executor does not run there.
+  set(standalone archives.c fallback.c files.c graph.c hooks.c messages.c partitions.c settings.c)
+  list(TRANSFORM standalone PREPEND standalone/)
+endif()
+add_library(_shim MODULE environment.c extern_schema.c interpreter.c memory.c node.c profiler.c quota.c shim.c
+                         system_${system}.c termination.c ${executor} ${loader} ${standalone})
 set_target_properties(_shim PROPERTIES PREFIX "" C_STANDARD 11 WINDOWS_EXPORT_ALL_SYMBOLS ON SKIP_BUILD_RPATH ON)
 target_compile_definitions(_shim PRIVATE KILN_VERSION=${quoted_version})
 
@@ -40,8 +47,8 @@ if(SKBUILD)
   set(bindings ${CMAKE_CURRENT_BINARY_DIR}/_bindings.py)
   add_custom_command(
     OUTPUT ${bindings}
-    COMMAND Python::Interpreter write_bindings.py ${bindings} ort_abi.h shim.h executor/format.h
-    DEPENDS write_bindings.py ort_abi.h shim.h executor/format.h
+    COMMAND Python::Interpreter write_bindings.py ${bindings} ort_abi.h shim.h executor/format.h loader/loader.h
+    DEPENDS write_bindings.py ort_abi.h shim.h executor/format.h loader/loader.h
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
   )
   add_custom_target(bindings ALL DEPENDS ${bindings})

@@ -30,7 +30,7 @@
 // Python's side replaces the error that ONNX Runtime then raises.
 #define CALL_HOOK(status, name, ...)                                                                     \
   do {                                                                                                   \
-    (status) = kiln_python_is_running() ? kiln_hooks.name(__VA_ARGS__) : kiln_fail("Python has exited"); \
+    (status) = kiln_hooks_are_alive() ? kiln_hooks.name(__VA_ARGS__) : kiln_fail("Python has exited"); \
     if ((status) == (void*)KILN_INTERRUPTED) (status) = kiln_fail("ortkiln: interrupted");               \
   } while (0)
 
@@ -44,7 +44,7 @@
 // For a callback that cannot report a failure. If Ctrl-C cuts it short, it runs again.
 #define NOTIFY_HOOK(name, ...)                                                      \
   do {                                                                              \
-    void* status_ = kiln_python_is_running() ? kiln_hooks.name(__VA_ARGS__) : NULL; \
+    void* status_ = kiln_hooks_are_alive() ? kiln_hooks.name(__VA_ARGS__) : NULL; \
     if (status_ == (void*)KILN_INTERRUPTED) CALL_HOOK(status_, name, __VA_ARGS__);  \
     if (status_) kiln_api->ReleaseStatus(status_);                                  \
   } while (0)
@@ -59,6 +59,7 @@ typedef struct {
   atomic_size_t running;      // runs in the executor
   atomic_size_t most_joined;  // threads that have worked on one of them at once
   Runs runs;
+  struct Session* standalone;  // in a host without Python
 } Provider;
 
 // Returns an OrtStatus.
@@ -67,8 +68,17 @@ void* kiln_fail(const char* message);
 // ONNX Runtime does not say when partitioning ends. The first node's state or, without nodes, the first run does.
 void* kiln_finish(Provider* provider);
 
-// A slot of OrtEp, from node.c.
+// The latest program that a run has tried, and how that ended. A run that has tried none does not fit.
+typedef struct {
+  const Program* program;
+  int outcome;
+  int64_t failure;
+} KilnAttempt;
+
+// From node.c. The first is a slot of OrtEp.
 void kiln_release_nodes(void* provider, void** nodes, size_t count);
+void* kiln_node_owner(const void* node);
+KilnAttempt kiln_latest_attempt(KilnCall* call);
 
 // From profiler.c: a slot of OrtEp, and the profiler that times the node which this thread computes, if one does.
 void* kiln_create_profiler(void* provider, void** profiler);

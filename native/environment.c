@@ -21,6 +21,7 @@ static const int SITE_DEPTH = 3;  // lib/python3.11/site-packages
 // Asking a child process proves that the installation works. A failure to start Python here would end the host.
 #define QUESTION \
   "import sys; sys.path += filter(None, sys.argv[1:]); from ortkiln.provider.embedding import describe; describe()"
+#define NO_PYTHON "none"
 #define ANSWER_MARK "ortkiln-environment\n"
 
 const char* kiln_problem(const char* format, ...) {
@@ -68,7 +69,7 @@ static bool find_chosen_python(char python[KILN_PATH_SIZE]) {
     start++;
   }
   snprintf(path, sizeof(path), "%s%s", home, start);
-  if (!find_in_prefix(path, DEFAULT_PYTHON, python)) strcpy(python, path);
+  if (!strcmp(path, NO_PYTHON) || !find_in_prefix(path, DEFAULT_PYTHON, python)) strcpy(python, path);
   return true;
 }
 
@@ -100,13 +101,16 @@ static bool parse_answer(KilnEnvironment* environment) {
 const char* kiln_find_environment(KilnEnvironment* environment) {
   char python[KILN_PATH_SIZE];
   find_site(environment->site);
-  if (!find_chosen_python(python)) find_owning_python(environment->site, python);
+  bool is_chosen = find_chosen_python(python);
+  environment->is_required = is_chosen && strcmp(python, NO_PYTHON);
+  if (is_chosen && !environment->is_required) return "ORTKILN_PYTHON is " NO_PYTHON;
+  if (!is_chosen) find_owning_python(environment->site, python);
   // -P keeps the working folder off the search path.
   const char* command[] = {python, "-P", "-c", QUESTION, environment->site, NULL};
   kiln_capture(command, environment->answer, sizeof(environment->answer));
   if (parse_answer(environment)) return NULL;
   return kiln_problem(
-      "ortkiln cannot start its provider with the Python at '%s'. Set ORTKILN_PYTHON to an interpreter, 3.11 or later, "
+      "ortkiln cannot start the Python at '%s'. Set ORTKILN_PYTHON to an interpreter, 3.11 or later, "
       "that has ortkiln installed. The attempt gave:\n%s",
       python, environment->answer);
 }

@@ -9,6 +9,7 @@ typedef struct {
   const char* version;              // such as "3.11."
   const char* executable;
   const char* libpython;
+  bool is_required;  // whether the user has named one
 } KilnEnvironment;
 
 // Returns NULL, or a message that says why there is none.

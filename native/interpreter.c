@@ -48,7 +48,9 @@ static struct {
   PYTHON_FUNCTIONS(DECLARE)
 } python;
 
-bool kiln_python_is_running(void) { return python.Py_IsInitialized(); }
+bool kiln_stands_alone;
+
+bool kiln_hooks_are_alive(void) { return kiln_stands_alone || python.Py_IsInitialized(); }
 
 // Returns whether the library, or the process if that is NULL, has all the functions.
 static bool bind_python(void* library) {
@@ -113,6 +115,9 @@ static const char* start_python(void) {
 
   static KilnEnvironment environment;
   const char* problem = kiln_find_environment(&environment);
+#ifndef _WIN32  // Code for the executor does not run there.
+  if (problem && !environment.is_required && kiln_stand_alone(problem)) return NULL;
+#endif
   if (problem) return problem;
   if (!is_linked) {
     // Shared, because extension modules expect Python's functions in the process.
@@ -150,9 +155,9 @@ static const char* import_or_hand_over(void** installed_entry) {
 const char* kiln_import_provider(void** installed_entry) {
   static bool is_imported;  // Sessions may then be running, and reading `python`.
   *installed_entry = NULL;
-  if (is_imported) return NULL;
+  if (is_imported || kiln_stands_alone) return NULL;
   const char* problem = start_python();
-  if (problem) return problem;
+  if (problem || kiln_stands_alone) return problem;
   int state = python.PyGILState_Ensure();
   problem = import_or_hand_over(installed_entry);
   python.PyGILState_Release(state);

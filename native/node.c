@@ -1,5 +1,5 @@
 // A fused node of ONNX Runtime's graph. A run that fits one of its programs goes to the executor, on ONNX Runtime's own
-// threads. Any other goes to Python.
+// threads. Any other goes to the hook `compute`.
 
 #include <stdlib.h>
 #include <string.h>
@@ -81,7 +81,7 @@ static void run_tasks(Host* host, void (*task)(void*, size_t), void* data) {
 // Only Python's main thread handles signals. Another asks once.
 static void* let_signals_in(void) {
   static _Thread_local bool is_deaf;
-  if (is_deaf || !kiln_python_is_running()) return NULL;  // A daemon thread's run that ended now would abort.
+  if (is_deaf || !kiln_hooks_are_alive()) return NULL;  // A daemon thread's run that ended now would abort.
   RETURN_HOOK(handle_signals, &is_deaf);
 }
 
@@ -150,6 +150,11 @@ void* kiln_execute(KilnCall* call, void* program, int* outcome, int64_t* failure
   return status;
 }
 
+KilnAttempt kiln_latest_attempt(KilnCall* call) {
+  const NodeRun* run = run_of(call);
+  return (KilnAttempt){run->program, run->outcome, run->host.failure};
+}
+
 // Runs
 
 static void* run_node(Node* node, void* context, KilnTensor* tensors, Input* inputs) {
@@ -157,12 +162,13 @@ static void* run_node(Node* node, void* context, KilnTensor* tensors, Input* inp
       .host = {.inputs = inputs, .input_count = node->input_count, .output_count = node->output_count},
       .call = {.context = context, .inputs = tensors},
       .node = node,
+      .outcome = KILN_MISFIT,
   };
   run.host.allocate = allocate;
   run.host.run_tasks = run_tasks;
   run.host.should_stop = should_stop;
-  // Python owns the programs and their weights.
-  bool is_native = kiln_python_is_running();
+  // The hooks' side owns the programs and their weights.
+  bool is_native = kiln_hooks_are_alive();
   for (size_t i = 0; i < node->input_count; i++) {
     void* value;
     TRY(kiln_api->KernelContext_GetInput(context, (size_t)node->ports[i].index, &value));
@@ -218,6 +224,8 @@ void* kiln_create_node(uintptr_t provider, const KilnPort* ports, size_t inputs,
   for (size_t i = 0; i < inputs + outputs; i++) node->ports[i] = ports[i];
   return node;
 }
+
+void* kiln_node_owner(const void* node) { return ((const Node*)node)->traits.owner; }
 
 bool kiln_add_variant(void* node, void* program) {
   Variant* added = calloc(1, sizeof(Variant));

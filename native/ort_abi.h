@@ -92,7 +92,8 @@ typedef struct {
   void* (*ModelMetadataLookupCustomMetadataMap)(void*, void*, const char*, char**);
   void* unused_117[1];
   void (*ReleaseModelMetadata)(void*);
-  void* unused_119[12];
+  void* unused_119[11];
+  void* (*AddSessionConfigEntry)(void*, const char*, const char*);
   void* (*CreateAllocator)(void*, void*, void**);
   void (*ReleaseAllocator)(void*);
   void* (*RunWithBinding)(void*, void*, void*);
@@ -102,7 +103,8 @@ typedef struct {
   void* (*BindOutputToDevice)(void*, const char*, void*);
   void* unused_139[11];
   void* (*AddInitializer)(void*, const char*, void*);
-  void* unused_151[60];
+  void* unused_151[59];
+  void* (*AddExternalInitializers)(void*, const char**, void**, size_t);
   void* (*CreateOpAttr)(const char*, void*, int, int, void**);
   void (*ReleaseOpAttr)(void*);
   void* unused_213[34];

@@ -30,7 +30,7 @@ static void* stop_event(void* self, uint64_t id, void* event) {
 }
 
 static void* end_profiling(void* self, void* events) {
-  if (kiln_python_is_running()) RETURN_HOOK(end_trace, (uintptr_t)self, ((Profiler*)self)->origin, events);
+  if (kiln_hooks_are_alive()) RETURN_HOOK(end_trace, (uintptr_t)self, ((Profiler*)self)->origin, events);
   return NULL;
 }
 

@@ -39,7 +39,7 @@ static void* get_layout(void* self, int* layout) {
 
 static void* get_capability(void* self, void* graph, void* info) {
   Provider* provider = self;
-  if (provider->is_idle || !kiln_python_is_running()) return NULL;
+  if (provider->is_idle || !kiln_hooks_are_alive()) return NULL;
   KilnSupport support = {.info = info, .session_options = provider->session_options};
   void* result = kiln_hooks.claim((uintptr_t)provider, graph, &support, provider->layout_asked);
   if (result != (void*)KILN_INTERRUPTED) return result;

@@ -28,6 +28,7 @@ typedef struct {
   size_t threads;  // the most that may work on a run
   bool on_gpu;
   bool is_profiled;
+  void* owner;  // for the hooks of a host without Python
 } KilnNodeTraits;
 
 // One run of a fused node.
@@ -81,6 +82,9 @@ KILN_EXPORT bool kiln_add_variant(void* node, void* program);
 KILN_EXPORT const char* kiln_open_program(const char* code, size_t size, const uintptr_t* weights, size_t count,
                                           void** program);
 KILN_EXPORT void kiln_close_program(void* program);
+
+// The fewest cores that the cgroups under `root` allow, or 0. The file `membership` names the process's groups.
+KILN_EXPORT size_t kiln_cpu_quota(const char* membership, const char* root);
 
 // These return NULL without memory. Nothing frees their results, which sessions use even after unregistering.
 KILN_EXPORT void* kiln_create_factory(const char* name, bool is_idle);  // An idle one's providers claim nothing.

@@ -12,7 +12,7 @@ BUILD_SETTINGS = (
     "-Ccmake.define.CMAKE_C_COMPILER=gcc",
     "-Ccmake.define.CMAKE_C_FLAGS=-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer",
 )
-TESTS = ("tests/provider", "tests/executor/test_runs.py")
+TESTS = ("tests/provider", "tests/executor/test_runs.py", "tests/store/test_standalone.py")
 # Python keeps memory until exit by design, and some tests ask for more than there is.
 ASAN_OPTIONS = "detect_leaks=0:abort_on_error=1:allocator_may_return_null=1"
 PYTEST_ARGUMENTS = (

@@ -1,4 +1,4 @@
-"""Fuzzes the executor's readers of step lists and of ELF, one after the other, under AddressSanitizer and UBSan.
+"""Fuzzes the library's readers of step lists, ELF and archives in turn, under AddressSanitizer and UBSan.
 
 It needs clang with libFuzzer: on Debian 12, the packages clang and libclang-rt-14-dev.
 """

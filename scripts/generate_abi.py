@@ -52,7 +52,7 @@ def preprocess(header: Path) -> str:
 
 def used_names() -> set[str]:
     """The members and constants that the shim and the provider mention."""
-    files = [*ROOT.glob("native/*.c"), *ROOT.glob("src/ortkiln/provider/*.py")]
+    files = [*ROOT.glob("native/**/*.c"), *ROOT.glob("src/ortkiln/provider/*.py")]
     text = "".join(file.read_text() for file in files)
     return {*re.findall(r"(?:\.|->)(\w+)", text), *re.findall(rf"\b(?:{'|'.join(CONSTANT_PREFIXES)})\w+", text)}
 

@@ -47,6 +47,12 @@ def embedded_archive(data):
     return unpack(attributes(onnx.load_from_string(data).graph.node[0])["ep_cache_context"].s)
 
 
+def only_variant(content):
+    [[programs]] = content["code"]["programs"].values()
+    [variant] = programs["variants"]
+    return variant
+
+
 def rewrite_archive(data, change, *, signed=True):
     """The model after `change(content, buffers)`, with a valid checksum, as another release might have written it."""
     model, (content, buffers) = onnx.load_from_string(data), embedded_archive(data)

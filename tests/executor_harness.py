@@ -6,12 +6,15 @@ from unittest import mock
 
 import numpy as np
 
+from compiled_models import compile_to_bytes, embedded_archive
 from helpers import our_session, parse
+from ortkiln.artifacts.archive import Archive, pack
 from ortkiln.backends.cpu import module
 from ortkiln.backends.cpu.encoding import encode_program
 
 HARNESSES = Path(__file__).with_name("executor")
 EXECUTOR = Path(__file__).parents[1] / "native" / "executor"
+LOADER = EXECUTOR.with_name("loader")
 MEMORY_SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 RUNNING = [
     EXECUTOR / f"{name}.c"
@@ -20,6 +23,7 @@ RUNNING = [
 FUZZ_TARGETS = {
     "steps": [HARNESSES / "fuzz_steps.c", *RUNNING, *(f"-D{f}=limited_{f}" for f in ("malloc", "calloc", "realloc"))],
     "elf": [HARNESSES / "fuzz_elf.c", EXECUTOR / "elf.c"],
+    "archive": [HARNESSES / "fuzz_archive.c", *(file for file in LOADER.glob("*.c") if file.stem != "processor")],
 }
 
 # All sizes are dynamic or 2, as the fuzz target gives each axis the same.
@@ -79,3 +83,15 @@ def write_seeds(folder):
         steps, kernels, libraries, *rest = call.args
         (folder / "steps" / str(number)).write_bytes(encode_program(steps, kernels, [bytes(len(kernels))], *rest))
         (folder / "elf" / str(number)).write_bytes(libraries[0])
+    (folder / "archive" / "0").write_bytes(_small_archive())
+
+
+def _small_archive():
+    """A real one, without the parts that the loader passes over."""
+    model = parse("g (float[N, 40] x) => (float[N, 40] y) { y = MatMul(x, w) }", w=np.ones((40, 40), "f4"))
+    content, buffers = embedded_archive(compile_to_bytes(model))
+    [[programs]] = content["code"]["programs"].values()
+    programs["variants"] = [{key: each[key] for key in ("module", "sources")} for each in programs["variants"]]
+    code = {key: content["code"][key] for key in ("version", "targets")} | {"programs": {'é"\n😀\udcff': [programs]}}
+    small = Archive({"code": code, "signature": content["signature"]}, [bytes(each[:32]) for each in buffers])
+    return b"".join(pack(small))

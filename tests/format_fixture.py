@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from compiled_models import compile_to_bytes, embedded_archive
+from compiled_models import compile_to_bytes, embedded_archive, only_variant
 from helpers import parse
 from ortkiln.backends.iree import convention
 from ortkiln.graph import dims, ops
@@ -49,7 +49,7 @@ def describe_convention(compiled):
     """Facts that cannot change under stored code. There may come to be more of them."""
     content, _ = embedded_archive(compiled)
     code = content["code"]
-    [[variant]] = code["variants"].values()
+    variant = only_variant(content)
     guard, [weight, *_] = variant["guard"], variant["weights"]["steps"]
     facts = {
         "version": code["version"],

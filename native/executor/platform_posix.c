@@ -15,6 +15,17 @@ char* kiln_map_pages(size_t size) {
 
 void kiln_unmap_pages(char* pages, size_t size) { munmap(pages, size); }
 
+void kiln_prefer_huge_pages(char* pages, size_t size) {
+#ifdef MADV_HUGEPAGE
+  madvise(pages, size, MADV_HUGEPAGE);
+#endif
+}
+
+void kiln_release_pages(const char* start, size_t size) {
+  size_t page = kiln_page_size(), skipped = (0 - (uintptr_t)start) % page;
+  if (size > skipped) madvise((char*)start + skipped, (size - skipped) / page * page, MADV_DONTNEED);
+}
+
 bool kiln_seal_pages(char* pages, size_t size, bool executable) {
   if (executable) __builtin___clear_cache(pages, pages + size);
   return mprotect(pages, size, PROT_READ | (executable ? PROT_EXEC : 0)) == 0;

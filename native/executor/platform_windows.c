@@ -13,6 +13,10 @@ char* kiln_map_pages(size_t size) { return VirtualAlloc(NULL, size, MEM_COMMIT |
 
 void kiln_unmap_pages(char* pages, size_t size) { VirtualFree(pages, 0, MEM_RELEASE); }
 
+void kiln_prefer_huge_pages(char* pages, size_t size) {}
+
+void kiln_release_pages(const char* start, size_t size) {}
+
 bool kiln_seal_pages(char* pages, size_t size, bool executable) {
   DWORD before;
   return VirtualProtect(pages, size, executable ? PAGE_EXECUTE_READ : PAGE_READONLY, &before) &&

@@ -1,4 +1,4 @@
-"""The plugin library's functions and constants, as `native/shim.h` and `native/executor/format.h` declare them."""
+"""The plugin library's functions and constants, as `shim.h`, `format.h` and `loader.h` in `native/` declare them."""
 
 import ctypes
 from typing import Any, TypeAlias

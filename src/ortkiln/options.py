@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ortkiln.declarations import Affects, OptionSet, declared, option, spell_options
 from ortkiln.dim_specs import DimSpec, format_dim_specs, parse_dim_specs
+from ortkiln.fleet import find_targets, split_list
 from ortkiln.parsers import SWITCH, between, look_up, one_of, parse_bytes, parse_folder, parse_path, parse_switch
-from ortkiln.targets import find_target
 
 MAX_THREADS = 256
 ROUNDING = {"fp16": "float16", "bf16": "bfloat16"}  # by a value of `precision`
@@ -61,15 +61,15 @@ def _parse_compiler(text: str) -> Path | None:
 
 
 def _parse_target_cpu(text: str) -> str:
-    find_target(text.lower())
-    return text.lower()
+    find_targets(text)
+    return ",".join(split_list(text))
 
 
 def _parse_target_arch(text: str) -> str | None:
     """Which names are valid depends on the device, so its back end checks that."""
-    if not re.fullmatch(r"[A-Za-z0-9_.:+-]*", text):
+    if not re.fullmatch(r"[A-Za-z0-9_.:+,\s-]*", text):
         raise ValueError("name an architecture, such as gfx1100 or sm_90")
-    return text.lower() or None
+    return ",".join(split_list(text)) or None
 
 
 def _parse_timeout(text: str) -> float:
@@ -101,9 +101,10 @@ class Options(OptionSet):
     target_cpu: str = option("host", _parse_target_cpu, Affects.CODE)
     """`x86-64`, `x86-64-v2`, `x86-64-v3` (AVX2), `x86-64-v3-vnni`, `x86-64-v4` (AVX-512), `x86-64-v4-vnni`,
     `x86-64-v4-bf16`, `aarch64`, `aarch64-dot` or `riscv64`. One that this processor cannot run leaves every node on the
-    CPU provider."""
+    CPU provider. A compiled model gets code for each of [a list](../guides/deployment.md#compile-for-a-fleet), such as
+    `x86-64-v3,aarch64` or `fleet`. A session uses the best of a list that runs here."""
     target_arch: str | None = option(None, _parse_target_arch, Affects.CODE)
-    """A GPU architecture, such as `gfx1100` or `sm_90`. A CPU ignores it. Default: The device's."""
+    """A GPU architecture, such as `gfx1100` or `sm_90`, or a list of them. A CPU ignores it. Default: The device's."""
     dim_specs: tuple[DimSpec, ...] = option((), parse_dim_specs, Affects.CODE, kept=True, spell=format_dim_specs)
     """Ranges of named sizes to compile variants for, such as `batch(1,1)`: see [Variants](#variants-for-known-sizes)"""
     opt_level: str = option("O0", look_up(_LEVELS, "be O0, O1, O2 or O3"), Affects.CODE, kept=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from ortkiln.errors import OptionError
+from ortkiln.native import shim
 
 MOST_ROWS = 8  # of a tile, as each takes a register for its address
 
@@ -57,7 +58,7 @@ class Target:
     architecture: str  # as in LLVM's target triples
     cpu: str  # LLVM's name
     isa: InstructionSet | None  # without one, fused operators run in their portable form
-    needs: frozenset[str] = frozenset()  # the host's feature flags, as archspec names them
+    needs: frozenset[str] = frozenset()  # features, as Linux and native/loader/processor.c name them
     features: str = ""
     flushes_subnormals: bool = False  # whether kernels take them for zero
 
@@ -72,7 +73,7 @@ class Target:
 
     @property
     def runs_here(self) -> bool:
-        return self.architecture == _host_architecture() and self.needs <= _host_features()
+        return all(map(_host_has, (self.architecture, *self.needs)))
 
 
 _V2 = frozenset({"ssse3", "sse4_1", "sse4_2", "popcnt"})
@@ -102,16 +103,9 @@ TARGETS = (
 )
 
 
-def _host_architecture() -> str:
-    machine = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
-
-
 @cache
-def _host_features() -> frozenset[str]:
-    import archspec.cpu.detect
-
-    return frozenset(archspec.cpu.detect.detected_info().features)
+def _host_has(name: str) -> bool:
+    return bool(shim.kiln_processor_has(name.encode()))
 
 
 def find_target(name: str) -> Target:

@@ -32,9 +32,14 @@ def with_index(text):
 
 
 def test_the_layout_is_the_documented_one():
-    index = with_index(b'{"content":7,"buffers":[2,1]}')
+    index = with_index(b'{"content":7,"buffers":[2,1]}'.ljust(320 - 48))
 
-    assert packed(Archive(7, [b"ab", b"c"])) == sealed(index.ljust(128 - 40, b"\0") + b"ab".ljust(64, b"\0") + b"c")
+    assert packed(Archive(7, [b"ab", b"c"])) == sealed(index + b"ab".ljust(64, b"\0") + b"c")
+
+
+def test_the_library_s_checksum_is_xxh3_around_every_stripe_and_block(rng):
+    for length in (*range(70), *range(700, 800), *range(1700, 1800), 2**23 + 5):
+        assert unpack(packed(Archive(None, [data := rng.bytes(length)]))).buffers == [data]
 
 
 @many
@@ -66,7 +71,7 @@ indexes = documents | st.fixed_dictionaries({"content": st.none(), "buffers": st
 @hypothesis.example(with_index(b"[" * 100_000))
 def test_any_bytes_under_a_valid_checksum_are_read_or_refused(body):
     try:
-        _, buffers = unpack(sealed(body))
+        _, buffers = unpack(sealed(body := body.ljust(280)))
     except ArtifactError as error:
         assert "its index cannot be read" in str(error)
     else:

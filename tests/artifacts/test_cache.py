@@ -32,7 +32,7 @@ def keys(cache):
 
 
 def test_the_least_recently_used_entries_go_first(tmp_path):
-    cache = open_cache(tmp_path, cache_limit="2.5K")
+    cache = open_cache(tmp_path, cache_limit="4K")
     for age, key in enumerate([A, B]):
         cache.write(key, entry())
         os.utime(cache._path(key), (age, age))

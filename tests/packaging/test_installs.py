@@ -68,6 +68,9 @@ def test_the_small_install_loads_a_compiled_model_without_any_compiler_or_iree(m
 
     [expected] = cpu_session(model).run(None, {"x": x})
     np.testing.assert_allclose(json.loads(result.stdout), expected, atol=1e-5)
+    command = ("run", "compiled.onnx", "--input", "x=x.npy", "-o", "y.npz")
+    run(python.with_name("ortkiln"), *command, cwd=tmp_path, PATH="", ORTKILN_CACHE_DIR=tmp_path / "empty")
+    np.testing.assert_allclose(np.load(tmp_path / "y.npz")["y"], expected, atol=1e-5)
     with zipfile.ZipFile(wheel) as archive:
         assert {"ortkiln/py.typed", "onnxruntime_ep_iree/py.typed"} <= {*archive.namelist()}
         [shim] = [name for name in archive.namelist() if name.startswith("ortkiln/_shim.")]

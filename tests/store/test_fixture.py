@@ -54,5 +54,5 @@ def test_its_warning_says_that_trust_is_no_remedy(remove_compiler, capfd):
 def test_the_convention_does_not_change_without_its_version():
     recorded, now = json.loads(CONVENTION.read_text()), describe_convention(compile_source())
 
-    advice = "stored code would be misread: raise CODE_VERSION, then run tests/format_fixture.py"
+    advice = "stored code would be misread: raise KILN_CODE_VERSION, then run tests/format_fixture.py"
     assert {name: now.get(name) for name in recorded} == recorded, advice

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from compiled_models import compile_to_bytes, load, rewrite_archive
+from compiled_models import compile_to_bytes, load, only_variant, rewrite_archive
 from helpers import assert_same, cpu_session, normal, parse
 from ortkiln import ArtifactError, Session, targets
 from ortkiln.operators import tracer
@@ -21,21 +21,16 @@ def assert_works(session):
     assert session.run(None, {"x": np.float32([-1, 3])})[0].tolist() == [0, 6]
 
 
-def variant(content):
-    [[only]] = content["code"]["variants"].values()
-    return only
-
-
 def another_convention(content, buffers):
     content["code"] = {"version": 0, "anything": "else"}
 
 
 def break_the_module(content, buffers):
-    buffers[variant(content)["module"]] = bytes(1000)
+    buffers[only_variant(content)["module"]] = bytes(1000)
 
 
 def made_for(**identity):
-    return lambda content, buffers: content["code"]["made_for"].update(identity)
+    return lambda content, buffers: content["code"]["targets"][0].update(identity)
 
 
 STALE = {
@@ -44,7 +39,7 @@ STALE = {
     "it was made for x86-64-v9, and the target here is": made_for(target="x86-64-v9"),
     "it was made for the back end iree-hip, and this session uses iree-cpu": made_for(backend="iree-hip"),
     "its code does not load": break_the_module,
-    "its code cannot be read": lambda content, buffers: variant(content).pop("guard"),
+    "its code cannot be read": lambda content, buffers: only_variant(content).pop("guard"),
 }
 
 
@@ -83,8 +78,8 @@ def test_code_never_runs_on_a_processor_that_lacks_one_of_its_instructions(compi
     host = targets.find_target("host")
     if not host.needs:
         pytest.skip("this processor is of its architecture's lowest level")
-    fewer = targets._host_features() - {min(host.needs)}
-    monkeypatch.setattr(targets, "_host_features", lambda: fewer)
+    has = targets._host_has
+    monkeypatch.setattr(targets, "_host_has", lambda name: name != min(host.needs) and has(name))
     remove_compiler()
 
     with pytest.raises(Exception, match=f"it was made for {host.name}, and the target here is"):

@@ -9,9 +9,9 @@ import onnx
 import pytest
 
 import ortkiln
-from compiled_models import compile_to_bytes, embedded_archive, load, rewrite_archive
+from compiled_models import compile_to_bytes, embedded_archive, load, only_variant, rewrite_archive
 from helpers import parse
-from ortkiln.artifacts.archive import Archive, pack, unpack
+from ortkiln.artifacts.archive import Archive, OpenArchive, pack
 from ortkiln.artifacts.signing import find_key_file, sign, verify
 
 W = np.arange(4 * 600, dtype=np.float32).reshape(4, 600)
@@ -24,6 +24,10 @@ MODEL = parse(
 @pytest.fixture(scope="module")
 def compiled():
     return compile_to_bytes(MODEL)
+
+
+def is_signed(archive):
+    return verify(OpenArchive(b"".join(pack(archive))))
 
 
 def assert_works(session):
@@ -49,7 +53,7 @@ def test_another_user_compiles_the_graph_and_learns_how_to_trust_the_file(compil
     assert "not signed with this user's key" in warning
     assert "load_compiled=1 or ORTKILN_LOAD_COMPILED=1" in warning
     assert key.exists() == has_key
-    assert verify(embedded_archive(compiled)) is None
+    assert not is_signed(embedded_archive(compiled))
 
 
 def test_the_option_or_the_environment_trusts_a_file(compiled, become_another, remove_compiler, monkeypatch):
@@ -72,7 +76,7 @@ def test_the_signature_covers_all_but_large_plain_weights(compiled):
 
     def holds_with(at):
         changed = [bytes([buffer[0] ^ 1]) + buffer[1:] if n == at else buffer for n, buffer in enumerate(buffers)]
-        return verify(Archive(content, changed)) is not None
+        return is_signed(Archive(content, changed))
 
     assert [bytes(buffer) for at, buffer in enumerate(buffers) if holds_with(at)] == [W.tobytes()]
     assert PICKS.tobytes() in map(bytes, buffers)
@@ -86,28 +90,32 @@ def test_the_signature_covers_all_but_large_plain_weights(compiled):
         lambda content, buffers: next(iter(content["graphs"].values()))["opsets"].clear(),
         lambda content, buffers: content["signature"].update(skipped=list(range(len(buffers)))),
         lambda content, buffers: content["signature"].update(skipped=[[]]),
-        lambda content, buffers: content["signature"].update(mac="é"),
-        lambda content, buffers: content["signature"].pop("mac"),
+        lambda content, buffers: buffers.__setitem__(-1, bytes(32)),
+        lambda content, buffers: buffers.pop(),
         lambda content, buffers: content.pop("signature"),
         lambda content, buffers: buffers.__setitem__(content["signature"]["skipped"][0], b"shorter"),
     ],
 )
 def test_a_changed_index_is_not_trusted(compiled, change):
-    assert verify(embedded_archive(rewrite_archive(compiled, change, signed=False))) is None
+    assert not is_signed(embedded_archive(rewrite_archive(compiled, change, signed=False)))
+
+
+def test_the_library_s_digest_is_sha256_at_every_length():
+    assert all(is_signed(sign(Archive({}, [os.urandom(length)]), set(), pytest.fail)) for length in range(130))
 
 
 def test_what_was_verified_does_not_change_with_the_file():
     file = bytearray().join(pack(sign(Archive({}, [b"code"]), set(), pytest.fail)))
 
-    verified = verify(unpack(file))
-    file[-4:] = b"else"
+    assert verify(opened := OpenArchive(file))
+    file[file.index(b"code")] = ord("m")
 
-    assert verified.buffers == [b"code"]
+    assert opened.buffers[0] == b"code"
 
 
 def test_compiling_an_untrusted_model_again_signs_none_of_its_code(compiled, remove_compiler):
     def mark(content, buffers):
-        [[variant]] = content["code"]["variants"].values()
+        variant = only_variant(content)
         buffers[variant["module"]] = bytes(buffers[variant["module"]]) + b"a stranger's code"
 
     again = compile_to_bytes(rewrite_archive(compiled, mark, signed=False))
@@ -139,7 +147,7 @@ def test_writers_that_start_together_share_one_private_key(become_another):
     with ThreadPoolExecutor(8) as pool:
         archives = list(pool.map(lambda _: sign(Archive({}, []), set(), pytest.fail), range(8)))
 
-    assert all(map(verify, archives))
+    assert all(map(is_signed, archives))
     assert (key.parent.stat().st_mode & 0o777, key.stat().st_mode & 0o777) == (0o700, 0o600)
 
 
@@ -149,8 +157,8 @@ def test_a_key_that_others_may_know_neither_verifies_nor_signs(become_another, f
     archive = sign(Archive({"for": fault}, []), set(), pytest.fail)
     key.chmod(0o640) if fault == "not private" else key.write_bytes(b"")
 
-    assert verify(archive) is None
-    assert "mac" not in sign(Archive({"other": fault}, []), set(), (warnings := []).append).content["signature"]
+    assert not is_signed(archive)
+    assert sign(Archive({"other": fault}, []), set(), (warnings := []).append).buffers == [bytes(32)]
     assert [fault in warning for warning in warnings] == [True]
 
 

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from compiled_models import compile_to_bytes, load
+from compiled_models import compile_to_bytes, embedded_archive, load
 from helpers import assert_same, cpu_session, normal, our_session, parse
 from ortkiln.backends.cpu.backend import CpuBackend
-from ortkiln.backends.cpu.executor import ExecutorProgram
+from ortkiln.backends.cpu.executor import ExecutorProgram, _weights_in_use
+from ortkiln.native import address_of
 
 W = np.arange(32 * 40, dtype=np.float32).reshape(32, 40) % 5
 DENSE = parse("g (float[batch, seq, 32] x) => (float[batch, seq, 40] y) { y = MatMul(x, w) }", w=W)
@@ -34,7 +35,7 @@ def programs(monkeypatch):
             self.runs += [kernel.shape for kernel in recording.to_invocation().kernels()[-1:]]
             return recording
 
-    monkeypatch.setattr("ortkiln.backends.cpu.backend.ExecutorProgram", Watched)
+    monkeypatch.setattr("ortkiln.backends.cpu.executor.ExecutorProgram", Watched)
     return loaded
 
 
@@ -49,15 +50,16 @@ def test_the_first_match_wins_and_the_generic_program_serves_the_rest(rng, progr
     assert served == [[(1, 64)], [(2, 64), (1, 16)], [(1, 17), (1, 80)]]
 
 
-@pytest.mark.parametrize("stored", [False, True])
-def test_variants_share_one_copy_of_the_weights(programs, stored):
+def test_variants_share_one_copy_of_the_weights(programs):
     specs = "batch(1,1), seq(64,64); seq(16,64,16)"
 
-    load(compile_to_bytes(DENSE, dim_specs=specs)) if stored else load(DENSE, dim_specs=specs)
+    load(DENSE, dim_specs=specs)
+    [[stored]] = embedded_archive(compile_to_bytes(DENSE, dim_specs=specs)).content["code"]["programs"].values()
 
-    large = [array for program in programs for array in program._weights if array.nbytes >= W.nbytes]
-    assert len(large) == 3
-    assert len({array.ctypes.data for array in large}) == 1
+    weights = (array for program in programs for array in _weights_in_use[address_of(program.handle)])
+    large = [array for array in weights if array.nbytes >= W.nbytes]
+    assert len(large) == len(stored["variants"]) == 3
+    assert len({array.ctypes.data for array in large}) == len(stored["packer"]["outputs"]) == 1
 
 
 def test_a_variant_that_cannot_be_built_costs_a_warning(rng, capfd):

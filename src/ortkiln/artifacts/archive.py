@@ -1,6 +1,6 @@
 """The container of compiled models and of cache entries: JSON and raw buffers, versioned and checksummed.
 
-docs/reference/format.md specifies the layout.
+docs/reference/format.md specifies the layout. The plugin library reads it, in native/loader.
 """
 
 from __future__ import annotations
@@ -11,12 +11,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 import xxhash
 
 from ortkiln.errors import ArtifactError
-from ortkiln.pages import read_once
-
-FORMAT_VERSION = 1
+from ortkiln.native import address_of, ffi, shim
 
 Buffer: TypeAlias = bytes | memoryview
 
@@ -51,9 +50,9 @@ def identify(data: Buffer) -> str:
 
 
 def encode_index(archive: Archive) -> bytes:
-    """An archive that was packed and unpacked gives the same bytes again."""
     index = {"content": archive.content, "buffers": [len(buffer) for buffer in archive.buffers]}
-    return json.dumps(index, separators=(",", ":"), default=lambda numpy_scalar: numpy_scalar.item()).encode()
+    text = json.dumps(index, separators=(",", ":"), default=lambda numpy_scalar: numpy_scalar.item()).encode()
+    return text.ljust(shim.KILN_LEAST_ARCHIVE_BYTES - _PREAMBLE.size - _LENGTH.size)
 
 
 def pack(archive: Archive) -> list[Buffer]:
@@ -64,39 +63,42 @@ def pack(archive: Archive) -> list[Buffer]:
     for buffer in archive.buffers:
         chunks += [bytes(gap := -length % _ALIGNMENT), buffer]
         length += gap + len(buffer)
-    return [_PREAMBLE.pack(_MAGIC, FORMAT_VERSION, length, digest(chunks)), *chunks]
+    return [_PREAMBLE.pack(_MAGIC, shim.KILN_FORMAT_VERSION, length, digest(chunks)), *chunks]
+
+
+class OpenArchive:
+    """An archive that the library has checked. Its buffers are views of `data`, which may be a mapped file's."""
+
+    def __init__(self, data: Buffer, *, is_mapped: bool = False) -> None:
+        self._data = np.frombuffer(data, np.uint8)
+        self._copy = np.empty(0, np.uint8)
+        self.handle = ffi.gc(ffi.new("KilnArchive*"), shim.kiln_close_archive)
+        if problem := shim.kiln_open_archive(self.handle, ffi.from_buffer(self._data), len(self._data), is_mapped):
+            raise ArtifactError(ffi.string(problem).decode())
+        try:
+            self.content = json.loads(ffi.unpack(self.handle.index.data, self.handle.index.size))["content"]
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise ArtifactError(f"it is damaged: its index cannot be read ({error})") from None
+        self.buffers = self._view_buffers()
+
+    def copy_signed(self) -> bytes | None:
+        """Replaces the signed buffers by copies, since a mapped file can change later, and returns their digest."""
+        if not len(self._copy) and (size := shim.kiln_signed_size(self.handle)):
+            self._copy = np.empty(size, np.uint8)
+            shim.kiln_copy_signed(self.handle, ffi.from_buffer(self._copy))
+            self.buffers = self._view_buffers()
+        return bytes(self.handle.digest) if len(self._copy) else None
+
+    def _view_buffers(self) -> list[Buffer]:
+        homes = [(array.ctypes.data, array.data.toreadonly()) for array in (self._data, self._copy)]
+
+        def view(address: int, size: int) -> Buffer:
+            return next(home[address - at :][:size] for at, home in homes if at <= address <= at + len(home) - size)
+
+        return [view(address_of(each.data), each.size) for each in self.handle.buffers[0 : self.handle.buffer_count]]
 
 
 def unpack(data: Buffer) -> Archive:
     """The buffers are views of `data`."""
-    view = memoryview(data)
-    if not _MAGIC.startswith(bytes(view[: len(_MAGIC)])):
-        raise ArtifactError("it was not written by ortkiln, or its first bytes are damaged")
-    if len(view) < _PREAMBLE.size:
-        raise ArtifactError(f"it is truncated: only {len(view)} bytes are left")
-    _, version, length, checksum = _PREAMBLE.unpack_from(view)
-    if version > FORMAT_VERSION:
-        raise ArtifactError(
-            f"its format, version {version}, is newer than this ortkiln's ({FORMAT_VERSION}); upgrade ortkiln"
-        )
-    if len(view) < length:
-        raise ArtifactError(f"it is truncated: {len(view)} of {length} bytes are left")
-    if version < 1 or len(view) > length or digest(read_once(view[_PREAMBLE.size :])) != checksum:
-        raise ArtifactError("it is damaged or was altered: its checksum does not match")
-    try:
-        return _split(view)
-    except (ValueError, TypeError, KeyError, RecursionError, struct.error) as error:
-        raise ArtifactError(f"it is damaged: its index cannot be read ({error})") from None
-
-
-def _split(view: memoryview) -> Archive:
-    start = _PREAMBLE.size + _LENGTH.size
-    end = start + _LENGTH.unpack_from(view, _PREAMBLE.size)[0]
-    index, buffers = json.loads(bytes(view[start:end])), []
-    for length in index["buffers"]:
-        start = end + -end % _ALIGNMENT
-        end = start + length
-        if not start <= end <= len(view):
-            raise ValueError("a buffer lies outside it")
-        buffers.append(view[start:end])
-    return Archive(index["content"], buffers)
+    opened = OpenArchive(data)
+    return Archive(opened.content, opened.buffers)

@@ -14,14 +14,14 @@ from collections.abc import Callable, Set
 from contextlib import suppress
 from pathlib import Path
 
-from ortkiln.artifacts.archive import Archive, encode_index
+from ortkiln.artifacts.archive import Archive, OpenArchive, encode_index
 from ortkiln.artifacts.files import write_atomically
 from ortkiln.declarations import from_environment
-from ortkiln.pages import release_pages
+from ortkiln.native import shim
 from ortkiln.parsers import parse_path
 
 KEY_VARIABLE = "ORTKILN_KEY_FILE"
-_KEY_BYTES = 32
+_KEY_BYTES = shim.KILN_KEY_BYTES
 _LOCK_TIMEOUT = 30  # seconds
 # The digests of archives that this process wrote without a key. It must be able to run them, if only to check them.
 _unsigned: set[bytes] = set()
@@ -41,52 +41,31 @@ def find_key_file() -> Path:
 
 
 def sign(archive: Archive, skipped: Set[int], warn: Callable[[str], None]) -> Archive:
-    """Adds the key `signature` to its content. That covers all but the contents of the buffers at `skipped`."""
-    signature: dict[str, object] = {"skipped": sorted(skipped)}
-    summary = _summarize(archive, skipped)
+    """Appends the signature as a buffer. It covers all but the contents of the buffers at `skipped`."""
+    content, mac = archive.content | {"signature": {"skipped": sorted(skipped)}}, bytes(shim.KILN_DIGEST_BYTES)
+    summary = hashlib.sha256(encode_index(Archive(content, [*archive.buffers, mac])))
+    for at, buffer in enumerate(archive.buffers):
+        if at not in skipped:
+            summary.update(buffer)
     try:
-        signature["mac"] = _mac(_read_or_make_key(find_key_file()), summary)
+        mac = hmac.digest(_read_or_make_key(find_key_file()), summary.digest(), "sha256")
     except OSError as error:
-        _unsigned.add(summary)
+        _unsigned.add(summary.digest())
         warn(
             f"ortkiln cannot sign the compiled model ({error}), so other processes run its code only with "
             f"load_compiled=1. {KEY_VARIABLE} names another place for the key"
         )
-    return Archive(archive.content | {"signature": signature}, archive.buffers)
+    return Archive(content, [*archive.buffers, mac])
 
 
-def verify(archive: Archive) -> Archive | None:
-    """The archive, if this user signed it. What is signed is copied first, since a mapped file can change later."""
-    match archive.content:
-        case {"signature": {"skipped": list(positions)} as signature} if all(type(at) is int for at in positions):
-            skipped = set(positions)
-        case _:
-            return None
-    buffers = [buffer if at in skipped else bytes(buffer) for at, buffer in enumerate(archive.buffers)]
-    release_pages(archive.buffers)
-    summary = _summarize(copy := Archive(archive.content, buffers), skipped)
-    if summary in _unsigned:
-        return copy
+def verify(archive: OpenArchive) -> bool:
+    """Whether this user signed it."""
+    if (summary := archive.copy_signed()) is None:
+        return False
     try:
-        expected = _mac(_read_key(find_key_file()), summary)
+        return summary in _unsigned or bool(shim.kiln_is_signed_with(archive.handle, _read_key(find_key_file())))
     except OSError:
-        return None
-    mac = signature.get("mac")
-    return copy if isinstance(mac, str) and mac.isascii() and hmac.compare_digest(mac, expected) else None
-
-
-def _summarize(archive: Archive, skipped: Set[int]) -> bytes:
-    """The index holds every buffer's length, so no bytes can move from one buffer to the next."""
-    content = archive.content | {"signature": {"skipped": sorted(skipped)}}
-    state = hashlib.sha256(encode_index(Archive(content, archive.buffers)))
-    for at, buffer in enumerate(archive.buffers):
-        if at not in skipped:
-            state.update(buffer)
-    return state.digest()
-
-
-def _mac(key: bytes, summary: bytes) -> str:
-    return hmac.digest(key, summary, "sha256").hex()
+        return False
 
 
 def _read_key(path: Path) -> bytes:

@@ -23,10 +23,10 @@ from ortkiln.declarations import as_text, parse_named, spell_options
 from ortkiln.engines.engines import DEFAULT_BACKEND, select_engines
 from ortkiln.engines.names import is_library, parse_backend, split_backends
 from ortkiln.errors import OptionError
+from ortkiln.fleet import find_targets
 from ortkiln.models.model import load_model
 from ortkiln.options import parse_options
 from ortkiln.parsers import parse_switch
-from ortkiln.targets import find_target
 
 Name: TypeAlias = str | os.PathLike[str]
 Target: TypeAlias = str | os.PathLike[str] | Mapping[str, object]
@@ -128,7 +128,8 @@ def _model_step(
     parsed = parse_options(engines.options)
     texts = {key: text for key, text in spell_options(parsed).items() if key in engines.options}
     given = {**texts, **parsed.input_files, **vars(engines.common), **engines.vendors}
-    return Step(output_name(name), action, (), keywords | given, (_toolchain(), find_target(parsed.target_cpu).name))
+    targets = (target.name for target in find_targets(parsed.target_cpu))
+    return Step(output_name(name), action, (), keywords | given, (_toolchain(), *targets))
 
 
 @functools.cache

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import uuid
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import onnx
 from onnx import helper
 
+from ortkiln.artifacts.archive import digest
 from ortkiln.errors import ModelError
 from ortkiln.graph.source import SourceGraph, SourceNode, TensorData, ValueInfo
 
@@ -20,7 +20,8 @@ _SMALL_CONSTANT = 4096  # bytes; shapes, axes and scales stay in the model, wher
 
 def detach_weights(graph: SourceGraph) -> tuple[SourceGraph, dict[str, TensorData]]:
     """The graph without its large constants and those of its bodies, and these by the new names that it reads."""
-    prefix, names = uuid.uuid4().hex, dict[Hashable, str]()
+    # No model holds the digest of its own names, and a compiled model is written the same each time.
+    prefix, names = digest([ascii(list(_names(graph))).encode()]).hex(), dict[Hashable, str]()
     weights: dict[str, TensorData] = {}
 
     def name_of(tensor: TensorData) -> str:
@@ -42,6 +43,13 @@ def detach_weights(graph: SourceGraph) -> tuple[SourceGraph, dict[str, TensorDat
     detached = detach(graph)
     declared = {name: ValueInfo(tensor.type, tensor.shape) for name, tensor in weights.items()}
     return replace(detached, values={**graph.values, **declared}), weights
+
+
+def _names(graph: SourceGraph) -> Iterator[str]:
+    yield from sorted(graph.values)
+    for node in graph.nodes:
+        for body in node.bodies:
+            yield from _names(body)
 
 
 def to_model(graph: SourceGraph, external: Mapping[str, TensorData] | None = None) -> onnx.ModelProto:

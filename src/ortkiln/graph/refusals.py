@@ -29,6 +29,11 @@ _SOMETIMES_INVALID = {
 _UNGUARDED = frozenset({"Div", "Mod", "MatMulNBits", "MaxUnpool", "RoiAlign", "RotaryEmbedding"})
 
 
+def is_final(failure: Failure) -> bool:
+    """Whether the CPU provider must not be asked. A check of shapes has them as its values."""
+    return failure.origin.partition(" ")[0] in _UNGUARDED and not failure.values and not failure.assumed
+
+
 class FailedCheck(RefusedRun):
     """The inputs contradict a check that is no assumption."""
 
@@ -38,4 +43,4 @@ class FailedCheck(RefusedRun):
         is_invalid = operator in _INVALID_ARGUMENT or (words is not None and words in failure.message)
         super().__init__(f"{failure.origin}: {details}", Status.INVALID_ARGUMENT if is_invalid else Status.FAIL)
         self.origin = failure.origin
-        self.is_final = operator in _UNGUARDED and not failure.values  # A check of shapes has them as its values.
+        self.is_final = is_final(failure)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _MOST_INLINE_BYTES = 127  # ONNX Runtime moves a larger tensor out of the graph, and leaves its address there
 _FIRST_IR_WITH_OVERRIDES = 4
+_IR_VERSION_TAG = 0x08
 
 
 def with_external_weights(model: Model, folder: Path) -> Model:
@@ -52,6 +53,16 @@ def restore_overridable_inputs(source: Model, compiled: Path) -> None:
         graph.ClearField(field)
         getattr(graph, field).extend(values)
     onnx.save(proto, compiled, format="protobuf")
+
+
+def restore_ir_version(source: Model, compiled: Path) -> None:
+    """ONNX Runtime writes its own newest, which an older release refuses. It lists no initializer as an input."""
+    version = max(source.proto.ir_version, _FIRST_IR_WITH_OVERRIDES)
+    with compiled.open("r+b") as file:
+        tag, written = file.read(2)  # Protobuf writes fields in the order of their numbers, and this is the first.
+        if tag == _IR_VERSION_TAG and version < written < 0x80:
+            file.seek(1)
+            file.write(bytes([version]))
 
 
 def _input_names(model: Path | bytes) -> set[str]:

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import json
 
-from ortkiln.backends.interface import Backend
 from ortkiln.backends.selection import open_backend
 from ortkiln.errors import Error
 from ortkiln.native import Pointer, ffi, shim
 from ortkiln.options import Options
 from ortkiln.provider.api import api, check, encode, get
 from ortkiln.provider.ranking import OfferedDevice
-from ortkiln.store.compiled_model import describe_code, find_mismatch
+from ortkiln.store.compiled_model import choose_target, describe_code
+from ortkiln.variants.settings import Settings
 
 
-def write_compatibility(backend: Backend) -> Pointer:
-    return ffi.new("char[]", json.dumps(describe_code(backend)).encode())
+def write_compatibility(settings: Settings) -> Pointer:
+    return ffi.new("char[]", json.dumps(describe_code(settings)).encode())
 
 
 def judge_compatibility(text: str, device: OfferedDevice) -> int:
     """An OrtCompiledModelCompatibility. It is never "unsupported": the model carries its source."""
     options = Options(device_id=device.gpu.index if device.gpu else None)
     try:
-        mismatch = find_mismatch(json.loads(text), open_backend(device.driver, options, 1, lambda warning: None))
+        target = choose_target(json.loads(text), open_backend(device.driver, options, 1, lambda warning: None))
     except (Error, ValueError, LookupError, TypeError):
         return int(shim.OrtCompiledModelCompatibility_EP_NOT_APPLICABLE)
-    if mismatch:
+    if isinstance(target, str):
         return int(shim.OrtCompiledModelCompatibility_EP_SUPPORTED_PREFER_RECOMPILATION)
     return int(shim.OrtCompiledModelCompatibility_EP_SUPPORTED_OPTIMAL)
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from ortkiln.artifacts.archive import Buffer, identify, pack, unpack
+from ortkiln.artifacts.archive import Buffer, OpenArchive, identify, pack
 from ortkiln.artifacts.side_files import map_side_file, write_side_file
 from ortkiln.declarations import option_name
 from ortkiln.errors import ArtifactError, Error, TooLarge
@@ -30,6 +30,10 @@ from ortkiln.variants.settings import Settings
 SOURCE = "ortkiln"  # the attribute `source`, by which providers know their own nodes
 # With this entry, ONNX Runtime tells providers that the model lies in that folder, and hides where it really is.
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+_NODE_NAMES = (
+    "ortkiln puts ep.context_node_name_prefix only in the attribute partition_name: ONNX Runtime itself names a "
+    "plugin's nodes. They may be renamed afterwards, as by onnx.compose.add_prefix"
+)
 _MOST_EMBEDDED = 2**31 - 2**20  # protobuf's limit, less room for the graph
 
 _editor = ffi.cast("OrtModelEditorApi*", api.GetModelEditorApi())
@@ -66,6 +70,7 @@ class Contexts:
         self._detached = detached  # archives that the caller took out of the nodes, by the attribute `notes`
         self._embeds = entries.get("ep.context_embed_mode") == "1"
         self._named_path = entries.get("ep.context_file_path", "")
+        self._name_prefix = entries.get("ep.context_node_name_prefix", "")
         self._weights_folder = entries.get(_WEIGHTS_FOLDER, "")
         self._chosen = {option_name(key.lower().removeprefix(OPTION_PREFIX)) for key in entries}
         self._opened: dict[str, CompiledModel] = {}  # by the attribute `notes`, which identifies an archive
@@ -73,14 +78,18 @@ class Contexts:
     def write(self, graph: Pointer, kernels: Mapping[str, PartitionKernel], captured: Sequence[str]) -> list[Pointer]:
         """A new OrtNode for each kernel, by its fused node's name. The first also lists the `captured_constants`."""
         settings, model = next(iter(kernels.values())).settings, self._named_path or read_model_path(graph)
+        if prefix := self._name_prefix:
+            settings.warn(_NODE_NAMES)
         with _blaming("cannot write the compiled model"):
             if any(each.settings.options.kept != settings.options.kept for each in kernels.values()):
                 raise ArtifactError("its parts were compiled with different options; set them in this session")
-            chunks = pack(write_archive({name: kernel.partition for name, kernel in kernels.items()}, settings))
+            archive = write_archive({prefix + name: each.partition for name, each in kernels.items()}, settings)
+            chunks = pack(archive)
             # From bytes to bytes there is no place for a side file.
             embeds = self._embeds or not model or self._would_lose_side_file(Path(model), chunks)
             content = _embed(chunks) if embeds else write_side_file(Path(model), chunks)
         identity, nodes = settings.backend.identity, list[Pointer]()
+        targets = ",".join(each["target"] for each in archive.content["code"]["targets"])
         for name, kernel in kernels.items():
             is_main = not (embeds and nodes)
             attributes: dict[str, int | str | bytes] = {
@@ -88,9 +97,9 @@ class Contexts:
                 "embed_mode": int(embeds),
                 "main_context": int(is_main),
                 "ep_cache_context": content if is_main else b"",
-                "partition_name": name,
+                "partition_name": prefix + name,
                 "notes": identify(chunks[0]),
-                "hardware_architecture": f"{identity['backend']} {identity['target']}",
+                "hardware_architecture": f"{identity['backend']} {targets}",
                 "ep_sdk_version": identity["runtime"],
             }
             inputs = [*kernel.ports.inputs, *(() if nodes else captured)]
@@ -102,7 +111,8 @@ class Contexts:
         identifier, name = node.attributes.get("notes", ""), node.attributes.get("partition_name", "")
         with _blaming(subject), _distrusting():
             if identifier not in self._opened:
-                archive = unpack(data := self._find(graph, offer, identifier))
+                data, is_mapped = self._find(graph, offer, identifier)
+                archive = OpenArchive(data, is_mapped=is_mapped)
                 if identify(data) != identifier:
                     raise ArtifactError("it was altered: its archive or side file is that of another model")
                 self._opened[identifier] = CompiledModel(archive, settings, self._chosen)
@@ -140,15 +150,16 @@ class Contexts:
         except ArtifactError as error:
             raise ArtifactError(f"{error}. A weights folder hides where the model lies; {advice}") from None
 
-    def _find(self, graph: Pointer, offer: Offer, identifier: str) -> Buffer:
+    def _find(self, graph: Pointer, offer: Offer, identifier: str) -> tuple[Buffer, bool]:
+        """The archive, and whether it is a mapped file."""
         if identifier in self._detached:
-            return self._detached[identifier]
+            return self._detached[identifier], False
         for node in filter(is_context, offer.graph.nodes):
             if node.attributes.get("notes", "") == identifier and node.attributes.get("main_context", 1):
                 content = read_context(offer.handles[node.id])
                 if node.attributes.get("embed_mode", 1):
-                    return content
-                return self._map_side_file(graph, os.fsdecode(bytes(content)))
+                    return content, False
+                return self._map_side_file(graph, os.fsdecode(bytes(content))), True
         raise ArtifactError("the node that holds its archive is missing")
 
 

@@ -101,7 +101,7 @@ class Provider:
         if not self._settings.exports:
             return []
         names = [get_text(api.Node_GetName, node) for node in fused_nodes]
-        self.compatibility = write_compatibility(self._settings.backend)
+        self.compatibility = write_compatibility(self._settings)
         return self._contexts.write(graph, {name: self.kernels[name] for name in names}, self._captured)
 
     def finish(self) -> None:

@@ -8,24 +8,30 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Set
 from dataclasses import replace
+from typing import TypeGuard
 
-from ortkiln.artifacts.archive import Archive
+from ortkiln.artifacts.archive import Archive, OpenArchive
 from ortkiln.artifacts.signing import sign, verify
+from ortkiln.backends.cpu.backend import CpuBackend
 from ortkiln.backends.interface import Backend
-from ortkiln.backends.selection import open_backend
+from ortkiln.backends.selection import for_each_target, open_backend
 from ortkiln.declarations import Affects, spell_options
 from ortkiln.errors import ArtifactError, CompileError
 from ortkiln.forks import cached_property
 from ortkiln.graph.encoding import Decoder, Encoder, Json
 from ortkiln.graph.source import ElementType, SourceGraph
-from ortkiln.options import TRUST_VARIABLE, Trust, parse_options
+from ortkiln.native import shim
+from ortkiln.options import TRUST_VARIABLE, Options, Trust, parse_options
 from ortkiln.planner.validation import validate_graph
-from ortkiln.store.records import CODE_VERSION, decode_variants, encode_variants
+from ortkiln.store.native_code import encode_for_loader, through_loader
+from ortkiln.store.records import decode_variants, encode_variants
+from ortkiln.store.standalone import describe_partition
 from ortkiln.variants.kernel_objects import attach_objects, calls_extern
 from ortkiln.variants.partition import Partition, compile_partition
 from ortkiln.variants.settings import Settings
 from ortkiln.variants.variant import trace_whole
 
+CODE_VERSION: int = shim.KILN_CODE_VERSION
 _TRUSTING = f"If you trust the file as you would a program, set load_compiled=1 or {TRUST_VARIABLE}=1"
 _REFRESHING = "Install iree-base-compiler if it is missing, or compile the source model again for this machine"
 _UNSIGNED_RELEASE = " (code from a release that signed none never runs, even if trusted: compile the source again)"
@@ -36,32 +42,76 @@ _WEIGHT_TYPES = frozenset(
 )
 
 
-def describe_code(backend: Backend) -> dict[str, Json]:
-    return {"version": CODE_VERSION, "made_for": dict(backend.identity)}
+def describe_code(settings: Settings) -> dict[str, Json]:
+    return {"version": CODE_VERSION, "targets": [_describe(each.backend) for each in _by_target(settings)]}
 
 
-def find_mismatch(code: Mapping[str, Json], backend: Backend) -> str | None:
-    """Why code with this description cannot run on a back end, if it cannot."""
+def _by_target(settings: Settings) -> list[Settings]:
+    def open_for(options: Options) -> Settings:
+        backend = open_backend(settings.driver, options, settings.threads, settings.warn)
+        return replace(settings, options=options, backend=backend)
+
+    listed = for_each_target(settings.driver, settings.options)
+    return [open_for(options) for options in listed] if len(listed) > 1 else [settings]
+
+
+def _describe(backend: Backend) -> dict[str, Json]:
+    if isinstance(backend, CpuBackend):
+        return {**backend.identity, "needs": [backend.target.architecture, *sorted(backend.target.needs)]}
+    return dict(backend.identity)
+
+
+def _uses_loader(backend: Backend) -> TypeGuard[CpuBackend]:
+    return isinstance(backend, CpuBackend) and backend.uses_executor
+
+
+def choose_target(code: Mapping[str, Json], backend: Backend) -> int | str:
+    """The position of the best of this code's targets that can run on a back end, or why none can."""
+    here = backend.identity
     if code["version"] != CODE_VERSION:
         return f"its code is of version {code['version']}, and this release of ortkiln runs version {CODE_VERSION}"
-    there, here = code["made_for"], backend.identity
-    if there["backend"] != here["backend"]:
+    targets = code["targets"]
+    if (there := targets[0])["backend"] != here["backend"]:
         return f"it was made for the back end {there['backend']}, and this session uses {here['backend']}"
+    best = next((at for at, each in enumerate(targets) if backend.can_run(each["target"])), -1)
     differences = []
-    if not backend.can_run(there["target"]):
-        differences.append(f"it was made for {there['target']}, and the target here is {here['target']}")
+    if best < 0:
+        names = ", ".join(each["target"] for each in targets)
+        differences.append(f"it was made for {names}, and the target here is {here['target']}")
     if there["runtime"] != here["runtime"]:
         differences.append(f"it was made for {there['runtime']}, and this is {here['runtime']}")
-    return "; ".join(differences) or None
+    return "; ".join(differences) or best
 
 
 def write_archive(partitions: Mapping[str, Partition], settings: Settings) -> Archive:
-    encoder = Encoder()
+    """The partitions have their code for the session's own target, and get that for the others here."""
+    encoder, targets = Encoder(), _by_target(settings)
     graphs = {name: encoder.graph(partition.graph) for name, partition in partitions.items()}
-    variants = {name: encode_variants(partition.variants, encoder) for name, partition in partitions.items()}
-    code = describe_code(settings.backend) | {"variants": variants, "atoms": encoder.atoms}
+
+    def encode_programs(partition: Partition, target: Settings) -> Json:
+        variants, backend = partition.variants, target.backend
+        if variants and backend.identity != settings.backend.identity:
+            variants = _compile_for(target, partition.graph).variants
+        if _uses_loader(backend):
+            return encode_for_loader(variants, backend, encoder)
+        return {"variants": encode_variants(variants, encoder)}
+
+    code = describe_code(settings) | {
+        "programs": {name: [encode_programs(each, target) for target in targets] for name, each in partitions.items()},
+        "partitions": {name: describe_partition(each, encoder) for name, each in partitions.items()},
+        "atoms": encoder.atoms,
+    }
     archive = Archive({"options": settings.options.kept, "graphs": graphs, "code": code}, encoder.buffers)
     return sign(archive, _plain_weights([each.graph for each in partitions.values()], encoder), settings.warn)
+
+
+def _compile_for(target: Settings, source: SourceGraph) -> Partition:
+    name = target.backend.identity["target"]
+    target.progress(f"Compiling {len(source.nodes)} nodes for {name}")
+    try:
+        return compile_partition(source, trace_whole(source, target), target)
+    except CompileError as error:
+        raise CompileError(f"it does not compile for {name}, so leave that out of the list: {error}") from error
 
 
 def _plain_weights(graphs: list[SourceGraph], encoder: Encoder) -> set[int]:
@@ -78,10 +128,9 @@ def _plain_weights(graphs: list[SourceGraph], encoder: Encoder) -> set[int]:
 class CompiledModel:
     """An archive, opened for a session. The options that the session has `chosen` override the stored ones."""
 
-    def __init__(self, archive: Archive, session: Settings, chosen: Set[str]) -> None:
+    def __init__(self, archive: OpenArchive, session: Settings, chosen: Set[str]) -> None:
         trust = session.options.load_compiled
-        trusted = verify(archive) if trust is Trust.OWN else archive if trust is Trust.ANYBODY else None
-        self._archive, self._is_trusted = trusted or archive, trusted is not None
+        self._archive, self._is_trusted = archive, verify(archive) if trust is Trust.OWN else trust is Trust.ANYBODY
         self._warned: set[str] = set()
         names = session.options.kept.keys()
         stored = parse_options({name: archive.content["options"].get(name) for name in names})
@@ -116,10 +165,11 @@ class CompiledModel:
         code = self._archive.content["code"]
         rounding = spell_options(self.settings.options, Affects.ANSWERS)
         other_answers = "; ".join(text for name, text in self._changes.items() if name in rounding)
-        if mismatch := find_mismatch(code, self.settings.backend) or other_answers:
-            return self.replace_code(source, mismatch)
+        target = choose_target(code, self.settings.backend)
+        if isinstance(target, str) or other_answers:
+            return self.replace_code(source, target if isinstance(target, str) else other_answers)
         try:
-            records = code["variants"][name]
+            records = code["programs"][name][target]["variants"]
             variants = decode_variants(records, self._decoder, self.settings.backend) if records else ()
         except Exception as error:
             return self.replace_code(source, f"its code cannot be read ({error!r})")
@@ -127,6 +177,8 @@ class CompiledModel:
             return self._compile(source, "it holds no code")
         for change in self._changes.values():
             self.settings.warn(f"ortkiln keeps a compiled model's code, although {change}. load_compiled=0 replaces it")
+        if _uses_loader(self.settings.backend):
+            variants = through_loader(variants, self._archive, target, name)
         return Partition(source, variants)
 
     def replace_code(self, source: SourceGraph, reason: str) -> Partition:
@@ -159,7 +211,7 @@ class CompiledModel:
         if not (settings.exports and self._is_trusted):
             return None
         # Code that merely runs here would not be what the new archive says of it.
-        if self._changes or not describe_code(settings.backend).items() <= self._archive.content["code"].items():
+        if self._changes or not describe_code(settings).items() <= self._archive.content["code"].items():
             return "it is being written for another target or with other options"
         return None
 

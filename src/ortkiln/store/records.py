@@ -13,10 +13,6 @@ from ortkiln.graph.ops import SizeCheck
 from ortkiln.steps.guard import Guard
 from ortkiln.variants.variant import Variant
 
-# Raise this when code that a release has stored would be misread, or is found to be wrong. Its meaning rests on these
-# records, on a back end's calling convention, layout and targets, and on the evaluation of sizes and of constants.
-CODE_VERSION = 2
-
 
 def encode_variants(variants: Sequence[Variant], encoder: Encoder) -> list[Json]:
     """Empty if their back end stores no code."""

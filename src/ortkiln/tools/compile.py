@@ -23,13 +23,13 @@ from ortkiln.engines.names import CPU, BackendLike
 from ortkiln.engines.runner import FATAL, FallbackEvent
 from ortkiln.engines.vendor_exports import TENSORRT, compiles_only_at_load, export_with_tensorrt
 from ortkiln.errors import ArtifactError, BackendUnavailable, CompileError, InputError, ModelError, TooLarge
-from ortkiln.models.fixups import restore_overridable_inputs, with_external_weights
+from ortkiln.models.fixups import restore_ir_version, restore_overridable_inputs, with_external_weights
 from ortkiln.models.model import Model, ModelLike, load_model
 from ortkiln.models.origin import record_backend
 from ortkiln.models.publishing import data_name, parse_output, publish, require_free, staged_name
 from ortkiln.models.values import named_inputs
 from ortkiln.models.wire import open_model
-from ortkiln.plans import Plan, TooSmall
+from ortkiln.plans import Plan
 from ortkiln.provider.request import Request
 from ortkiln.tools.fastest import resolve_fastest
 
@@ -95,6 +95,7 @@ def compile_model(
                 engines.require_runnable(backend)
             name, plan = _export(model, staged, engines, backend, side_file)
             restore_overridable_inputs(model, staged)
+            restore_ir_version(model, staged)
             record_backend(staged, name)
             _require_some_node(plan)
             try:
@@ -114,8 +115,8 @@ def compile_model(
 
 
 def _require_some_node(plan: Plan) -> None:
-    if plan.declined and not plan.partitions and not any(isinstance(node, TooSmall) for node in plan.declined):
-        raise declining(plan, "it takes no node:")
+    if plan.declined and not plan.partitions:
+        raise declining(plan, "nothing would be compiled, as it takes no node:")
 
 
 def _export(

@@ -6,13 +6,14 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
-from ortkiln.backends.cpu.executor import ExecutorProgram
+from ortkiln.backends.cpu.executor import load_program
 from ortkiln.backends.interface import Compiled, Executable, NativeExecutable, Program, SharedWeights, StoredProgram
 from ortkiln.backends.iree.tracing import is_traced
 from ortkiln.backends.timeline import Timeline
+from ortkiln.fleet import find_targets
 from ortkiln.graph.core import DType, Tensor
 from ortkiln.options import Options
-from ortkiln.targets import TARGETS, Dot, find_target
+from ortkiln.targets import TARGETS, Dot
 
 
 class CpuBackend:
@@ -29,7 +30,9 @@ class CpuBackend:
         self.options, self.threads, self.warn = options, threads, warn
         # Tracy sees only IREE's own runtime. Windows calls functions in another way than the kernels expect.
         self.uses_executor = not is_traced() and sys.platform != "win32"
-        self.target = replace(find_target(options.target_cpu), flushes_subnormals=flush_subnormals)
+        self._listed = find_targets(options.target_cpu)
+        best = next((target for target in self._listed if target.runs_here), self._listed[0])
+        self.target = replace(best, flushes_subnormals=flush_subnormals)
         isa = self.target.isa
         if options.precision == "fp16" or (options.precision == "bf16" and not (isa and Dot.BFLOAT16 in isa.dots)):
             warn(f"ortkiln finds no {options.precision} instructions in this processor, so precision stays exact")
@@ -45,7 +48,7 @@ class CpuBackend:
         return None if self.target.runs_here else f"this processor cannot run code for {self.target.name}"
 
     def can_run(self, target: str) -> bool:
-        allowed = TARGETS if self.options.target_cpu == "host" else [self.target]
+        allowed = TARGETS if self.options.target_cpu == "host" else self._listed
         return any(other.name == target and other.runs_here for other in allowed)
 
     def holds(self, dtype: DType) -> bool:
@@ -79,7 +82,7 @@ class CpuProgram:
 
     def load(self, shared: SharedWeights) -> Executable | NativeExecutable:
         if self.backend.uses_executor:
-            return ExecutorProgram(self.stored, shared, self.timeline)
+            return load_program(self.stored, shared, self.timeline)
         from ortkiln.backends.cpu.plain_device import open_cpu
         from ortkiln.backends.iree.runtime import HostProgram
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable, Mapping
+from typing import Any
 from weakref import WeakValueDictionary, finalize
 
+from ortkiln.artifacts.archive import OpenArchive
 from ortkiln.backends.cpu.profiler import Recording
 from ortkiln.backends.cpu.weights import load_weights
 from ortkiln.backends.interface import NativeExecutable, SharedWeights, StoredProgram
@@ -18,17 +21,25 @@ _weights_in_use: dict[int, object] = {}
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_weights_in_use))
 
 
+class _Ownership:
+    """Keeps `weights` until nothing refers to it, and then closes the programs that read them."""
+
+    def __init__(self, weights: object, close: Callable[[Pointer], None], handle: Pointer) -> None:
+        _weights_in_use[address_of(handle)] = weights
+        finalize(self, _close, close, handle).atexit = False  # It calls nothing once Python has begun to exit.
+
+
+def _close(close: Callable[[Pointer], None], handle: Pointer) -> None:
+    del _weights_in_use[address_of(handle)]
+    close(handle)
+
+
 class ExecutorProgram(NativeExecutable):
-    def __init__(self, stored: StoredProgram, shared: SharedWeights, timeline: Timeline | None) -> None:
-        self._layout, self._timeline = stored.layout, timeline
-        self._weights = load_weights(stored.weights, shared)
-        spans = [number for array in self._weights for number in (array.ctypes.data, array.nbytes)]
-        handle = ffi.new("void**")
-        if problem := shim.kiln_open_program(stored.module, len(stored.module), spans, len(self._weights), handle):
-            raise ValueError(ffi.string(problem).decode())
-        self.handle = handle[0]
-        _open[address_of(self.handle)], _weights_in_use[address_of(self.handle)] = self, self._weights
-        finalize(self, _close, self.handle).atexit = False  # It calls nothing once Python has begun to exit.
+    def __init__(
+        self, handle: Pointer, ownership: _Ownership, layout: Mapping[str, Any], timeline: Timeline | None = None
+    ) -> None:
+        self.handle, self._ownership, self._layout, self._timeline = handle, ownership, layout, timeline
+        _open[address_of(handle)] = self
 
     def record(self, start: int, end: int, records: bytes) -> Recording:
         """Takes the times of a run that has just ended."""
@@ -38,9 +49,27 @@ class ExecutorProgram(NativeExecutable):
         return recording
 
 
-def _close(handle: Pointer) -> None:
-    del _weights_in_use[address_of(handle)]
-    shim.kiln_close_program(handle)
+def load_program(stored: StoredProgram, shared: SharedWeights, timeline: Timeline | None) -> ExecutorProgram:
+    weights, handle = load_weights(stored.weights, shared), ffi.new("void**")
+    spans = [number for array in weights for number in (array.ctypes.data, array.nbytes)]
+    if problem := shim.kiln_open_program(stored.module, len(stored.module), spans, len(weights), handle):
+        raise ValueError(ffi.string(problem).decode())
+    return ExecutorProgram(handle[0], _Ownership(weights, shim.kiln_close_program, handle[0]), stored.layout, timeline)
+
+
+class ArchivedPartition:
+    """A compiled model's partition, which the library loads by itself, as it does in a host without Python."""
+
+    def __init__(self, archive: OpenArchive, target: int, name: str) -> None:
+        self._handle = ffi.new("KilnPartition*")
+        self._ownership = _Ownership((archive, self._handle), shim.kiln_unload_partition, self._handle)
+        raw_name = name.encode("utf-8", "surrogateescape")
+        if problem := shim.kiln_load_partition(archive.handle, target, raw_name, self._handle):
+            raise ValueError(ffi.string(problem).decode())
+
+    def program(self, variant: int, layout: Mapping[str, Any]) -> ExecutorProgram:
+        handles = ffi.unpack(self._handle.programs, self._handle.count)
+        return ExecutorProgram(handles[variant], self._ownership, layout)
 
 
 def find_program(address: int) -> ExecutorProgram:
