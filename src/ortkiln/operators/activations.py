@@ -73,7 +73,7 @@ def hard_swish(g: Graph, x: Tensor) -> Tensor:
 @lowers("Swish", versions=(24,))
 @lowers("QuickGelu", versions=(1,), domain=MICROSOFT)
 def swish(g: Graph, x: Tensor, *, alpha: float) -> Tensor:
-    return x / (g.apply(ops.EXP, x * -alpha) + 1)
+    return x * common.sigmoid(g, x * alpha)
 
 
 @lowers("Softplus", versions=(1, 22))

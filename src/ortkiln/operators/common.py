@@ -55,7 +55,7 @@ def mean(g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def sigmoid(g: Graph, x: Tensor) -> Tensor:
-    return 1 / (1 + g.apply(ops.EXP, -x))
+    return g.apply(ops.SIGMOID, x)
 
 
 def checked_index(g: Graph, index: Tensor, size: Dim) -> Tensor:

@@ -89,6 +89,18 @@ def test_unary_functions_are_accurate_over_the_whole_range(rng, element, dtype, 
 
 @TYPES
 @TARGETS
+def test_sigmoid_is_accurate_until_its_exponential_overflows(rng, element, dtype, target):
+    session = our_session(parse(f"g ({element}[N] x) => (y) {{ y = Sigmoid(x) }}"), target_cpu=target)
+    x = sweep(rng, dtype).astype(dtype)
+    grown = np.exp(-x.astype(WIDE))
+
+    [y] = session.run(None, {"x": x})
+
+    assert_within(4, y, np.where(grown > np.finfo(dtype).max, 0, 1 / (1 + grown)), "Sigmoid", x)
+
+
+@TYPES
+@TARGETS
 def test_pow_is_accurate_and_fmod_is_exact(rng, element, dtype, target):
     model = parse(f"g ({element}[N] x, {element}[N] y) => (p, m) {{ p = Pow(x, y)  m = Mod<fmod=1>(x, y) }}")
     bases = np.concatenate([abs(any_size(rng, dtype)), rng.uniform(0.5, 1.5, COUNT)]).astype(dtype)

@@ -73,6 +73,7 @@ def _cast(x: mx.array, dtype: DType) -> mx.array:
 
 _FUNCTIONS: Mapping[Op, Callable[..., mx.array]] = {
     ops.EXP: mx.exp,
+    ops.SIGMOID: lambda x: 1 / (1 + mx.exp(-x)),
     ops.EXPM1: mx.expm1,
     ops.LOG: mx.log,
     ops.LOG1P: mx.log1p,

@@ -22,6 +22,7 @@ __all__ = ["apply", "exp_nonpositive"]
 _FUNCTIONS: Mapping[Op, Callable[..., Value]] = {
     ops.EXP: exponential.exp,
     ops.EXPM1: exponential.expm1,
+    ops.SIGMOID: exponential.sigmoid,
     ops.ERF: exponential.erf,
     ops.SINH: exponential.sinh,
     ops.COSH: exponential.cosh,

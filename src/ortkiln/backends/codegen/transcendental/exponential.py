@@ -63,6 +63,17 @@ def exp_nonpositive(code: Code, x: Value) -> Value:
     return polynomial(code.multiply_add(n, -math.log(2), x), coefficients) * power_of_two(bits)
 
 
+def sigmoid(x: Value) -> Value:
+    """Added to 1, a tiny exponential need not be right, which saves a third of the steps."""
+    low, high = _EXPM1_RANGE[x.dtype]
+    x = at_most(at_least(x, -high), -low)
+    n, bits = nearest_integer(x, -LOG2_E, BIAS[x.dtype] - 1)  # 2^n itself overflows before the result does
+    head, tail = LN2_PARTS[x.dtype]
+    terms = (1, *EXP_SHORT[F32]) if x.dtype == F32 else (1, 1, *EXP[F64])
+    doubled = polynomial(fma(n, tail, fma(n, head, x)), [2 * term * (-1) ** power for power, term in enumerate(terms)])
+    return 1 / fma(doubled, power_of_two(bits), 1)
+
+
 def expm1(x: Value) -> Value:
     low, high = _EXPM1_RANGE[x.dtype]
     r, bits = _reduce(at_most(at_least(x, low), high), BIAS[x.dtype] - 1)

@@ -89,6 +89,6 @@ def _next_step(x: Tensor) -> Op | None:
 def _widen(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
     """Sums lose digits in float32 on a CPU, as `erf` does near 0, and `exp` overflows too early."""
     is_sum = node.op is ops.REDUCE and node.get(ops.ReduceAttrs).kind is ops.ADD
-    if node.dtype != F32 or node.is_constant or not (is_sum or node.op in (ops.EXP, ops.ERF)):
+    if node.dtype != F32 or node.is_constant or not (is_sum or node.op in (ops.EXP, ops.SIGMOID, ops.ERF)):
         return None
     return g.cast(g.node(node.op, [g.cast(node.args[0], F64)], node.shape, F64, node.attrs), F32)
