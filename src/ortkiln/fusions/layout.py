@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TypeVar
 
-from ortkiln.graph import fused, ops
+from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.indexing import keeps_order, reshape_groups, underlying
@@ -61,6 +61,7 @@ def _is_movable(x: Tensor) -> bool:
 class ViewSinker:
     def __init__(self) -> None:
         self._products: set[Tensor] = set()  # contractions, and the elementwise steps after them
+        self._normalized: set[Tensor] = set()  # likewise for group normalizations
 
     def __call__(self, g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
         if node.is_constant or not node.args or node.size == 0:
@@ -69,7 +70,10 @@ class ViewSinker:
         if node.op in (ops.CONTRACT, fused.BLOCK_DENSE):
             self._products.add(node)
         elif node.op.is_elementwise:
-            return self._elementwise(g, node.op, node.args, node)
+            grouped = self._on_groups(g, node)
+            return self._elementwise(g, node.op, node.args, node) if grouped is None else grouped
+        elif node.op is fused.NORMALIZE:
+            return self._normalize_groups(g, node)
         elif node.op is ops.TRANSPOSE:
             return g.reshape(_transposed(g, x, node.get(ops.TransposeAttrs).perm), node.shape)
         elif node.op is fused.SOFTMAX and keeps_order(x) and x.args[0].shape[-1:] == x.shape[-1:]:
@@ -81,6 +85,40 @@ class ViewSinker:
         elif _is_movable(x):
             return _reshape(g, node) if node.op is ops.RESHAPE else _by_axes(g, node)
         return None
+
+    def _normalize_groups(self, g: Graph, node: Tensor) -> Tensor | None:
+        """Rows that are groups of an image's channels are normalized where they lie."""
+        [rows], (epsilon, center) = node.args, node.get(fused.NormalizeAttrs)
+        image = _image_in_rows(rows)
+        if image is None or not center:
+            return None
+        attrs = fused.GroupAttrs(dims.static(dims.product(rows.shape[1:-1])), epsilon)
+        return self._as_rows(g, g.node(fused.GROUP_NORMALIZE, [image], image.shape, node.dtype, attrs), node)
+
+    def _on_groups(self, g: Graph, node: Tensor) -> Tensor | None:
+        """PyTorch gives each group a gain and a bias before it restores the image's shape."""
+        moving = [arg for arg in node.args if not arg.is_constant]
+        image = _image_in_rows(moving[0]) if len(moving) == 1 and moving[0].shape == node.shape else None
+        if image is None or image not in self._normalized or node.rank != 3:
+            return None
+        groups, channels = dims.product(node.shape[1:-1]), image.shape[-1]
+
+        def by_channel(x: Tensor) -> Tensor:
+            return g.reshape(g.broadcast(g.reshape(x, (groups, 1)), (groups, channels // groups)), [channels])
+
+        if any(
+            arg.is_constant and arg.size != 1 and _with_rank(g, arg, 3).shape != (1, groups, 1) for arg in node.args
+        ):
+            return None
+        args = [
+            (g.reshape(arg, ()) if arg.size == 1 else by_channel(arg)) if arg.is_constant else image
+            for arg in node.args
+        ]
+        return self._as_rows(g, g.node(node.op, args, image.shape, node.dtype), node)
+
+    def _as_rows(self, g: Graph, image: Tensor, like: Tensor) -> Tensor:
+        self._normalized.add(image)
+        return g.reshape(g.move_axis(image, -1, 1), like.shape)
 
     def _elementwise(self, g: Graph, op: Op, args: Sequence[Tensor], like: Tensor, *, moved: bool = False) -> Tensor:
         """The operator on `args`, which has the shape `like.shape` and the type `like.dtype`."""
@@ -110,6 +148,17 @@ class ViewSinker:
                 return False  # this takes a copy, which all its users should share
             x = x.args[0]
         return x in self._products
+
+
+def _image_in_rows(rows: Tensor) -> Tensor | None:
+    """The image, with its channels last, if `rows` is `[n, groups, rest]` or `[n, rest]` of it with them first."""
+    view = rows.args[0] if rows.op is ops.RESHAPE else rows
+    if not _is_movable(view) or rows.rank not in (2, 3) or view.rank < 3 or view.shape[0] != rows.shape[0]:
+        return None
+    groups, channels = dims.product(rows.shape[1:-1]), view.shape[1]
+    is_channels_first = view.get(ops.TransposeAttrs).perm == (0, view.rank - 1, *range(1, view.rank - 1))
+    divides = isinstance(groups, int) and isinstance(channels, int) and channels % groups == 0
+    return view.args[0] if is_channels_first and divides else None
 
 
 def _view_like(g: Graph, view: Tensor, x: Tensor) -> Tensor:

@@ -27,6 +27,8 @@ def _name(node: Tensor) -> str:
         return "LayerNorm" if node.attrs.center else "RmsNorm"
     if isinstance(node.attrs, RecurrenceAttrs):
         return ("Int8" if "scales" in node.attrs.operands else "") + node.attrs.cell.kind.capitalize()
+    if node.op is fused.GROUP_NORMALIZE:
+        return "GroupNorm"
     if node.op is fused.BLOCK_DENSE:
         return "+".join([f"Int{node.get(fused.BlockDenseAttrs).bits}Dense", *dict.fromkeys(_epilogue(node))])
     if node.op.name in ("integer_depthwise", "byte_depthwise"):

@@ -21,6 +21,13 @@ class NormalizeAttrs(NamedTuple):
     center: bool  # otherwise the mean is 0
 
 
+class GroupAttrs(NamedTuple):
+    """`(x - mean) / sqrt(variance + epsilon)` of `[n, pixels..., channels]`, for each `n` and group of channels."""
+
+    groups: int
+    epsilon: float
+
+
 class BlockDenseAttrs(NamedTuple):
     """`epilogue(a @ weights^T)` of a, steps, scales and zeros; see `block_dense`."""
 
@@ -104,6 +111,14 @@ def _portable_normalize(g: Graph, node: Tensor) -> Tensor:
     return finish(g, node, x / g.apply(ops.SQRT, variance + node.get(NormalizeAttrs).epsilon))
 
 
+def _portable_group_normalize(g: Graph, node: Tensor) -> Tensor:
+    [x], (groups, epsilon) = node.args, node.get(GroupAttrs)
+    x = g.reshape(x, (x.shape[0], dims.product(x.shape[1:-1]), groups, x.shape[-1] // groups))
+    x = x - shifted_mean(g, x, [1, 3])
+    variance = g.reduce(ops.ADD, x * x, [1, 3]) / (x.shape[1] * x.shape[3])
+    return g.reshape(x / g.apply(ops.SQRT, variance + epsilon), node.shape)
+
+
 def _portable_dense(g: Graph, node: Tensor) -> Tensor:
     attrs = node.get(ops.ContractAttrs)
     return finish(g, node, g.contract(*node.args[:2], batch=attrs.batch, depth=attrs.depth))
@@ -151,6 +166,7 @@ def _block_products(node: Tensor) -> tuple[Dim, Dim]:
 
 SOFTMAX = Op("softmax", OpKind.FUSED, portable=lambda g, node: softmax_along(g, node.args[0], node.rank - 1))
 NORMALIZE = Op("normalize", OpKind.FUSED, NormalizeAttrs, portable=_portable_normalize, main_operands=1)
+GROUP_NORMALIZE = Op("group_normalize", OpKind.FUSED, GroupAttrs, portable=_portable_group_normalize)
 DENSE = Op(
     "dense",
     OpKind.FUSED,

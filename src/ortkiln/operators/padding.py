@@ -8,11 +8,13 @@ from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import Operand, Tensor, require
 from ortkiln.graph.dims import Dim
-from ortkiln.operators import common
+from ortkiln.operators import common, windows
 from ortkiln.operators.arguments import axes_of, bounded, distinct_axes, expect, expect_nonnegative, single, vector_of
 from ortkiln.operators.rule import MICROSOFT, Family
 
 lowers = Family()
+
+_MANY_CHANNELS = 8  # enough to fill a vector
 
 
 @lowers("Pad", versions=(2,))
@@ -48,9 +50,14 @@ def _pad(g: Graph, x: Tensor, axes: Sequence[int], pads: Sequence[Dim], mode: st
     if mode == "constant":
         return g.pad(x, lows, highs, fill)
     is_empty = dims.equal(x.size, 0)
-    for axis in reversed(range(x.rank)):
-        if (lows[axis], highs[axis]) != (0, 0):
-            x = _extend(g, x, axis, lows[axis], highs[axis], mode, is_empty)
+    padded = [axis for axis in reversed(range(x.rank)) if (lows[axis], highs[axis]) != (0, 0)]
+    channels = x.shape[1] if padded and min(padded) > 1 else 0
+    if isinstance(channels, int) and channels >= _MANY_CHANNELS:
+        # These are a network's features, which will lie with their channels last.
+        places = {axis: _sources(g, x.shape[axis], lows[axis], highs[axis], mode, is_empty) for axis in padded}
+        return windows.take_pixels(g, x, places)
+    for axis in padded:
+        x = _extend(g, x, axis, lows[axis], highs[axis], mode, is_empty)
     return x
 
 
@@ -69,9 +76,8 @@ def _crop(g: Graph, x: Tensor, axis: int, low: Dim, high: Dim) -> tuple[Tensor, 
 
 def _extend(g: Graph, x: Tensor, axis: int, low: Dim, high: Dim, mode: str, is_empty: Dim) -> Tensor:
     """Pads one axis with its own elements."""
-    size, widest = x.shape[axis], dims.maximum(low, high)
-    in_one_piece = {"edge": dims.less(0, size), "reflect": dims.less(widest, size), "wrap": dims.at_most(widest, size)}
-    if expect(g, in_one_piece[mode]):
+    size = x.shape[axis]
+    if expect(g, _is_one_piece(size, dims.maximum(low, high), mode)):
         if mode == "edge":
             before = g.broadcast(g.slice(x, axis, 0, 1), replaced(x.shape, axis, low))
             after = g.broadcast(g.slice(x, axis, size - 1, 1), replaced(x.shape, axis, high))
@@ -80,8 +86,17 @@ def _extend(g: Graph, x: Tensor, axis: int, low: Dim, high: Dim, mode: str, is_e
         else:
             before, after = g.slice(x, axis, size - low, low), g.slice(x, axis, 0, high)
         return g.concat([before, x, after], axis)
+    return common.take(g, x, _sources(g, size, low, high, mode, is_empty), axis)
 
-    within_reach = dims.any_of(in_one_piece[mode], is_empty) if mode == "reflect" else 1
+
+def _is_one_piece(size: Dim, amount: Dim, mode: str) -> Dim:
+    return {"edge": dims.less(0, size), "reflect": dims.less(amount, size), "wrap": dims.at_most(amount, size)}[mode]
+
+
+def _sources(g: Graph, size: Dim, low: Dim, high: Dim, mode: str, is_empty: Dim) -> Tensor:
+    """Where each element of a padded axis comes from."""
+    widest = dims.maximum(low, high)
+    within_reach = dims.any_of(_is_one_piece(size, widest, mode), is_empty) if mode == "reflect" else 1
     possible = dims.any_of(dims.equal(widest, 0), dims.all_of(dims.less(0, size), within_reach))
     g.check(possible, f"cannot pad size {{}} by {{}} and {{}} in {mode} mode", size, low, high)
     index = g.iota(low + size + high) - low  # `take` clamps it, which is all that the edge mode needs
@@ -89,7 +104,7 @@ def _extend(g: Graph, x: Tensor, axis: int, low: Dim, high: Dim, mode: str, is_e
         index = g.minimum(abs(index), 2 * (size - 1) - index)
     elif mode == "wrap":
         index = g.apply(ops.REM, index + low * size, size)
-    return common.take(g, x, index, axis)
+    return index
 
 
 @lowers("CenterCropPad", versions=(18,))

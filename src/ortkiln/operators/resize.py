@@ -13,7 +13,7 @@ from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import BOOL, F32, I32, I64, Declined, Tensor, require
 from ortkiln.graph.dims import Dim
-from ortkiln.operators import common, interpolation, resize_axes
+from ortkiln.operators import common, interpolation, resize_axes, windows
 from ortkiln.operators.interpolation import Tap, add_up
 from ortkiln.operators.resize_axes import ResizeAxis
 from ortkiln.operators.rule import Family
@@ -146,6 +146,10 @@ def _check_scaled_axes(g: Graph, axes: Sequence[ResizeAxis], mode: str) -> None:
 
 
 def _each_axis(g: Graph, x: Tensor, axes: Mapping[int, ResizeAxis], method: _Method) -> Tensor:
+    if method.mode == "nearest" and x.rank - 1 not in axes:  # Whole vectors are copied, so one pass is quickest.
+        sources = {at: resize_axes.source_coordinates(g, axis, method.coordinates) for at, axis in axes.items()}
+        places = {at: _nearest(g, source, axes[at], method.rounding) for at, source in sources.items()}
+        return _extrapolate(g, windows.take_pixels(g, x, places), axes, method)
     for position, axis in sorted(axes.items(), reverse=True):
         source = resize_axes.source_coordinates(g, axis, method.coordinates)
         if method.mode == "nearest":

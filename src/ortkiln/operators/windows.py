@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ortkiln.graph import dims
-from ortkiln.graph.builder import Graph
+from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import Operand, Tensor, require
 from ortkiln.graph.dims import Dim
 
@@ -36,6 +36,17 @@ def channels_last(g: Graph, x: Tensor) -> Tensor:
 
 def channels_first(g: Graph, x: Tensor) -> Tensor:
     return g.move_axis(x, -1, 1)
+
+
+def take_pixels(g: Graph, x: Tensor, places: Mapping[int, Tensor]) -> Tensor:
+    """`numpy.take` on several axes in one pass, with a vector of int64 indices for each, which are clamped."""
+    indices = [
+        g.reshape(places[axis], replaced((1,) * x.rank, axis, places[axis].size))
+        if axis in places
+        else g.iota(size, axis, x.rank)
+        for axis, size in enumerate(x.shape)
+    ]
+    return g.gather(x, indices)
 
 
 def per_axis(name: str, values: Sequence[int] | None, count: int, least: int) -> list[int]:

@@ -37,3 +37,32 @@ def test_depthwise_convolution_and_pooling_read_their_padding_in_place(target, r
     feeds = [{"x": normal(rng, n, 4, h, w)} for n, h, w in [(1, 1, 1), (2, 9, 14)]]
 
     assert_matches_reference(model, *feeds, options={"target_cpu": target})
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge", "wrap"])
+def test_features_are_padded_with_their_own_pixels(mode, rng):
+    model = parse(
+        f"""g (float[N, 3, H, W] x) => (float[N, 9, P, Q] y) {{
+            a = Conv(x, widen)  b = Pad<mode="{mode}">(a, pads)  y = Conv(b, w)
+        }}""",
+        widen=normal(rng, 9, 3, 1, 1),
+        w=normal(rng, 9, 9, 2, 3) / 8,
+        pads=np.array([0, 0, 2, 0, 0, 0, 1, 3]),
+    )
+
+    assert_matches_reference(model, *({"x": normal(rng, n, 3, h, w)} for n, h, w in [(1, 3, 4), (2, 9, 14)]))
+
+
+def test_a_segmentation_head_joins_pools_and_classifies_pixels(rng):
+    model = parse(
+        """g (float[N, 3, H, W] x) => (float[N, 2, P, Q] y, float[N, 37, 1, 1] pooled) {
+            a = Conv(x, narrow)  b = Conv(x, wide)  c = Concat<axis=1>(a, b, a)  d = Resize(c, "", scales)
+            pooled = GlobalAveragePool(c)  e = Conv(d, classes)  y = Softmax<axis=1>(e)
+        }""",
+        narrow=normal(rng, 9, 3, 1, 1),
+        wide=normal(rng, 19, 3, 1, 1),
+        classes=normal(rng, 2, 37, 1, 1) / 6,
+        scales=np.float32([1, 1, 2, 1.5]),
+    )
+
+    assert_matches_reference(model, *({"x": normal(rng, n, 3, h, w)} for n, h, w in [(1, 1, 2), (2, 9, 14)]))

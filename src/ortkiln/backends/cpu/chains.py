@@ -13,7 +13,7 @@ from ortkiln.backends.cpu.kernels.depthwise import DEPTHWISE, DepthwiseAttrs, im
 from ortkiln.backends.cpu.kernels.filters import Tile, choose_tile, pack_filters
 from ortkiln.fusions.epilogues import extend_epilogues
 from ortkiln.graph import dims, fused, ops
-from ortkiln.graph.builder import Graph
+from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.convolution import POINT, Slide, zero_padded
 from ortkiln.graph.core import F32, Tensor
 from ortkiln.graph.evaluate import constant_value
@@ -168,13 +168,29 @@ def _strip(chain: Sequence[_Link], isa: InstructionSet) -> int:
     return next((each for each in widths if sum(map(math.prod, line_sizes(layers, each, isa.lanes))) <= _MOST_LINES), 0)
 
 
+def _beneath_input_padding(g: Graph, link: _Link) -> _Link:
+    """A model's input is padded with its channels first, as that copy is quicker. A chain needs none."""
+    image, layer = link.image, link.layer
+    if image.op is not ops.TRANSPOSE or (padded := image.args[0]).op is not ops.PAD or not layer.has_window:
+        return link
+    perm = image.get(ops.TransposeAttrs).perm
+    if scalar_value(padded.args[1]) != 0 or any(
+        padded.shape[at] != padded.args[0].shape[at] for at in (perm[0], perm[-1])
+    ):
+        return link
+    *_, top, left = (0, *(padded.get(ops.PadAttrs).lows[axis] for axis in perm[1:-1]))
+    rows, columns = layer.rows._replace(low=layer.rows.low + top), layer.columns._replace(low=layer.columns.low + left)
+    return link._replace(image=g.transpose(padded.args[0], perm), layer=layer._replace(rows=rows, columns=columns))
+
+
 def _joined(g: Graph, chain: Sequence[_Link], uses: Uses, isa: InstructionSet) -> Tensor:
     last, strip = chain[-1].node, _strip(chain, isa)
     found = _unpadded(chain[0].node)  # again, as it may have been replaced since
     assert found
+    chain = [_beneath_input_padding(g, chain[0]._replace(image=found[0])), *chain[1:]]
     middle = window_of([link.layer for link in chain])
     is_whole = chain[middle].layer.has_window and strip == last.shape[-2] and image_sizes(last.shape)[1] != 1
-    layers, operands = [], [found[0]]
+    layers, operands = [], [chain[0].image]
     for position, link in enumerate(chain):
         layer, weights = link.layer, link.node.args[1]
         width, filters = layer.shape[-2], dims.static(layer.shape[-1])

@@ -17,6 +17,7 @@ from ortkiln.backends.cpu.kernels import (
     chain,
     dense,
     depthwise,
+    groups,
     loops,
     paired_dense,
     peak,
@@ -32,7 +33,7 @@ from ortkiln.backends.cpu.operands import choose_dot, convert_attention, convert
 from ortkiln.backends.cpu.requantizing import shorten_requantizing
 from ortkiln.fusions.epilogues import extend_epilogues
 from ortkiln.graph import dims, fused, ops
-from ortkiln.graph.builder import Graph
+from ortkiln.graph.builder import Graph, replaced
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.fused import has_fused_type
 from ortkiln.graph.recurrence import RECURRENCE
@@ -52,6 +53,7 @@ from ortkiln.targets import Dot, InstructionSet, Target
 
 _BYTE_PRODUCTS = (paired_dense.PAIRED_DENSE, byte_depthwise.BYTE_DEPTHWISE)
 _MOST_TAPS = 49
+_FEW_CLASSES = 6
 _LONG_ROW, _LONG_FOLD = 64, 16384  # elements
 
 
@@ -146,8 +148,15 @@ def _pack_recurrent(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
     return recurrent.pack(g, node, tuning.isa)
 
 
+def _pack_softmax(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor | None:
+    """A few classes for each pixel would leave most lanes empty, so the lanes hold pixels."""
+    if node.rank < 4 or dims.bounds(node.shape[-1])[1] > _FEW_CLASSES:
+        return None
+    return g.move_axis(fused.softmax_along(g, g.move_axis(node.args[0], -1, 1), 1), 1, -1)
+
+
 def _pack_reduce(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor | None:
-    if _has_few_long_folds(node):
+    if _has_few_long_folds(node) or _pools_large_image(node):
         return _reduce_rows_first(g, node)
     return g.node(ops.FOLD, node.args, node.shape, node.dtype, node.attrs) if _folds_small_windows(node) else None
 
@@ -172,10 +181,18 @@ def _has_few_long_folds(node: Tensor) -> bool:
     return count > 1 and length >= _LONG_ROW and count * length >= _LONG_FOLD
 
 
-def _reduce_rows_first(g: Graph, node: Tensor) -> Tensor:
+def _pools_large_image(node: Tensor) -> bool:
+    """Workers would divide its channels, so each would read a little of every pixel."""
     [x] = node.args
-    attrs = node.get(ops.ReduceAttrs)._replace(axes=(x.rank - 1,))
-    return g.like(node, [g.node(ops.REDUCE, [x], (*x.shape[:-1], 1), node.dtype, attrs)])
+    if x.rank != 4 or node.get(ops.ReduceAttrs).axes != (1, 2):
+        return False
+    return not isinstance(size := dims.product(x.shape[1:]), int) or size >= 8 * _LONG_FOLD
+
+
+def _reduce_rows_first(g: Graph, node: Tensor) -> Tensor:
+    [x], attrs = node.args, node.get(ops.ReduceAttrs)
+    last = attrs.axes[-1]
+    return g.like(node, [g.node(ops.REDUCE, [x], replaced(x.shape, last, 1), node.dtype, attrs._replace(axes=(last,)))])
 
 
 def _sum_of_products(g: Graph, node: Tensor) -> Tensor:
@@ -196,8 +213,11 @@ KERNELS: Kernels[CpuTuning, CpuKernel] = by_operator(
     KernelSpec(ops.ARGSORT, [sorting.argsort], stores=lambda node: read_with_strides(*node.args)),
     KernelSpec(peak.MULTIPLY, [peak.multiply], stores=lambda node: node.args),
     KernelSpec(ops.CONTRACT, pack=_pack_contract),
-    KernelSpec(fused.SOFTMAX, [rows.softmax], accepts=_is_tuned),
+    KernelSpec(fused.SOFTMAX, [rows.softmax], accepts=_is_tuned, pack=_pack_softmax),
     KernelSpec(fused.NORMALIZE, [rows.normalize], accepts=_is_tuned, rereads=broadcasts_extra),
+    KernelSpec(fused.GROUP_NORMALIZE, accepts=_is_tuned, pack=lambda g, node, tuning: groups.pack(g, node)),
+    KernelSpec(groups.BLOCK_MOMENTS, [groups.block_moments]),
+    KernelSpec(groups.GROUP_STATISTICS, [groups.group_statistics]),
     KernelSpec(
         fused.DENSE,
         [dense.dense],

@@ -15,7 +15,6 @@ from ortkiln.graph.core import Tensor
 from ortkiln.graph.epilogue import Epilogue
 from ortkiln.targets import InstructionSet
 
-_INTERLEAVED = 4  # vectors of a long epilogue
 _LEAST_SUMS = 8  # that hide the latency of a multiplication and addition
 
 
@@ -143,7 +142,7 @@ def finish_all(
 ) -> Iterator[Value]:
     """The epilogue of each vector. A long one works on several as one, so that their instructions alternate."""
     code, lanes = k.code, sums[0].lanes
-    most = _INTERLEAVED if any(op.is_transcendental for op, _, _ in epilogue.steps) else 1
+    most = k.target.lanes // 2 if any(op.is_transcendental for op, _, _ in epilogue.steps) else 1
 
     def joined(values: Sequence[Value]) -> Value:
         if len(values) == 1:

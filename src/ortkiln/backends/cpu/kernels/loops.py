@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from ortkiln.backends.codegen.expressions import Expression
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
+from ortkiln.backends.cpu.kernels.pieces import each_piece, seams
 from ortkiln.graph import dims, ops
 from ortkiln.graph.core import I32, Tensor
 from ortkiln.graph.dims import Atom, Dim, Shape
@@ -16,6 +18,7 @@ from ortkiln.graph.meanings import identity_of
 from ortkiln.steps.calls import RESULT, STATUS
 
 _LONG_ROW = 4096
+_MANY_ROWS, _MOST_PIECES = 64, 9
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,34 @@ def for_each_vector(k: CpuKernel, rows: Rows, cost: Dim, body: Callable[[], None
 
 def copy(k: CpuKernel, source: Tensor, element: Callable[[Shape], Expression]) -> None:
     """Writes a tensor of the shape and type of `source`."""
+    if _copy_in_pieces(k, source, element):
+        return
     rows, result = as_rows(k, source.shape, element), k.buffer(RESULT, source.dtype)
     offset = rows.row.dim * rows.length + rows.column.dim + k.lane.dim
     for_each_vector(k, rows, cost_of(rows.expression), lambda: k.store(result, offset, k.value(rows.expression)))
+
+
+def _copy_in_pieces(k: CpuKernel, source: Tensor, element: Callable[[Shape], Expression]) -> bool:
+    """If its rows are a concatenation of a few long parts, each gets a loop, and no vector is tested for its part."""
+    length, count = dims.product(source.shape[-1:]), dims.product(source.shape[:-1])
+    if not isinstance(length, int) or not k.lanes < length <= _LONG_ROW or dims.bounds(count)[1] < _MANY_ROWS:
+        return False
+    row, column = k.symbol(), k.symbol(length - 1)
+    index = unravel(row.dim, source.shape[:-1])
+    anywhere = element((*index, column.dim))
+    edges = [0, *seams(anywhere, column, length), length]
+    if not 2 < len(edges) <= _MOST_PIECES or min(b - a for a, b in pairwise(edges)) < k.lanes // 2:
+        return False
+
+    def write(at: Dim, part: Expression) -> None:
+        k.store(k.buffer(RESULT, source.dtype), row.dim * length + at, k.value(part))
+
+    def one_row() -> None:
+        k.hoist(anywhere, column)
+        each_piece(k, length, lambda at: element((*index, at)), write)
+
+    k.loop(row, *k.share(count, -(-length // k.lanes) * cost_of(anywhere) // (len(edges) - 1)), one_row)
+    return True
 
 
 def materialize(k: CpuKernel, node: Tensor) -> None:

@@ -13,6 +13,7 @@ well above that scale. This catches outliers, empty windows, offsets that cancel
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -111,12 +112,14 @@ def _grid(node: Tensor) -> Shape:
 
 
 def _count_tiles(node: Tensor) -> int:
-    return dims.estimate(dims.product(_grid(node)))
+    """Images are typically three times as high and wide as other axes of unknown size are long."""
+    return math.prod(-(-dims.estimate(size) * (1 if isinstance(size, int) else 3) // _TILE) for size in node.shape[1:3])
 
 
 def _is_fused(node: Tensor) -> bool:
-    channels, count = node.args[1].shape[2:]
-    return channels in _FUSED_CHANNELS and count in _FUSED_FILTERS and _count_tiles(node) >= _LEAST_FUSED_TILES
+    channels, count = map(dims.static, node.args[1].shape[2:])
+    is_large = _count_tiles(node) >= max(_LEAST_FUSED_TILES, 3 * channels)
+    return is_large and channels in _FUSED_CHANNELS and count in _FUSED_FILTERS
 
 
 def rewrite_convolution(g: Graph, node: Tensor, isa: InstructionSet, pack: Callable[[Tensor], Tensor]) -> Tensor:
