@@ -11,7 +11,8 @@
 
 #include "platform.h"
 
-#define PARALLEL_GRAINS 8  // With less to divide, the caller is done sooner alone.
+#define PARALLEL_GRAINS 4  // With less to divide, the caller is done sooner alone.
+#define PLAYS_BETWEEN_COUNTS 64
 #define GRAINS_BETWEEN_POLLS 256
 #define SPINS_BEFORE_HELPING 32  // for a task without a range of its own
 #define SPINS_BEFORE_YIELDING 4096
@@ -58,13 +59,14 @@ int64_t* kiln_batch_add(Batch* batch, const Command* command) {
   batch->groups += added->groups;
   batch->grains += added->grains;
   if (added->groups > 1) batch->divisible_grains += added->grains;
+  if (added->groups > batch->widest) batch->widest = added->groups;
   return arguments;
 }
 
 void kiln_batch_barrier(Batch* batch) { batch->barrier = batch->groups; }
 
 void kiln_batch_clear(Batch* batch) {
-  batch->count = batch->arguments.count = 0;
+  batch->count = batch->arguments.count = batch->widest = 0;
   batch->groups = batch->barrier = batch->grains = batch->divisible_grains = 0;
 }
 
@@ -200,12 +202,15 @@ static bool has_room(Block* block, size_t bytes) { return block->capacity >= byt
 
 static int play_all(Batch* batch, Host* host, size_t scratch_bytes) {
   bool is_parallel = host->tasks > 1 && batch->divisible_grains >= PARALLEL_GRAINS;
+  // A small batch wakes no more threads than it can use. Now and then it asks all, to learn the pool's size.
+  size_t all_tasks = host->tasks;
+  bool is_narrow = is_parallel && batch->parallel_plays++ % PLAYS_BETWEEN_COUNTS && batch->widest < host->width;
   Play play = {
       .batch = batch,
       .host = host,
       .commands = (Command*)batch->commands.data,
-      .tasks = is_parallel ? host->tasks : 1,
-      .width = host->width,
+      .tasks = !is_parallel ? 1 : is_narrow ? batch->widest : all_tasks,
+      .width = is_narrow ? batch->widest : host->width,
       .scratch_bytes = (scratch_bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE,
       .caller = &thread_mark,
   };
@@ -215,8 +220,10 @@ static int play_all(Batch* batch, Host* host, size_t scratch_bytes) {
     if (!has_room(&batch->claims, play.width * sizeof(Counter))) return KILN_NO_MEMORY;
     play.claims = (Counter*)batch->claims.data;
     for (size_t range = 0; range < play.width; range++) atomic_init(&play.claims[range].value, 0);
+    host->tasks = play.tasks;
     host->run_tasks(host, work, &play);
-    if (play.joined > host->most_joined && !is_stopped(&play)) host->most_joined = play.joined;
+    host->tasks = all_tasks;
+    if (!is_narrow && play.joined > host->most_joined && !is_stopped(&play)) host->most_joined = play.joined;
     if (count_done(&play) < batch->groups) return KILN_STOPPED;
   } else {
     work_alone(&play);

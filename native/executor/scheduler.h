@@ -24,6 +24,8 @@ typedef struct {
   Words arguments;
   size_t count;
   int64_t groups, barrier, grains, divisible_grains;
+  size_t widest;  // the most workgroups of a command
+  unsigned parallel_plays;
 } Batch;
 
 // Adds a command, of which the first group of fields is given. Returns room for its arguments, or NULL without memory.

@@ -18,6 +18,7 @@ from ortkiln.targets import Dot, InstructionSet
 
 _CHUNK = 48 * 1024  # words of weights
 _SHALLOW = 256  # words of depth, up to which the epilogue's memory is fetched ahead
+_LOW = 3  # rows. Such a tile is busy loading, so prefetches only delay it, even with weights from memory.
 _STEPS_AHEAD = 8  # how early weights are fetched from the second-level cache
 
 Readers: TypeAlias = Sequence[Callable[[], Value]]
@@ -132,6 +133,7 @@ class DenseTiles(Tiles):
         share = dims.ceil_div(width, dims.maximum(per_block, 1))
         ahead, pace = start + k.size((width + place * share) * depth), k.size(share)
         lines = max(unrolling(self.depth[-1].size) * width // LINE // 2, 1)
+        fetches = height > _LOW
 
         def prefetch() -> None:
             position = ahead + k.size(step) * pace
@@ -140,7 +142,7 @@ class DenseTiles(Tiles):
 
         def columns() -> list[Value]:
             position = start + k.size(step * width)
-            for line in range(0, width, LINE):
+            for line in range(0, width if fetches else 0, LINE):
                 weights.prefetch((position + (_STEPS_AHEAD * width + line)) * group, locality=3)
             return [weights.load_words((position + at) * group, self.dot, k.lanes) for at in range(0, width, k.lanes)]
 
@@ -150,7 +152,7 @@ class DenseTiles(Tiles):
         if self.chunks > 1:
             resumes = k.size(self.chunk_number) > 0
             totals = code.branch(resumes, lambda: [self.tile.load(at, k.lanes) for at in places], lambda: zeros)
-        totals = accumulate(k, self.depth, scalars, columns, totals, prefetch, self.dot)
+        totals = accumulate(k, self.depth, scalars, columns, totals, prefetch if fetches else None, self.dot)
         for at, total in zip(places, totals, strict=True):
             self.tile.store(total, at)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from ortkiln.backends.codegen.expressions import LOAD, Expression
@@ -13,6 +14,9 @@ from ortkiln.graph import dims
 from ortkiln.graph.core import I32
 from ortkiln.graph.dims import Atom, Dim
 from ortkiln.targets import Dot
+
+_CHAINS = 8  # independent sums that keep the multipliers busy
+_LONG = 32  # steps of depth
 
 
 class Axis(NamedTuple):
@@ -95,7 +99,7 @@ def accumulate(
                     for i, scalar in enumerate(scalars):
                         spread = code.spread(scalar(), k.lanes)
                         for j, column in enumerate(columns):
-                            at = i * len(columns) + j
+                            at = step % sets * len(totals) + i * len(columns) + j
                             sums[at] = accumulate_dot(code, isa, dot, sums[at], spread, column)
                             if dot is Dot.INT16 and dot in isa.dots:
                                 sums[at] = settled(code, sums[at])
@@ -103,10 +107,13 @@ def accumulate(
 
         return body
 
-    unroll = unrolling(size)
-    whole = size // unroll * unroll
-    totals = code.loop(0, k.size(whole), unroll, steps(unroll), totals)
-    return totals if whole == size else code.loop(k.size(whole), k.size(size), 1, steps(1), totals)
+    # Few sums would wait for each other. Several sets of them then take turns along the depth.
+    sets = min(max(_CHAINS // len(totals), 1), 4) if dims.bounds(size)[0] >= _LONG else 1
+    unroll = sets if sets > 1 else unrolling(size)
+    whole, zero = size // unroll * unroll, code.constant(0, totals[0].dtype, totals[0].lanes)
+    sums = code.loop(0, k.size(whole), unroll, steps(unroll), [*totals, *[zero] * ((sets - 1) * len(totals))])
+    sums = [reduce(Value.__add__, sums[at :: len(totals)]) for at in range(len(totals))]
+    return sums if whole == size else code.loop(k.size(whole), k.size(size), 1, steps(1), sums)
 
 
 def unrolling(size: Dim) -> int:

@@ -7,7 +7,6 @@ Workers that divide the hidden units need a dispatch for each phase of a step, b
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,9 +24,8 @@ from ortkiln.backends.codegen.transcendental.floats import (
     polynomial,
     power_of_two,
 )
-from ortkiln.backends.cpu.kernels.dots import accumulate_dot
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
-from ortkiln.backends.cpu.kernels.microkernel import free_registers
+from ortkiln.backends.cpu.kernels.microkernel import Axis, accumulate, free_registers
 from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, I32, Tensor
@@ -44,7 +42,6 @@ MOST_HIDDEN = 2**14  # whose states fit a workgroup's scratch memory
 _SPAN = 4  # vectors of hidden units whose gates are worked out together, which hides latencies
 _STAGED_BYTES, _STAGED_ROWS = 3 * 2**17, 48
 _CACHED_BYTES = 2**19  # of weights that every worker may read whole
-_CHAINS = 8  # independent sums that keep the multipliers busy
 # Costs are in words of weights times rows.
 _GATES, _GRAIN = 128, 2**16  # for each hidden unit and row; about a microsecond
 _LEAST_PART = 2**16  # of a step, that is worth a barrier
@@ -174,7 +171,7 @@ class _Recurrent:
         self.k, self.isa, self.node, self.given = k, k.target.isa, node, Operands.of(node)
         self.cell, self.backwards, _, self.dot = node.get(RecurrenceAttrs)
         self.steps, self.batch, self.size = node.args[0].shape[0], node.shape[1], dims.static(node.shape[3])
-        self.side, self.step, self.row, self.column = (k.symbol() for _ in range(4))
+        self.side, self.step, self.row, self.column, self.word = (k.symbol() for _ in range(5))
         self.length, self.time = k.symbol(), k.symbol()  # of the current row
         self.result, self.math, self.span = k.buffer(RESULT, F32), _Registers(k), _SPAN * k.lanes
         # An odd number of cache lines apart, so that rows do not meet in the cache's sets.
@@ -334,8 +331,10 @@ class _Recurrent:
             vectors = [number * width + at for at in range(width)]
             places = [(at - at / gates * gates) * self.span + at / gates * k.lanes for at in vectors]
 
-            def columns(word: Value) -> list[Value]:
-                offsets = [(base + word * words + at) * self.dot.group for at in range(0, words, k.lanes)]
+            def columns() -> list[Value]:
+                offsets = [
+                    (base + k.size(self.word.dim * words) + at) * self.dot.group for at in range(0, words, k.lanes)
+                ]
                 return [weights.load_words(offset, self.dot, k.lanes) for offset in offsets]
 
             def one_tile(row: Value) -> None:
@@ -376,30 +375,19 @@ class _Recurrent:
                         self.result.prefetch(k.size(self._at(self.time.dim) - k.lane.dim), locality=2)
 
     def _tile(
-        self, height: int, row: Value, depth: int, columns: Callable[[Value], list[Value]], places: Sequence[Value]
+        self, height: int, row: Value, depth: int, columns: Callable[[], list[Value]], places: Sequence[Value]
     ) -> None:
-        """A tile of few sums keeps several sets of them, which take turns along the depth."""
-        k, code, dot, count = self.k, self.k.code, self.dot, height * len(places)
-        sets = min(max(_CHAINS // count, 1), depth)
-        unroll, start = max(sets, 2), row * self.pitch
+        k, start = self.k, row * self.pitch
 
-        def steps(first: Value, length: int, totals: Sequence[Value]) -> list[Value]:
-            sums = list(totals)
-            for step in range(length):
-                vectors = columns(first + step)
-                for i in range(height):
-                    word = self.staged.load_words(start + first * dot.group + (i * self.pitch + step * dot.group), dot)
-                    for at, vector in enumerate(vectors, step % sets * count + i * len(vectors)):
-                        sums[at] = accumulate_dot(code, self.isa, dot, sums[at], code.spread(word, k.lanes), vector)
-            return sums
+        def reader(at: int) -> Callable[[], Value]:
+            offset = self.word.dim * self.dot.group
+            return lambda: self.staged.load_words(start + k.size(offset) + at * self.pitch, self.dot)
 
         free_registers(k)
-        whole, totals = depth // unroll * unroll, [code.constant(0, self.sums.dtype, k.lanes)] * (sets * count)
-        totals = code.loop(0, whole, unroll, lambda first, *sums: steps(first, unroll, sums), totals)
-        totals = steps(code.constant(whole), depth - whole, totals)
-        for at in range(count):
-            offset = (row + at // len(places)) * (4 * self.span) + places[at % len(places)]
-            self.sums.store(reduce(Value.__add__, totals[at::count]), offset)
+        zeros = [k.code.constant(0, self.sums.dtype, k.lanes)] * (height * len(places))
+        totals = accumulate(k, [Axis(self.word, depth)], list(map(reader, range(height))), columns, zeros, dot=self.dot)
+        for at, total in enumerate(totals):
+            self.sums.store(total, (row + at // len(places)) * (4 * self.span) + places[at % len(places)])
 
     def _finish(self, phase: int, place: Value, start: Value, stop: Value) -> None:
         k, code = self.k, self.k.code

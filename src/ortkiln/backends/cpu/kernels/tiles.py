@@ -20,7 +20,7 @@ LINE = 16  # words in a cache line
 # The rows of a block stay in the second-level cache while every panel passes. This is their number of words.
 _BLOCK = 64 * 1024
 _CHUNKED_TILES = 16  # that share a chunk of weights
-_WEIGHTS_COST = 4  # of fetching a vector of weights, in operations; a tile of few rows waits for that
+_WEIGHTS_COST = 2  # of fetching a vector of weights, in rows; a tile of fewer waits for that
 
 
 class Tiles(ABC):
@@ -62,10 +62,10 @@ class Tiles(ABC):
         number, place = k.symbol(), k.symbol()
         batch, block, panel = unravel(number.dim, space)
 
-        cost = self.depth_size * self.vectors * max(height // 2, _WEIGHTS_COST) + 100
+        cost = self.depth_size * self.vectors * dims.maximum(dims.minimum(self.rows, height), _WEIGHTS_COST) + 200
         # With few rows, time goes to waiting for weights, and each workgroup starts with none of them fetched.
         per_worker = dims.clamp(tiles // 4, 1, 4)
-        first, last = k.share(dims.product(space) * per_block, dims.ceil_div(cost, 4), per_worker)
+        first, last = k.share(dims.product(space) * per_block, dims.ceil_div(cost, 2), per_worker)
         length = k.size(per_block)
 
         def one_tile() -> None:
