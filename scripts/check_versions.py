@@ -11,6 +11,7 @@ ORT_RELEASES = ("1.24", "newest")
 # What depends on ONNX Runtime's or Python's version, and one path through each stage of the compiler.
 CORE_TESTS = (
     "tests/provider",
+    "tests/auto/test_takeover.py",
     "tests/backends/cpu/test_executor.py",
     "tests/store/test_compiled_models.py",
     "tests/store/test_fixture.py",

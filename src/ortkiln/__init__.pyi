@@ -1,5 +1,10 @@
 from . import build as build
 from .agreement.checking import CheckReport as CheckReport
+from .auto.control import disable as disable
+from .auto.control import enable as enable
+from .auto.control import report as report
+from .auto.reports import ModelReport as ModelReport
+from .auto.reports import Report as Report
 from .build import BuildReport as BuildReport
 from .build import compile_many as compile_many
 from .engines.runner import FallbackEvent as FallbackEvent
@@ -17,6 +22,7 @@ from .errors import ModelError as ModelError
 from .errors import OptionError as OptionError
 from .library import get_library_path as get_library_path
 from .plans import Plan as Plan
+from .provider.registration import genai_config as genai_config
 from .provider.registration import get_ep_name as get_ep_name
 from .provider.registration import get_ep_names as get_ep_names
 from .provider.registration import register as register

@@ -15,6 +15,7 @@ from ortkiln.cli.cache import cache
 from ortkiln.cli.check import check
 from ortkiln.cli.compile import compile
 from ortkiln.cli.devices import devices
+from ortkiln.cli.exec import SETTINGS, execute
 from ortkiln.cli.explain import explain
 from ortkiln.cli.output import plain
 from ortkiln.cli.profile import profile
@@ -51,6 +52,7 @@ def _common(
     pass
 
 
+app.command("exec", context_settings=SETTINGS, add_help_option=False)(execute)
 app.command(epilog="Example: ortkiln run model.onnx --input x=x.npy -o outputs.npz")(run)
 app.command(epilog="Example: ortkiln compile model.onnx -o model.compiled.onnx --target-cpu x86-64-v3")(compile)
 app.command(epilog="Example: ortkiln build models -o compiled --backend iree-cpu -j 4")(build)

@@ -1,6 +1,10 @@
 """Makes the provider known to ONNX Runtime."""
 
+import os
+import sys
+from collections.abc import Mapping
 from importlib.util import find_spec
+from typing import Any
 
 from ortkiln.errors import BackendUnavailable
 from ortkiln.forks import registering
@@ -10,6 +14,8 @@ _EP_NAME = "IREE"
 MLX_NAME = "MLXExecutionProvider"
 INSTALL_MLX = "pip install 'ortkiln[mlx]'"
 _NAMES = {"iree": _EP_NAME, "mlx": MLX_NAME, MLX_NAME.lower(): MLX_NAME}
+_ONE_RUNTIME = "ortkiln serves one ONNX Runtime in a process"  # The library keeps one table of its functions.
+_serves_genai = False
 
 
 def get_ep_name() -> str:
@@ -38,13 +44,48 @@ def register(provider: str = "iree") -> None:
 
     The first is the provider `IREE`, and the second `MLXExecutionProvider`.
     """
-    import onnxruntime as ort
-
     name = _NAMES.get(str(provider).strip().lower())
     if name is None:
         raise BackendUnavailable(f"unknown provider {provider!r}; choose 'iree' or 'mlx'")
     if name == MLX_NAME and not has_mlx():
         raise BackendUnavailable(f"MLX is not installed; get it with: {INSTALL_MLX}")
+    register_as(name)
+
+
+def register_as(name: str) -> None:
+    import onnxruntime as ort
+
     with registering:
+        if _serves_genai:
+            raise BackendUnavailable(f"{_ONE_RUNTIME}, and onnxruntime-genai's came first")
         if not any(device.ep_name == name for device in ort.get_ep_devices()):
             ort.register_execution_provider_library(name, get_library_path())
+
+
+def genai_config(folder: str | os.PathLike[str], **options: object) -> Any:
+    """The configuration of a model of onnxruntime-genai, with ortkiln as its provider: pass it to `Model`."""
+    import onnxruntime_genai
+
+    config = onnxruntime_genai.Config(os.fspath(folder))
+    add_to_genai(config, options)
+    return config
+
+
+def add_to_genai(config: Any, options: Mapping[str, object]) -> None:
+    global _serves_genai
+    import onnxruntime_genai
+
+    from ortkiln.declarations import as_text
+    from ortkiln.options import parse_options
+
+    parse_options(options)
+    with registering:
+        if not _serves_genai:
+            if "ortkiln.provider.hooks" in sys.modules:  # which the library imports when it is registered
+                raise BackendUnavailable(f"{_ONE_RUNTIME}, and onnxruntime-genai has a copy of its own")
+            onnxruntime_genai.register_execution_provider_library(_EP_NAME, get_library_path())
+            _serves_genai = True
+    config.clear_providers()
+    config.append_provider(_EP_NAME)
+    for name, value in options.items():
+        config.set_provider_option(_EP_NAME, name, as_text(value))

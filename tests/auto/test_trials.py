@@ -1,0 +1,104 @@
+"""Real trials, each in its own process."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+import ortkiln
+from helpers import parse
+from ortkiln.artifacts.cache import Cache
+from ortkiln.auto import launching
+from ortkiln.options import parse_options
+from processes import run
+from takeovers import eventually, is_ours, reason, restart
+
+RIGGED = (
+    launching.SCRIPT.partition("from ")[0] + f"exec(open({str(Path(__file__).with_name('rigged_trial.py'))!r}).read())"
+)
+
+
+@pytest.fixture
+def attempt(monkeypatch):
+    def attempt(fault, model, x, **options):
+        monkeypatch.setattr(launching, "SCRIPT", RIGGED)
+        monkeypatch.setenv("TRIAL_FAULT", fault)
+        ortkiln.enable(wait=True, **options)
+        session = ort.InferenceSession(model)
+        session.run(None, {"x": x})
+        return session
+
+    return attempt
+
+
+@pytest.mark.parametrize(
+    ("fault", "why", "options"),
+    [
+        ("wrong", "its output 'y' differs on ortkiln", {}),
+        ("slow", "ortkiln is not faster", {}),
+        ("crash", "its trial crashed with SIGSEGV", {}),
+        ("hang", "its trial took over 2 s (compile_timeout)", {"compile_timeout": 2}),
+    ],
+)
+def test_a_model_on_which_we_are_faulty_stays_on_onnx_runtime(attempt, path, x, fault, why, options):
+    session = attempt(fault, path, x, **options)
+
+    assert (is_ours(session), reason()) == (False, why)
+    np.testing.assert_array_equal(session.run(None, {"x": x})[0], 2 * x)
+    restart(**options)
+    assert (is_ours(ort.InferenceSession(path)), reason()) == (False, why)
+
+
+def test_a_random_model_is_judged_by_speed(attempt, x):
+    text = "g (float[b, 4] x) => (float[b, 4] y) { r = RandomNormalLike(x)  y = MatMul(r, w) }"
+    w = np.eye(4, dtype="f4")
+    assert is_ours(attempt("none", parse(text, w=w).SerializeToString(), x))
+    assert reason() == "it is random, so only its speed was judged"
+
+    ortkiln.disable()
+    assert not is_ours(attempt("none", parse(text.replace("Like", "Like<seed=1.0>"), w=w).SerializeToString(), x))
+    assert "seeded" in reason()
+
+
+def test_a_short_script_leaves_a_verdict_and_no_input_on_the_disk(path, x, tmp_path, monkeypatch):
+    script = f"""
+import os, numpy, onnxruntime, ortkiln, ortkiln.auto.launching
+ortkiln.auto.launching.SCRIPT = {RIGGED!r}
+ortkiln.enable()
+onnxruntime.InferenceSession("model.onnx").run(None, {{"x": numpy.array({x.tolist()}, "f4")}})
+os.unlink("model.onnx")
+print(ortkiln.report())
+"""
+    model, cache = path.read_bytes(), tmp_path / "cache"
+    monkeypatch.setenv("ORTKILN_CACHE_DIR", str(cache))
+
+    printed = run(sys.executable, "-c", script, cwd=tmp_path, TRIAL_FAULT="none", TMPDIR=tmp_path)
+
+    assert "goes on in the background" in printed.stdout and not printed.stderr
+    eventually(lambda: restart(wait=True) or is_ours(ort.InferenceSession(model)))
+    files = [file for file in tmp_path.rglob("*") if file.is_file()]
+    assert {file.parent for file in files} == {cache}
+    assert not any(x.tobytes()[:8] in file.read_bytes() for file in files)
+
+    # Without its code, the winner would have to be compiled before the program could go on.
+    [case] = ortkiln.auto.control._docket._cases
+    for file in Cache(parse_options({}), print).entries():
+        if file.name in case.verdict.code:
+            file.unlink()
+    restart()
+    assert not is_ours(ort.InferenceSession(model))
+
+
+def test_a_cache_that_cannot_be_written_leaves_the_program_alone(attempt, path, x):
+    assert not is_ours(attempt("none", path, x, cache_dir=path / "cache"))
+    assert "cannot write to its cache" in reason()
+
+
+def test_a_lack_of_memory_is_not_held_against_the_model(attempt, path, x):
+    assert not is_ours(attempt("cramped", path, x))
+    assert reason() == "too little memory is free for a trial"
+    restart()
+    ort.InferenceSession(path)
+    assert reason() == "it has not run yet"
