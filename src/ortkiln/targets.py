@@ -36,6 +36,8 @@ class InstructionSet:
     registers: int
     tile_vectors: int  # the greatest width of the microkernel's tile
     dots: frozenset[Dot] = frozenset()  # those that are one instruction
+    # Whether its dot products of uint8 and of bfloat16 also come as products of 2x2 matrices of words.
+    has_matrices: bool = False
 
     def plus(self, *dots: Dot) -> InstructionSet:
         return replace(self, dots=self.dots.union(dots))
@@ -48,6 +50,7 @@ class InstructionSet:
 AVX512 = InstructionSet("avx512", lanes=16, registers=32, tile_vectors=4).plus(Dot.INT16)
 AVX2 = InstructionSet("avx2", lanes=8, registers=16, tile_vectors=2).plus(Dot.INT16)
 NEON = InstructionSet("neon", lanes=4, registers=32, tile_vectors=3)
+_I8MM = replace(NEON, has_matrices=True).plus(Dot.INT8, Dot.UINT8_INT8)
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,15 @@ TARGETS = (
     Target("x86-64-v3", "x86_64", "x86-64-v3", AVX2, _V3),
     Target("x86-64-v2", "x86_64", "x86-64-v2", None, _V2),
     Target("x86-64", "x86_64", "x86-64", None),
+    Target(
+        "aarch64-bf16",
+        "aarch64",
+        "generic",
+        _I8MM.plus(Dot.BFLOAT16),
+        frozenset({"asimddp", "i8mm", "bf16"}),
+        f"{_ARM},+dotprod,+i8mm,+bf16",
+    ),
+    Target("aarch64-i8mm", "aarch64", "generic", _I8MM, frozenset({"asimddp", "i8mm"}), f"{_ARM},+dotprod,+i8mm"),
     Target("aarch64-dot", "aarch64", "generic", NEON.plus(Dot.INT8), frozenset({"asimddp"}), f"{_ARM},+dotprod"),
     Target("aarch64", "aarch64", "generic", NEON, features=_ARM),
     Target("riscv64", "riscv64", "generic-rv64", None, features="+m,+a,+f,+d,+c"),

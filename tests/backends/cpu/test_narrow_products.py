@@ -30,7 +30,9 @@ def byte_model(rng):
     return parse(text, f_zero=np.uint8(99), **weights), weights
 
 
-@pytest.mark.parametrize("name", ["x86-64-v4-vnni", "x86-64-v4", "x86-64-v3", "aarch64-dot", "x86-64"])
+@pytest.mark.parametrize(
+    "name", ["x86-64-v4-vnni", "x86-64-v4", "x86-64-v3-vnni", "x86-64-v3", "aarch64-dot", "aarch64-i8mm", "x86-64"]
+)
 def test_products_of_extreme_bytes_are_exact(name, rng, monkeypatch):
     model, weights = byte_model(rng)
     session = our_session(model, **target_options(monkeypatch, name))
@@ -179,7 +181,7 @@ def test_bf16_without_its_instructions_warns_and_stays_exact(rng, monkeypatch):
     assert ["stays exact" in warning for warning in warnings] == [True]
 
 
-@pytest.mark.parametrize("name", ["x86-64-v4-bf16", "x86-64-v3-vnni", "aarch64-dot", "aarch64"])
+@pytest.mark.parametrize("name", ["x86-64-v4-bf16", "x86-64-v3-vnni", "aarch64-bf16", "aarch64-dot", "aarch64"])
 def test_dot_instructions_compile(name, rng, monkeypatch):
     modules = []
     monkeypatch.setattr(Target, "runs_here", True)

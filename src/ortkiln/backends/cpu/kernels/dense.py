@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from ortkiln.backends.codegen.mlir import Value
+from ortkiln.backends.cpu.kernels.dots import accumulate_matrix
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.microkernel import Axis, accumulate, free_registers, scalar_readers, unrolling
 from ortkiln.backends.cpu.kernels.tiles import LINE, Tiles
@@ -14,7 +17,7 @@ from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, I32, Tensor
 from ortkiln.graph.dims import Dim
 from ortkiln.graph.indexing import ravel
-from ortkiln.targets import Dot, InstructionSet
+from ortkiln.targets import MOST_ROWS, Dot, InstructionSet
 
 _CHUNK = 48 * 1024  # words of weights
 _SHALLOW = 256  # words of depth, up to which the epilogue's memory is fetched ahead
@@ -27,7 +30,8 @@ Readers: TypeAlias = Sequence[Callable[[], Value]]
 def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     """The same node, with its right operand in panels as wide as a tile: `[batch..., panel, depth..., column, word]`.
 
-    The last depth axis counts words, and a word's elements are the last axis.
+    The last depth axis counts words, and a word's elements are the last axis. For products of matrices, a
+    word is twice as long.
     """
     a, b, *extras = node.args
     batch, columns = node.get(ops.ContractAttrs).batch, b.shape[-1]
@@ -35,7 +39,9 @@ def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     panels = dims.ceil_div(columns, width)
     padding = [0] * (b.rank - 1) + [dims.maximum(panels * width - columns, 0)]
     b = g.pad(b, [0] * b.rank, padding)
-    group = node.get(ops.ContractAttrs).dot.group
+    dot = node.get(ops.ContractAttrs).dot
+    in_matrices = isa.has_matrices and dot is not Dot.FLOAT and a.dtype != I32 and b.shape[-2] % (2 * dot.group) == 0
+    group = dot.group * (2 if in_matrices else 1)
     b = g.node(ops.RESHAPE, [b], (*b.shape[:-2], b.shape[-2] // group, group, panels, width), b.dtype)
     b = g.transpose(b, [*range(batch), b.rank - 2, *range(batch, b.rank - 3), b.rank - 1, b.rank - 3])
     return g.like(node, [a, b, *extras])
@@ -62,11 +68,11 @@ def _chunks(sizes: Sequence[Dim], width: int) -> int:
 
 class DenseTiles(Tiles):
     def __init__(self, k: CpuKernel, node: Tensor, *, height: int = 0) -> None:
-        """`height` is for sums that do not stay in registers. Those take no chunks."""
+        """`height` is for a subclass with a tile of its own, which takes no chunks."""
         assert k.target.isa
         a, packed = node.args[:2]
         self.dot: Dot = node.get(ops.ContractAttrs).dot
-        group = 1 if a.dtype == I32 else self.dot.group  # the left operand may be words already
+        group = 1 if a.dtype == I32 else dims.static(packed.shape[-1])  # the left operand may be words already
         sizes = [*a.shape[a.rank - node.get(ops.ContractAttrs).depth : -1], a.shape[-1] // group]
         width = dims.estimate(packed.shape[-2])
         super().__init__(
@@ -157,5 +163,37 @@ class DenseTiles(Tiles):
             self.tile.store(total, at)
 
 
+class _MatrixTiles(DenseTiles):
+    """For Arm's products of matrices. A register holds the sums of two rows and two columns."""
+
+    def _multiply(self, rows: Sequence[Dim], sums: Value, place: Dim, per_block: Dim) -> None:
+        k, code, isa, width, dot = self.k, self.k.code, self.k.target.isa, self.width, self.dot
+        assert isa
+        readers = scalar_readers(k, self.left, self.row, rows, self.depth, dot, words=2)
+        weights, pairs = k.buffer(self.right.payload, self.right.dtype), range(0, len(rows), 2)
+        start = k.size((self.batch.dim * self.panels + self.panel.dim) * self.depth_size * width)
+        step = ravel([axis.symbol.dim for axis in self.depth], [axis.size for axis in self.depth])
+
+        def nest(level: int, *carried: Value) -> list[Value]:
+            if level < len(self.depth):
+                return k.loop(
+                    self.depth[level].symbol, 0, k.size(self.depth[level].size), partial(nest, level + 1), carried
+                )
+            words, position = [read() for read in readers], start + k.size(step * width)
+            lines = [code.shuffle(words[row], words[min(row + 1, len(rows) - 1)], range(4)) for row in pairs]
+            columns = [weights.load_words((position + at) * (2 * dot.group), dot, 4) for at in range(0, width, 2)]
+            operands = zip(carried, itertools.product(columns, lines), strict=True)
+            return [accumulate_matrix(code, isa, dot, total, line, column) for total, (column, line) in operands]
+
+        free_registers(k)
+        totals = nest(0, *[code.constant(0, self.tile.dtype, 4)] * (len(pairs) * width // 2))
+        for row, column in itertools.product(range(len(rows)), range(0, width, 4)):
+            low, high = (totals[(column // 2 + half) * len(pairs) + row // 2] for half in (0, 1))
+            self.tile.store(code.shuffle(low, high, [2 * (row % 2) + at for at in (0, 1, 4, 5)]), row * width + column)
+
+
 def dense(k: CpuKernel, node: Tensor) -> None:
-    DenseTiles(k, node).emit()
+    if node.args[1].shape[-1] == node.get(ops.ContractAttrs).dot.group:
+        DenseTiles(k, node).emit()
+    else:
+        _MatrixTiles(k, node, height=MOST_ROWS).emit()

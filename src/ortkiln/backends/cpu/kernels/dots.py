@@ -6,7 +6,10 @@ import numpy as np
 
 from ortkiln.backends.codegen.mlir import Code, Value, type_text
 from ortkiln.graph.core import F32, I8, I32, DType
-from ortkiln.targets import Dot, InstructionSet
+from ortkiln.targets import NEON, Dot, InstructionSet
+
+_ARM_DOTS = {Dot.INT8: "sdot", Dot.UINT8_INT8: "usdot", Dot.BFLOAT16: "bfdot"}
+_ARM_MATRICES = {Dot.UINT8_INT8: "usmmla", Dot.BFLOAT16: "bfmmla"}
 
 
 def reinterpret(code: Code, words: Value, element: str, count: int) -> Value:
@@ -32,6 +35,16 @@ def has_instruction(isa: InstructionSet, dot: Dot) -> bool:
     return dot in isa.dots
 
 
+def spread_word(code: Code, isa: InstructionSet, dot: Dot, word: Value) -> Value:
+    """In every lane. Arm's dot products can read one lane, but LLVM would rather spread a word as it loads it."""
+    if isa.name == NEON.name and dot is not Dot.FLOAT and has_instruction(isa, dot):
+        empty = code.pure("llvm.mlir.poison : vector<4xi32>", I32, 4)
+        first = code.pure(f"llvm.insertelement {word}, {empty}[{code.constant(0)} : i64] : {empty.type}", I32, 4)
+        held = code.pure(f'llvm.inline_asm "", "=w,0" {first} : ({first.type}) -> {first.type}', I32, 4)
+        return code.shuffle(held, held, [0] * 4)
+    return code.spread(word, isa.lanes)
+
+
 def accumulate_dot(code: Code, isa: InstructionSet, dot: Dot, total: Value, a: Value, b: Value) -> Value:
     """`total` plus the products of the numbers in each word of `a` and of `b`. Nothing saturates."""
     if dot is Dot.FLOAT:
@@ -43,12 +56,25 @@ def accumulate_dot(code: Code, isa: InstructionSet, dot: Dot, total: Value, a: V
     bits = 32 * total.lanes
     if dot is Dot.INT16:
         return total + _multiply_halves(code, parts[0], parts[1], total.lanes)
+    if isa.name == NEON.name:  # Only the last operand can be one lane.
+        operands = parts if dot is Dot.UINT8_INT8 else parts[::-1]
+        return intrinsic(code, f"aarch64.neon.{_ARM_DOTS[dot]}", total, total, *operands)
     names = {
         Dot.UINT8_INT8: f"x86.avx512.vpdpbusd.{bits}",  # LLVM picks the AVX-VNNI encoding where only that exists
-        Dot.INT8: "aarch64.neon.sdot",
         Dot.BFLOAT16: f"x86.avx512bf16.dpbf16ps.{bits}",
     }
     return intrinsic(code, names[dot], total, total, *parts)
+
+
+def accumulate_matrix(code: Code, isa: InstructionSet, dot: Dot, total: Value, a: Value, b: Value) -> Value:
+    """`a` and `b` hold two lines of two words. Lane `2 * i + j` takes in the products of their lines `i` and `j`."""
+    if has_instruction(isa, dot):
+        parts = [reinterpret(code, words, dot.element, dot.group) for words in (a, b)]
+        return intrinsic(code, f"aarch64.neon.{_ARM_MATRICES[dot]}", total, total, *parts)
+    for word in (0, 1):
+        left, right = code.shuffle(a, a, [word] * 2 + [word + 2] * 2), code.shuffle(b, b, [word, word + 2] * 2)
+        total = spelled_out(code, dot, total, left, right)
+    return total
 
 
 def multiply_pairs(code: Code, unsigned: Value, signed: Value) -> Value:

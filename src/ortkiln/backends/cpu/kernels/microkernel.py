@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ortkiln.backends.codegen.expressions import LOAD, Expression
 from ortkiln.backends.codegen.mlir import Code, Value
-from ortkiln.backends.cpu.kernels.dots import accumulate_dot
+from ortkiln.backends.cpu.kernels.dots import accumulate_dot, spread_word
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.graph import dims
 from ortkiln.graph.core import I32
@@ -27,21 +27,27 @@ class Axis(NamedTuple):
 
 
 def scalar_readers(
-    k: CpuKernel, element: Expression, row: Atom, rows: Sequence[Dim], depth: Sequence[Axis], dot: Dot = Dot.FLOAT
+    k: CpuKernel,
+    element: Expression,
+    row: Atom,
+    rows: Sequence[Dim],
+    depth: Sequence[Axis],
+    dot: Dot = Dot.FLOAT,
+    words: int = 0,
 ) -> list[Callable[[], Value]]:
     """For each of a tile's rows, a function that loads `element` once the depth's symbols have values.
 
-    The part of each address that stays fixed is computed here, outside the loops.
+    The part of each address that stays fixed is computed here, outside the loops. `words` asks for a vector.
     """
     if element.kind is not LOAD:  # a tensor that is filled with one number
-        return [lambda: _as_word(k, k.value(element), dot)] * len(rows)
+        return [lambda: k.code.spread(_as_word(k, k.value(element), dot), words)] * len(rows)
     memory, moving = k.buffer(element.payload, element.dtype), {axis.symbol for axis in depth}
 
     def reader(place: Dim) -> Callable[[], Value]:
         terms = dims.terms_of(dims.substitute(element.dim, {row: place}))
         rest = dims.from_terms({m: c for m, c in terms.items() if any(not moving.isdisjoint(a.symbols) for a in m)})
         base = k.size(dims.from_terms(terms) - rest)
-        return lambda: memory.load_words(base + k.size(rest), dot)
+        return lambda: memory.load_words(base + k.size(rest), dot, words)
 
     return [reader(place) for place in rows]
 
@@ -97,7 +103,7 @@ def accumulate(
                         each_pass()
                     columns = vectors()
                     for i, scalar in enumerate(scalars):
-                        spread = code.spread(scalar(), k.lanes)
+                        spread = spread_word(code, isa, dot, scalar())
                         for j, column in enumerate(columns):
                             at = step % sets * len(totals) + i * len(columns) + j
                             sums[at] = accumulate_dot(code, isa, dot, sums[at], spread, column)
