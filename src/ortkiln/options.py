@@ -101,8 +101,9 @@ class Options(OptionSet):
     target_cpu: str = option("host", _parse_target_cpu, Affects.CODE)
     """`x86-64`, `x86-64-v2`, `x86-64-v3` (AVX2), `x86-64-v3-vnni`, `x86-64-v4` (AVX-512), `x86-64-v4-vnni`,
     `x86-64-v4-bf16`, `aarch64`, `aarch64-dot`, `aarch64-i8mm`, `aarch64-bf16` or `riscv64`. One that this processor
-    cannot run leaves every node on the CPU provider. A compiled model gets code for each of [a list](../guides/deployment.md#compile-for-a-fleet), such as
-    `x86-64-v3,aarch64` or `fleet`. A session uses the best of a list that runs here."""
+    cannot run leaves every node on the CPU provider. A compiled model gets code for each of [a
+    list](../guides/deployment.md#compile-for-a-fleet), such as `x86-64-v3,aarch64` or `fleet`. A session uses the best
+    of a list that runs here."""
     target_arch: str | None = option(None, _parse_target_arch, Affects.CODE)
     """A GPU architecture, such as `gfx1100` or `sm_90`, or a list of them. A CPU ignores it. Default: The device's."""
     dim_specs: tuple[DimSpec, ...] = option((), parse_dim_specs, Affects.CODE, kept=True, spell=format_dim_specs)

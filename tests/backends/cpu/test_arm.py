@@ -67,3 +67,25 @@ def test_bf16_rounds_the_operands_and_sums_in_float32(driver, rng, tmp_path):
         a, b = normal(rng, rows, 67), normal(rng, rows, 6)
         assert_same(arm.run({"a": a, "b": b}), [rounded(a) @ rounded(w), rounded(b) @ rounded(v)])
     assert_mostly(arm.densest_loop("bfmmla", tmp_path), "bfmmla", 0.5)
+
+
+@pytest.mark.parametrize(("target", "instruction"), [("aarch64-dot", "sdot"), ("aarch64-i8mm", "usmmla")])
+def test_4_bit_weights_give_what_they_give_here(driver, rng, tmp_path, target, instruction):
+    attributes = "K=64, N=19, bits=4, accuracy_level=4"
+    model = parse(
+        f"""g (float[M, 64] a) => (float[M, 19] y, float[M, 19] z) {{
+            y = com.microsoft.MatMulNBits<{attributes}, block_size=32>(a, w, scales)
+            z = com.microsoft.MatMulNBits<{attributes}, block_size=16>(a, v, more_scales, zeros)
+        }}""",
+        w=rng.integers(0, 256, (19, 2, 16), np.uint8),
+        v=rng.integers(0, 256, (19, 4, 8), np.uint8),
+        scales=normal(rng, 19, 2),
+        more_scales=normal(rng, 19, 4),
+        zeros=rng.integers(0, 256, (19, 2), np.uint8),
+    )
+    arm, here = ArmSession(driver, model, target), our_session(model)
+
+    for rows in (1, 3, 14):
+        feeds = {"a": normal(rng, rows, 64)}
+        assert_same(arm.run(feeds), here.run(None, feeds), (1e-4, 1e-3))
+    assert any(text.startswith(instruction) for text in arm.densest_loop(instruction, tmp_path))

@@ -15,10 +15,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from ortkiln.backends.codegen.memory import Memref
-from ortkiln.backends.codegen.mlir import Code, Value, type_text
+from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.cpu.kernels import dots
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.loops import cost_of
+from ortkiln.backends.cpu.kernels.microkernel import settled
 from ortkiln.backends.cpu.kernels.tiles import LINE, Tiles
 from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph, scalar_value
@@ -130,7 +131,7 @@ def quantize_blocks(k: CpuKernel, node: Tensor) -> None:
             own = steps[part * count : (part + 1) * count]
             narrow = code.cast(_joined(code, own), I8)
             start = k.size(ravel((place * (block // chunk) + part, row, 0), (node.shape[0], rows, words + 2)))
-            result.store(_as_type(code, code.shuffle(narrow, narrow, order), I32), start)
+            result.store(dots.retyped(code, code.shuffle(narrow, narrow, order), I32), start)
             result.store(code.bitcast(scale, I32), start + words)
             result.store(k.fold_lanes(ops.ADD, reduce(Value.__add__, own)) * factor, start + (words + 1))
 
@@ -142,11 +143,6 @@ def _joined(code: Code, vectors: Sequence[Value]) -> Value:
         return vectors[0]
     low, high = _joined(code, vectors[: len(vectors) // 2]), _joined(code, vectors[len(vectors) // 2 :])
     return code.shuffle(low, high, range(2 * low.lanes))
-
-
-def _as_type(code: Code, vector: Value, dtype: np.dtype[np.generic]) -> Value:
-    lanes = vector.lanes * vector.dtype.itemsize // dtype.itemsize
-    return code.pure(f"vector.bitcast {vector} : {vector.type} to {type_text(dtype, lanes)}", dtype, lanes)
 
 
 class _Chunk(NamedTuple):
@@ -235,7 +231,7 @@ class _BlockDense(Tiles):
             chunk = packed._replace(weights=weights)
 
             def put(word: Value | int) -> list[Value]:
-                for vector, at in zip(chain(*packed.weights(word)), chain(*places(word)), strict=True):
+                for vector, at in zip(chain(*self._shared(packed.weights(word))), chain(*places(word)), strict=True):
                     unpacked.store(vector, at)
                 return []
 
@@ -252,6 +248,10 @@ class _BlockDense(Tiles):
 
         code.loop(0, height * width, lanes, partial(self.tile.store, code.constant(0, F32, lanes)))
         code.loop(0, self.count, 1, one_chunk)
+
+    def _shared(self, steps: Iterable[list[Value]]) -> Iterable[list[Value]]:
+        """A word's unpacked weights, as groups of rows read them."""
+        return steps
 
     def _operand(self, position: int) -> Memref:
         tensor = self.node.args[position]
@@ -344,14 +344,9 @@ class _IntegerBlocks(_BlockDense):
             return code.constant(0, I32, k.lanes) if self.zero is None else word_of(line, self.steps + 1)
 
         nothing = code.constant(0, np.int16, 2 * k.lanes)
-        totals = [[nothing if self._has_short_sums else start(line)] * self.vectors for line in range(len(rows))]
-        for step, vectors in enumerate(chain.from_iterable(map(chunk.weights, range(self.words)))):
-            for line, old in enumerate(totals):
-                a = word_of(line, step)
-                totals[line] = [self._dot(total, weight, a) for total, weight in zip(old, vectors, strict=True)]
-
+        firsts = [nothing if self._has_short_sums else start(line) for line in range(len(rows))]
         result: list[Value] = []
-        for line, own in enumerate(totals):
+        for line, own in enumerate(self._sum_chunk(chunk, starts, firsts)):
             if self._has_short_sums:
                 own = [self._add_pairs(start(line), total) for total in own]
             exact, own_scale = [code.cast(total, F32) for total in own], code.bitcast(word_of(line, self.steps), F32)
@@ -364,25 +359,62 @@ class _IntegerBlocks(_BlockDense):
                 result.append(code.multiply_add(x, scale * own_scale, sums(len(result))))
         return result
 
+    def _sum_chunk(self, chunk: _Chunk, starts: Sequence[Value], firsts: Sequence[Value]) -> list[list[Value]]:
+        """The integer sums of each row, which lies at one of `starts` and begins with one of `firsts`."""
+        totals = [[first] * self.vectors for first in firsts]
+        for step, vectors in enumerate(chain.from_iterable(map(chunk.weights, range(self.words)))):
+            for line, old in enumerate(totals):
+                a = dots.spread_word(self.k.code, self.isa, self.dot, self._operand(0).load(starts[line] + step))
+                totals[line] = [self._dot(total, weight, a) for total, weight in zip(old, vectors, strict=True)]
+        return totals
+
     def _add_pairs(self, total: Value, pairs: Value) -> Value:
         code = self.k.code
         ones = code.constant(0x10001, I32, total.lanes)
-        return dots.accumulate_dot(code, self.isa, Dot.INT16, total, _as_type(code, pairs, I32), ones)
+        return dots.accumulate_dot(code, self.isa, Dot.INT16, total, dots.retyped(code, pairs, I32), ones)
 
     def _dot(self, total: Value, weights: Value, a: Value) -> Value:
         code = self.k.code
         if not self._in_pairs:
             return dots.accumulate_dot(code, self.isa, self.dot, total, weights, a)
-        weights, a = _as_type(code, weights, I8), _as_type(code, a, I8)
+        weights, a = dots.retyped(code, weights, I8), dots.retyped(code, a, I8)
         if self.bits == 8:
             weights, a = abs(weights), dots.intrinsic(code, "x86.avx2.psign.b", a, a, weights)
         name = "x86.avx2.pmadd.ub.sw" if self.k.lanes == AVX2.lanes else "x86.avx512.pmaddubs.w.512"
         pairs = dots.intrinsic(code, name, code.constant(0, np.int16, a.lanes // 2), weights, a)
         total = total + pairs if self._has_short_sums else self._add_pairs(total, pairs)
-        # LLVM would regroup the sums into trees, which do not fit in the registers.
-        hidden = f'llvm.inline_asm has_side_effects "", "=v,0" {total} : ({total.type}) -> {total.type}'
-        return code.effect(hidden, total.dtype, total.lanes)
+        return settled(code, total)
+
+
+class _MatrixBlocks(_IntegerBlocks):
+    """4-bit weights on Arm. In a group of rows, an instruction multiplies two steps of two columns and two rows."""
+
+    def _shared(self, steps: Iterable[list[Value]]) -> Iterable[list[Value]]:
+        low, high = steps
+        return [
+            [self.k.code.shuffle(*pair, [at, at + 4, at + 1, at + 5]) for pair in zip(low, high, strict=True)]
+            for at in (0, 2)
+        ]
+
+    def _sum_chunk(self, chunk: _Chunk, starts: Sequence[Value], firsts: Sequence[Value]) -> list[list[Value]]:
+        if len(starts) == 1:
+            return super()._sum_chunk(chunk, starts, firsts)
+        code, left, result = self.k.code, self._operand(0), list[list[Value]]()
+        for line in range(0, len(starts), 2):
+            pair = (line, min(line + 1, len(starts) - 1))
+            halves = [[code.shuffle(firsts[pair[0]], firsts[pair[1]], [0, 4, 0, 4])] * self.vectors] * 2
+            for word in range(self.words):
+                upper, lower = (left.load(starts[at] + 2 * word, 2) for at in pair)
+                a = code.shuffle(upper, lower, range(4))
+                halves = [
+                    [dots.accumulate_matrix(code, self.isa, self.dot, *each, a) for each in zip(*half, strict=True)]
+                    for half in zip(halves, chunk.weights(word), strict=True)
+                ]
+            result += [[code.shuffle(x, y, range(row, 8, 2)) for x, y in zip(*halves, strict=True)] for row in (0, 1)]
+        return result[: len(starts)]
 
 
 def block_dense(k: CpuKernel, node: Tensor) -> None:
-    (_FloatBlocks if node.get(fused.BlockDenseAttrs).dot is Dot.FLOAT else _IntegerBlocks)(k, node).emit()
+    attrs, isa = node.get(fused.BlockDenseAttrs), k.target.isa
+    integers = _MatrixBlocks if isa and isa.has_matrices and attrs.bits == 4 else _IntegerBlocks
+    (_FloatBlocks if attrs.dot is Dot.FLOAT else integers)(k, node).emit()

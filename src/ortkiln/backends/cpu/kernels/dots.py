@@ -56,9 +56,8 @@ def accumulate_dot(code: Code, isa: InstructionSet, dot: Dot, total: Value, a: V
     bits = 32 * total.lanes
     if dot is Dot.INT16:
         return total + _multiply_halves(code, parts[0], parts[1], total.lanes)
-    if isa.name == NEON.name:  # Only the last operand can be one lane.
-        operands = parts if dot is Dot.UINT8_INT8 else parts[::-1]
-        return intrinsic(code, f"aarch64.neon.{_ARM_DOTS[dot]}", total, total, *operands)
+    if isa.name == NEON.name:
+        return intrinsic(code, f"aarch64.neon.{_ARM_DOTS[dot]}", total, total, *parts)
     names = {
         Dot.UINT8_INT8: f"x86.avx512.vpdpbusd.{bits}",  # LLVM picks the AVX-VNNI encoding where only that exists
         Dot.BFLOAT16: f"x86.avx512bf16.dpbf16ps.{bits}",

@@ -106,7 +106,9 @@ def accumulate(
                         spread = spread_word(code, isa, dot, scalar())
                         for j, column in enumerate(columns):
                             at = step % sets * len(totals) + i * len(columns) + j
-                            sums[at] = accumulate_dot(code, isa, dot, sums[at], spread, column)
+                            # Of `sdot`'s operands, only the last can be one lane.
+                            pair = (column, spread) if dot is Dot.INT8 else (spread, column)
+                            sums[at] = accumulate_dot(code, isa, dot, sums[at], *pair)
                             if dot is Dot.INT16 and dot in isa.dots:
                                 sums[at] = settled(code, sums[at])
             return sums
