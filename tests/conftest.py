@@ -34,6 +34,7 @@ def _isolated(tmp_path_factory, request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ORTKILN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("ORTKILN_KEY_FILE", str(tmp_path_factory.mktemp("user") / "signing.key"))
+        patch.setenv("ORTKILN_PROGRESS", "0")  # or a slow machine would add to what tests expect on standard error
         patch.delenv("ORTKILN_LOAD_COMPILED", raising=False)
         if request.config.getoption("--interpret"):
             from interpreter import Interpreter

@@ -43,6 +43,10 @@ class CompileError(Error):
     """The compiler failed, crashed or ran out of time."""
 
 
+class CompileTimeout(CompileError):
+    """The compiler ran out of time."""
+
+
 class ArtifactError(Error):
     """A compiled model is damaged, is too new, or cannot be used on this machine."""
 

@@ -112,10 +112,14 @@ class Options(OptionSet):
     """`O0` to `O3`, for IREE's own passes, which a CPU's kernels skip. Our checks and LLVM's optimization apply at
     every level, so expect no gain."""
     compile_timeout: float = option(600, _parse_timeout, Affects.NOTHING)
-    """Seconds for one partition, after which it stays on the CPU provider."""
+    """Seconds for one partition, after which it stays on the CPU provider. The cache remembers that, so only a longer
+    timeout tries it again."""
     background_compile: bool = option(True, parse_switch, Affects.NOTHING)
     """The CPU provider answers runs of [unusual shapes](limits.md#unusual-shapes) while their program compiles. With
     `0` they wait for it, as they always do in the commands that time or check a model."""
+    progress: bool = option(True, parse_switch, Affects.NOTHING, variables=("ORTKILN_PROGRESS",))
+    """Once a session has waited 2 s for the compiler, a terminal shows a line of progress. Elsewhere ORT logs one
+    warning, if the session's log level allows. `0` does neither."""
     compiler_lib_path: Path | None = option(None, _parse_compiler, Affects.CODE, variables=_COMPILER_VARIABLES)
     """IREE's compiler library, or its folder. It must be of the installed runtime's minor version, and still needs the
     package's tools. One that does not load is an error. The cache knows it by its path, size and time of change.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from compiled_models import compile_to_bytes, embedded_archive, load
-from helpers import assert_same, cpu_session, normal, our_session, parse
+from helpers import assert_matches_reference, assert_same, cpu_session, normal, our_session, parse
 from ortkiln.backends.cpu.backend import CpuBackend
 from ortkiln.backends.cpu.executor import ExecutorProgram, _weights_in_use
 from ortkiln.native import address_of
@@ -107,3 +107,17 @@ def test_the_warning_lists_the_main_graph_s_names(capfd):
 def test_a_syntax_error_ends_the_session_and_shows_its_position():
     with pytest.raises(Exception, match="at position 14: expected ','"):
         load(DENSE, dim_specs="a(1,1), seq(4)")
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [(["?", "?"], ["?", "?"]), (["size", "size"], ["a", "b"]), (["None", "a"], ["None", "b"]), (["-1", 3], ["-1", 5])],
+)
+def test_sizes_that_only_seem_alike_by_name_need_no_second_program(first, second, rng, monkeypatch):
+    model = parse("g (float[a, b] x, float[c, d] z) => (float[?, ?] y, float[?, ?] w) { y = Exp(x)  w = Neg(z) }")
+    for value, sizes in zip(model.graph.input, (first, second), strict=True):
+        for axis, size in zip(value.type.tensor_type.shape.dim, sizes, strict=True):
+            setattr(axis, "dim_param" if isinstance(size, str) else "dim_value", size)
+    monkeypatch.setattr("ortkiln.runtime.general.build_variant", None)
+
+    assert_matches_reference(model, x=normal(rng, 2, 3), z=normal(rng, 4, 5))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -44,7 +45,7 @@ class Workers(Executor):
             if not self._is_open:
                 raise Error("the build has ended")
             if thread not in self._pools:
-                self._pools[thread] = ProcessPoolExecutor(1, timeout=_IDLE_SECONDS, initializer=_ignore_interrupts)
+                self._pools[thread] = ProcessPoolExecutor(1, timeout=_IDLE_SECONDS, initializer=_leave_terminal)
             future = self._pools[thread].submit(fn, *args, **kwargs)
         try:
             return future.result()
@@ -53,6 +54,7 @@ class Workers(Executor):
             raise
 
 
-def _ignore_interrupts() -> None:
-    """Ctrl-C reaches every process of the terminal, and is the build's to handle."""
+def _leave_terminal() -> None:
+    """Ctrl-C reaches every process of the terminal, and is the build's to handle. So is showing progress."""
+    os.environ["ORTKILN_PROGRESS"] = "0"
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -18,6 +18,7 @@ from rich.text import Text
 from ortkiln.engines.engines import Progress
 from ortkiln.engines.runner import FallbackEvent
 from ortkiln.plans import Plan
+from ortkiln.progress import terminal
 
 if TYPE_CHECKING:
     from ortkiln.agreement.samples import InputSummary
@@ -106,5 +107,5 @@ def show_progress() -> Iterator[Progress]:
     if not console.file.isatty():
         yield lambda message: None
         return
-    with console.status("Loading the model") as status:
+    with terminal, console.status("Loading the model") as status:
         yield lambda message: status.update(Text(plain(message)))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from ortkiln.background import checkpoint
 from ortkiln.dim_specs import DimSpec, SizeRange
+from ortkiln.garbage import collection_paused
 from ortkiln.graph import dims, storage
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Block, Declined, Limits, Tensor, require
@@ -21,6 +22,7 @@ from ortkiln.operators.rule import Node
 from ortkiln.plans import in_body, unknown_rank
 
 MAX_NESTING = 16
+_PLACEHOLDERS = frozenset({"any", "dyn", "dynamic", "none", "null", "unk", "unknown"})
 
 
 @dataclass
@@ -151,6 +153,7 @@ def _solve(g: Graph) -> dict[Atom, Dim]:
     return solved
 
 
+@collection_paused()
 def _trace_once(source: SourceGraph, terms: _Terms, known: Mapping[_Place, Dim]) -> tuple[Trace, dict[_Place, Dim]]:
     result = Trace(g := Graph(optimistic=terms.optimistic))
     scope = _Scope(g, source, {})
@@ -165,18 +168,18 @@ def _trace_once(source: SourceGraph, terms: _Terms, known: Mapping[_Place, Dim])
         for axis, size in enumerate(shape):
             if isinstance(size, int):
                 sizes.append(size)
-            elif terms.optimistic and size in named:
+            elif terms.optimistic and size in named and not _is_doubtful(size, shape[:axis]):
                 sizes.append(named[size])
             else:
                 sizes.append(_new_size(g, terms.ranges.get(size or "")))
                 if size:
-                    named[size] = sizes[-1]
+                    named.setdefault(size, sizes[-1])
             if is_input:
                 if name in terms.example and (atom := dims.as_atom(sizes[-1])):
                     g.example[atom] = terms.example[name][axis]
                 places[name, axis] = sizes[-1]
                 sizes[-1] = known.get((name, axis), sizes[-1])
-                if isinstance(size, str):
+                if isinstance(size, str) and not _is_doubtful(size, shape[:axis]):
                     result.names.setdefault(sizes[-1], size)
         result.shapes[name] = tuple(sizes)
         with suppress(Declined):  # the nodes that read it give the reason
@@ -203,6 +206,12 @@ def _trace_once(source: SourceGraph, terms: _Terms, known: Mapping[_Place, Dim])
         if name in scope.values and element:
             g.main.results.append(storage.narrow(g, scope.values[name], element))
     return result, places
+
+
+def _is_doubtful(name: str, earlier_axes: DeclaredShape) -> bool:
+    """Whether a size's name may only say that it is dynamic. If such sizes must be equal, `_solve` finds it."""
+    is_placeholder = not any(map(str.isalpha, name)) or name.lower() in _PLACEHOLDERS
+    return is_placeholder or (name in earlier_axes and not name.startswith("\0"))  # the planner's own are proven
 
 
 def _new_size(g: Graph, sizes: SizeRange | None) -> Dim:

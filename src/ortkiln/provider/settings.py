@@ -12,6 +12,7 @@ from ortkiln.cores import usable_cores
 from ortkiln.errors import OptionError
 from ortkiln.native import Pointer
 from ortkiln.options import MAX_THREADS, parse_options
+from ortkiln.progress import Wait
 from ortkiln.provider.api import api, get, log_warning, read_pairs
 from ortkiln.provider.ranking import OfferedDevice
 from ortkiln.provider.registration import is_mlx
@@ -50,6 +51,7 @@ def read_settings(device: OfferedDevice, entries: Mapping[str, str], request: Re
         timeline=request.timeline,
         exports=exports,
         progress=request.progress,
+        wait=Wait(warn) if options.progress else None,
     )
 
 

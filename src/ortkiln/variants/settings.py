@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ortkiln.backends.interface import Backend
 from ortkiln.backends.timeline import Timeline
 from ortkiln.options import Options
+from ortkiln.progress import Wait
 
 
 @dataclass(frozen=True)
@@ -22,3 +23,4 @@ class Settings:
     timeline: Timeline | None = None  # where programs record their runs, if they are profiled
     exports: bool = False  # whether the session writes a compiled model, which may be for another machine
     progress: Callable[[str], None] = lambda message: None
+    wait: Wait | None = None  # if the user is to hear of long compilations

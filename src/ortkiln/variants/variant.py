@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from ortkiln.backends.interface import Compiled, Program
 from ortkiln.dim_specs import DimSpec
 from ortkiln.errors import CompileError
 from ortkiln.fusions import fuse
+from ortkiln.garbage import collection_paused
 from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
@@ -56,8 +58,10 @@ def build_variant(source: SourceGraph, traced: Trace, settings: Settings, spec: 
     g.main.nodes = [node for node in g.main.nodes if not _is_early_check(g, node)]
     shapes = tuple(traced.shapes[name] for name in source.outputs)
     try:
-        fusions = fuse(g, rotary=settings.backend.fuses_rotary)
-        compiled = settings.backend.build(Program(g, shapes, guard, settings.timeline))
+        with settings.wait.compiling(len(source.nodes)) if settings.wait else nullcontext():
+            with collection_paused():
+                fusions = fuse(g, rotary=settings.backend.fuses_rotary)
+            compiled = settings.backend.build(Program(g, shapes, guard, settings.timeline))
     except CompileError:
         raise
     except Exception as error:

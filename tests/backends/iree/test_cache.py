@@ -84,3 +84,19 @@ def test_a_compiler_that_crashes_or_hangs_leaves_the_nodes_on_the_cpu(rng, tmp_p
 
     assert not plan.partitions
     assert [reason in decline.reason for decline in plan.declined] == [True, True]
+
+
+def test_a_timeout_is_remembered_until_a_longer_one_is_given(rng, tmp_path, monkeypatch):
+    model, starts, hang = layer(rng), [], [sys.executable, "-c", "import time; time.sleep(60)"]
+
+    def open_with(timeout):
+        options = {"fallback": True, "cache_dir": tmp_path, "compile_timeout": timeout}
+        return assert_matches_reference(model, x=normal(rng, 4, 3), options=options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(toolchain, "command", lambda *_: starts.append(1) or hang)
+        plans = [open_with(timeout) for timeout in (0.2, 0.2, 0.1)]
+
+    assert len(starts) == 1
+    assert all("a longer one tries again" in plan.declined[0].reason for plan in plans[1:])
+    assert open_with(600).partitions and open_with(0.1).partitions

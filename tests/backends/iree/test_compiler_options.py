@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import time
 from pathlib import Path
 
 import numpy as np
@@ -234,7 +235,7 @@ finally:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends the child of a killed parent")
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL, "timeout"])
-def test_no_compiler_is_left_behind(tmp_path, ending):
+def test_no_compiler_is_left_behind_nor_its_files(tmp_path, ending):
     os.mkfifo(pipe := tmp_path / "pipe")
     command = [sys.executable, "-c", PARENT, pipe, "2" if ending == "timeout" else "100"]
     environment = os.environ | {"TMPDIR": str(tmp_path)}
@@ -248,3 +249,8 @@ def test_no_compiler_is_left_behind(tmp_path, ending):
             parent.send_signal(ending)
 
         assert select.select([child], [], [], 80)[0] and child.read() == ""
+
+        deadline = time.monotonic() + 80
+        while list(tmp_path.glob("ortkiln-*")) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        assert not list(tmp_path.glob("ortkiln-*"))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
 from ortkiln.background import checkpoint
 from ortkiln.errors import CompileError
+from ortkiln.garbage import collection_paused
 from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
@@ -60,7 +61,8 @@ class Library(ABC):
         checkpoint()
         signature, operands = self._signature(node)
         if signature not in self._generated:
-            self._generated[signature] = operands, list(self._generate(node))
+            with collection_paused():
+                self._generated[signature] = operands, list(self._generate(node))
         first, calls = self._generated[signature]
         mine: dict[BufferKey, BufferKey] = dict(zip(first, operands, strict=True))
         return [call._replace(buffers=[mine.get(key, key) for key in call.buffers]) for call in calls]

@@ -42,7 +42,7 @@ class _Region(NamedTuple):
     stop: int  # and of the second
 
 
-class _Form(NamedTuple):
+class _Template(NamedTuple):
     """What the regions that share a subroutine have in common."""
 
     text: str
@@ -69,14 +69,14 @@ def share_code(kernels: Sequence[Listing]) -> dict[str, str]:
         for region, body in zip(regions, bodies, strict=True):
             checkpoint()
             if len(body) >= _FEWEST_LINES and lengths[len(body)] > 1:
-                form, use = _abstract(region, body)
-                uses[form].append(use)
+                template, use = _abstract(region, body)
+                uses[template].append(use)
         for kernel, start, stop in regions:
             kernel.lines[start] = kernel.lines[stop] = ""
-        for form, alike in uses.items():
+        for template, alike in uses.items():
             if len(alike) > 1:
                 name = f"shared.{len(subroutines)}"
-                subroutines[name] = _outline(name, form, alike)
+                subroutines[name] = _outline(name, template, alike)
     return subroutines
 
 
@@ -90,7 +90,7 @@ def _innermost_regions(kernel: Listing) -> Iterator[_Region]:
             start = None
 
 
-def _abstract(region: _Region, body: Sequence[str]) -> tuple[_Form, _Use]:
+def _abstract(region: _Region, body: Sequence[str]) -> tuple[_Template, _Use]:
     kernel, last_outside = region.kernel, int(region.kernel.lines[region.start].removeprefix(BEGIN))
     constants = kernel.constants
     names: dict[str, str] = {}
@@ -113,13 +113,13 @@ def _abstract(region: _Region, body: Sequence[str]) -> tuple[_Form, _Use]:
                 parts[at] = fixed.setdefault(literal, f"%fixed{len(fixed)}")
         lines.append("".join(parts))
     arguments = [name for name in names if not name.startswith("%v") or int(name[2:]) <= last_outside]
-    form = _Form(
+    template = _Template(
         "\n".join(lines),
         tuple(f"{names[name]}: {kernel.types[name]}" for name in arguments),
         tuple(f"{name}{_CONSTANT}{literal}" for literal, name in fixed.items()),
         tuple(constants[name].rpartition(" : ")[2] for name in slots),
     )
-    return form, _Use(region, arguments, slots)
+    return template, _Use(region, arguments, slots)
 
 
 def _may_vary(line: str, literal: str, *, in_hot_loop: bool, varies: bool) -> bool:
@@ -147,12 +147,12 @@ def _in_innermost_loops(lines: Sequence[str]) -> list[bool]:
     return inside
 
 
-def _outline(name: str, form: _Form, uses: Sequence[_Use]) -> str:
+def _outline(name: str, template: _Template, uses: Sequence[_Use]) -> str:
     """Makes the subroutine, and puts a call in the place of each region."""
     literals = [[use.region.kernel.constants[slot] for slot in use.constants] for use in uses]
     columns = list(zip(*literals, strict=True))
     names = {column: f"%number{number}" for number, column in enumerate(dict.fromkeys(columns))}
-    parameters, lines = list(form.parameters), list(form.constants)
+    parameters, lines = list(template.parameters), list(template.constants)
     passed: list[list[str]] = [[] for _ in uses]
     for column, value in names.items():
         if len(set(column)) == 1:
@@ -165,7 +165,7 @@ def _outline(name: str, form: _Form, uses: Sequence[_Use]) -> str:
             lines.append(f"{value} = vector.broadcast {value}_scalar : {scalar_type} to {type_}")
         for numbers, scalar in zip(passed, scalars, strict=True):
             numbers.append(scalar)
-    text = _SLOT.sub(lambda slot: names[columns[int(slot[1])]], form.text)
+    text = _SLOT.sub(lambda slot: names[columns[int(slot[1])]], template.text)
     types = ", ".join(parameter.partition(": ")[2] for parameter in parameters)
     for ((kernel, start, stop), arguments, _), numbers in zip(uses, passed, strict=True):
         given = {f"%given{start}_{at}": number for at, number in enumerate(numbers)}

@@ -11,7 +11,7 @@ from ortkiln.artifacts.archive import Archive
 from ortkiln.artifacts.cache import Cache, make_key
 from ortkiln.backends.interface import Program, StoredProgram
 from ortkiln.backends.iree.toolchain import compiler_identity, run_tool
-from ortkiln.errors import CompileError
+from ortkiln.errors import CompileError, CompileTimeout
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.structure import describe_structure
 from ortkiln.options import Options
@@ -83,13 +83,22 @@ def _find_or_compile(
     warn: Callable[[str], None],
 ) -> tuple[Archive, bool]:
     """`source` tells the module from every other."""
+    parts = {**source, "flags": repr(_all_flags(flags, options)), "compiler": compiler_identity(options)}
+    store, key, timeout_key = Cache(options, warn), make_key(parts), make_key(parts | {"outcome": "timeout"})
 
     def make() -> Archive:
+        if (earlier := store.read(timeout_key)) and (seconds := earlier.content["seconds"]) >= options.compile_timeout:
+            raise CompileTimeout(
+                f"the compiler did not finish within compile_timeout ({seconds:g} s) before; a longer one tries again"
+            )
         text, layout, make_module = lower()
-        return Archive(layout, [make_module(text) if make_module else run_compiler(text, flags, options)])
+        try:
+            return Archive(layout, [make_module(text) if make_module else run_compiler(text, flags, options)])
+        except CompileTimeout:
+            store.write(timeout_key, Archive({"seconds": options.compile_timeout}, []))
+            raise
 
-    parts = {**source, "flags": repr(_all_flags(flags, options)), "compiler": compiler_identity(options)}
-    return Cache(options, warn).read_or_make(make_key(parts), make)
+    return store.read_or_make(key, make)
 
 
 def _keep(

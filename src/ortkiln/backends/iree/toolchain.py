@@ -15,7 +15,7 @@ from typing import Self
 
 from ortkiln.backends.iree.children import start_child, temporary_folder
 from ortkiln.background import checkpoint
-from ortkiln.errors import CompileError, OptionError
+from ortkiln.errors import CompileError, CompileTimeout, OptionError
 from ortkiln.options import COMPILER_LIBRARY, Options
 
 _working_libraries: set[str] = set()
@@ -103,7 +103,7 @@ class Workshop:
         try:
             output, diagnostics = child.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
-            raise CompileError(f"the compiler did not finish within compile_timeout ({timeout:g} s)") from None
+            raise CompileTimeout(f"the compiler did not finish within compile_timeout ({timeout:g} s)") from None
         checkpoint()
         # A host that ignores SIGCHLD sees every status as 0.
         if child.returncode or (b"error" in diagnostics and not output):
