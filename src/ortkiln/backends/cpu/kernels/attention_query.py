@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ortkiln.backends.codegen.expressions import LOAD, Expression
+from ortkiln.backends.codegen.expressions import LOAD
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.transcendental import exp_nonpositive
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
@@ -24,7 +24,7 @@ from ortkiln.graph.op import Op, OpKind
 from ortkiln.steps.calls import RESULT
 from ortkiln.targets import Dot
 
-_SEGMENT = 64  # keys; with their values, they stay in the cache for all the heads that share them
+_SEGMENT = 64  # keys at most; with their values, they stay in the cache for all the heads that share them
 _MOST_TOTALS = 8  # vectors of values that are summed at a time
 
 # Its operands are attention's. It gives `[batch..., last query, segment, feature]`: the weighted values, then a
@@ -74,64 +74,59 @@ def _group_size(keys: Tensor) -> int:
     return next((size for size in range(min(heads, _SEGMENT), 1, -1) if heads % size == 0 and is_shared(size)), 1)
 
 
-def attend_segments(k: CpuKernel, node: Tensor) -> None:
-    code, lanes, (q, keys, values) = k.code, k.lanes, node.args[:3]
-    *batch_shape, few, segments, length = node.shape
-    group, width = _group_size(keys), dims.static(values.shape[-1])
-    space = (dims.product(batch_shape) // group, segments, few, group)
-    number, batch, segment, query, member, key, feature, start = (k.symbol() for _ in range(8))
-    index, first, row = unravel(batch.dim, batch_shape), segment.dim * _SEGMENT, q.shape[-2] - few + query.dim
-    place = ravel((*index, query.dim, segment.dim, 0), node.shape)
-    products, weights, result = k.scratch(F32, lanes * lanes), k.scratch(F32, _SEGMENT), k.buffer(RESULT, F32)
-    extras = [k.expressions.operand(extra, (*index, first + start.dim + k.lane.dim, row)) for extra in node.extras]
-    zero, step = (
-        code.constant(0, F32, lanes),
-        lanes * max(n for n in range(1, _MOST_TOTALS + 1) if width % (n * lanes) == 0),
-    )
+class _Segment:
+    """One segment for one query. The heads that share a segment follow each other."""
 
-    def features(x: Tensor, token: Dim, begin: Dim, count: Dim) -> list[Expression]:
-        places = range(0, dims.static(count), lanes)
-        return [k.expressions.element(x, (*index, token, begin + at + k.lane.dim)) for at in places]
-
-    def load(x: Tensor, token: Dim, begin: Dim, count: Dim) -> list[Value]:
-        """The heads of a group share out the fetching of the next segment from memory."""
-        ahead = k.expressions.element(
-            x, (*index, first + _SEGMENT + member.dim * (_SEGMENT // group) + token // group, begin)
+    def __init__(self, k: CpuKernel, node: Tensor) -> None:
+        self.k, self.node, (self.q, self.keys, self.values) = k, node, node.args[:3]
+        *batch_shape, few, segments, _ = node.shape
+        self.group, self.length = _group_size(self.keys), dims.ceil_div(self.keys.shape[-2], dims.maximum(segments, 1))
+        self.space = (dims.product(batch_shape) // self.group, segments, few, self.group)
+        self.batch, self.segment, self.query, self.member, self.next_batch, self.next_segment = (
+            k.symbol() for _ in range(6)
         )
-        for line in range(0, dims.static(count), LINE) if ahead.kind is LOAD else ():
-            k.buffer(ahead.payload, F32).prefetch(k.size(ahead.dim) + line, locality=2)
-        return [k.vector(part) for part in features(x, first + token, begin, count)]
+        self.index, self.next_index = (unravel(batch.dim, batch_shape) for batch in (self.batch, self.next_batch))
+        self.first, self.row = self.segment.dim * self.length, self.q.shape[-2] - few + self.query.dim
+        self.weights = k.scratch(F32, _SEGMENT)
 
-    def one_segment() -> None:
-        own = [k.vector(part) for part in features(q, row, 0, q.shape[-1])]
-        count = code.apply(ops.MIN, k.size(keys.shape[-2] - first), _SEGMENT)
+    def emit(self) -> None:
+        k, number, following = self.k, self.k.symbol(), self.k.symbol()
+        cost = dims.minimum(self.keys.shape[-2], _SEGMENT) * (self.q.shape[-1] + self.node.shape[-1]) // k.lanes * 4
+        first, last = k.share(dims.product(self.space), cost, per_worker=2)
 
-        def multiply() -> None:
-            total = zero
-            for a, b in zip(own, load(keys, start.dim + key.dim, 0, q.shape[-1]), strict=True):
-                total = code.multiply_add(a, b, total)
-            products.store(total, k.size(key.dim * lanes))
+        def one_item() -> None:
+            shared, segment, query, member = unravel(number.dim, self.space)
+            next_shared, next_segment, *_ = unravel(following.dim, self.space)
+            places = {
+                self.batch: shared * self.group + member,
+                self.segment: segment,
+                self.query: query,
+                self.member: member,
+                self.next_batch: next_shared * self.group,
+                self.next_segment: next_segment,
+            }
+            # What another worker will read is left in its own cache.
+            ahead = k.code.apply(ops.MIN, k.size(number.dim + dims.product(self.space[2:])), last - 1)
+            with k.bound({following: ahead}), k.bound({at: k.pinned(k.size(value)) for at, value in places.items()}):
+                self._attend()
 
-        def score(top: Value) -> list[Value]:
-            left = code.apply(ops.MIN, count - k.size(start.dim), lanes)
-            k.loop(key, 0, left, multiply)
-            sums = _sums_of_lanes(code, [products.load(at * lanes, lanes) for at in range(lanes)])
-            with k.bound({}, mask := k.first_lanes(left)):
-                sums = code.where(mask, sums, 0)  # stale scratch memory is often subnormal, which is slow
-                scores = code.where(mask, k.finish(node.epilogue, sums, extras), -np.inf)
-            weights.store(scores, k.size(start.dim))
-            return [greater_of(code, top, scores)]
+        k.loop(number, first, last, one_item)
 
-        [tops] = k.loop(start, 0, count, score, [code.constant(-np.inf, F32, lanes)], lanes)
-        top = code.spread(k.fold_lanes(ops.MAX, tops), lanes)
+    def _attend(self) -> None:
+        k, code, lanes, width = self.k, self.k.code, self.k.lanes, dims.static(self.values.shape[-1])
+        key, feature, result, zero = k.symbol(), k.symbol(), k.buffer(RESULT, F32), code.constant(0, F32, lanes)
+        place = ravel((*self.index, self.query.dim, self.segment.dim, 0), self.node.shape)
+        step = max(size for size in range(lanes, _MOST_TOTALS * lanes + 1, lanes) if width % size == 0)
+        count = k.size(dims.minimum(self.keys.shape[-2] - self.first, self.length))
+        top = self._score(count)
         shift = shift_for(top)
 
         def weigh(at: Value, total: Value) -> list[Value]:
-            weights.store(weight := exp_nonpositive(code, weights.load(at, lanes) - shift), at)
+            self.weights.store(weight := exp_nonpositive(code, self.weights.load(at, lanes) - shift), at)
             return [total + weight]
 
         def mix(*totals: Value) -> list[Value]:
-            weight, parts = weights.load(k.size(key.dim)), load(values, key.dim, feature.dim, step)
+            weight, parts = self.weights.load(k.size(key.dim)), self._read(self.values, key.dim, feature.dim, step)
             return [code.multiply_add(weight, part, total) for part, total in zip(parts, totals, strict=True)]
 
         def some_features() -> None:
@@ -142,14 +137,48 @@ def attend_segments(k: CpuKernel, node: Tensor) -> None:
         result.store(code.loop(0, count, lanes, weigh, [zero])[0], k.size(place + width + lanes))
         k.loop(feature, 0, width, some_features, step=step)
 
-    def one_item() -> None:
-        shared, *inner = unravel(number.dim, space)
-        places = zip((batch, segment, query, member), (shared * group + inner[-1], *inner), strict=True)
-        with k.bound({symbol: k.pinned(k.size(at)) for symbol, at in places}):
-            one_segment()
+    def _score(self, count: Value) -> Value:
+        """Leaves the scores in `weights`, and returns the greatest in every lane."""
+        k, code, lanes, head = self.k, self.k.code, self.k.lanes, dims.static(self.q.shape[-1])
+        start, key, products = k.symbol(), k.symbol(), k.scratch(F32, lanes * lanes)
+        index = (*self.index, self.first + start.dim + k.lane.dim, self.row)
+        extras = [k.expressions.operand(extra, index) for extra in self.node.extras]
+        query = self._features(self.q, self.row, 0, head)
 
-    cost = dims.minimum(keys.shape[-2], _SEGMENT) * (q.shape[-1] + length) // lanes * 4
-    k.loop(number, *k.share(dims.product(space), cost, per_worker=2), one_item)
+        def multiply() -> None:
+            total = code.constant(0, F32, lanes)
+            for a, b in zip(query, self._read(self.keys, start.dim + key.dim, 0, head), strict=True):
+                total = code.multiply_add(a, b, total)
+            products.store(total, k.size(key.dim * lanes))
+
+        def some_keys(top: Value) -> list[Value]:
+            left = code.apply(ops.MIN, count - k.size(start.dim), lanes)
+            k.loop(key, 0, left, multiply)
+            sums = _sums_of_lanes(code, [products.load(at * lanes, lanes) for at in range(lanes)])
+            with k.bound({}, mask := k.first_lanes(left)):
+                sums = code.where(mask, sums, 0)  # stale scratch memory is often subnormal, which is slow
+                scores = code.where(mask, k.finish(self.node.epilogue, sums, extras), -np.inf)
+            self.weights.store(scores, k.size(start.dim))
+            return [greater_of(code, top, scores)]
+
+        [tops] = k.loop(start, 0, count, some_keys, [code.constant(-np.inf, F32, lanes)], lanes)
+        return code.spread(k.fold_lanes(ops.MAX, tops), lanes)
+
+    def _features(self, x: Tensor, token: Dim, start: Dim, count: int) -> list[Value]:
+        k, places = self.k, range(0, count, self.k.lanes)
+        return [k.vector(k.expressions.element(x, (*self.index, token, start + at + k.lane.dim))) for at in places]
+
+    def _read(self, x: Tensor, key: Dim, start: Dim, count: int) -> list[Value]:
+        """Of one of the segment's keys or values. The heads of a group share out the fetching of the next segment."""
+        k, token = self.k, self.next_segment.dim * self.length + (self.member.dim * self.length + key) // self.group
+        ahead = k.expressions.element(x, (*self.next_index, token, start))
+        for line in range(0, count, LINE) if ahead.kind is LOAD else ():
+            k.buffer(ahead.payload, F32).prefetch(k.size(ahead.dim) + line, locality=2)
+        return self._features(x, self.first + key, start, count)
+
+
+def attend_segments(k: CpuKernel, node: Tensor) -> None:
+    _Segment(k, node).emit()
 
 
 def merge_segments(k: CpuKernel, node: Tensor, segments: Tensor, batch: Shape, query: Dim) -> None:
