@@ -46,6 +46,24 @@ def test_attention_fuses_across_merged_heads_and_a_nan_guard(rng):
     assert plan.fusions == {"Attention": 1}
 
 
+def test_attention_copies_neither_scaled_keys_nor_a_result_that_is_cast_and_transposed(rng):
+    model = parse(
+        """g (float[3, S, 8] q, float[3, T, 8] k, float[3, T, 8] v) => (float16[S, 3, 8] y) {
+            scaled = Mul(k, root)  turned = Transpose<perm=[0, 2, 1]>(scaled)
+            raw = MatMul(q, turned)  scores = Div(raw, three)  weights = Softmax(scores)
+            mixed = MatMul(weights, v)  half = Cast<to=10>(mixed)  y = Transpose<perm=[1, 0, 2]>(half)
+        }""",
+        root=np.float32(0.6),
+        three=np.float32(3),
+    )
+    feed, timeline = {"q": normal(rng, 3, 19, 8), "k": normal(rng, 3, 5, 8), "v": normal(rng, 3, 5, 8)}, []
+
+    assert_matches_reference(model, feed, options={"timeline": timeline})
+
+    kernels = [(kernel.kind, kernel.shape) for kernel in timeline[-1].kernels()]
+    assert kernels == [("Attention", (19, 3, 8)), ("Elementwise", (19, 3, 8))]
+
+
 def test_values_that_are_also_outputs_are_not_fused_away(rng):
     model = parse(
         """g (float[S, 8] x) => (float[S, 8] p, float[S, S] weights, float[S, 8] y) {

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from functools import reduce
+from typing import TypeGuard
+
 from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import F32, Tensor
+from ortkiln.graph.epilogue import Epilogue
 from ortkiln.graph.fused import finish
-from ortkiln.graph.indexing import keeps_order
+from ortkiln.graph.indexing import beneath_views, keeps_order
 from ortkiln.graph.rewriting import Uses
 
 _MAX_HEAD = 256  # the kernel keeps a block of queries and of results in scratch memory
+_GREATEST_FACTOR = 256  # that is moved or inverted, which must not bring an overflow
 
 
 def fuse_attention(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
@@ -35,19 +40,48 @@ def fuse_attention(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
         values = g.reshape(values, (*batch, *values.shape[-2:]))
     else:
         return None
-    operands = [queries, g.transpose(keys, [*range(last - 1), last, last - 1]), values, *scores.extras]
+    queries, keys = _scale_queries_only(g, queries, keys)
+    epilogue, extras = _without_division(g, scores)
+    operands = [queries, g.transpose(keys, [*range(last - 1), last, last - 1]), values, *extras]
     attrs = fused.AttentionAttrs(zero_nan=zeroed is not None, order=tuple(range(last + 1)))
     g.origin = softmax.origin
-    result = g.node(fused.ATTENTION, operands, (*scores.shape[:-1], heads[1]), F32, attrs, scores.epilogue)
+    result = g.node(fused.ATTENTION, operands, (*scores.shape[:-1], heads[1]), F32, attrs, epilogue)
     result = g.respell(result, node.shape) if same_axes else g.reshape(result, node.shape)
     return finish(g, node, result)
+
+
+def _scale_queries_only(g: Graph, queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """PyTorch scales both by the root of the factor. That would copy a whole cache of keys for each new token."""
+    scaled = beneath_views(keys)
+    if scaled.op is ops.MUL:
+        plain, factor = scaled.args
+        if plain.shape == scaled.shape and _is_moderate(number := scalar_value(factor)):
+            return queries * number, g.beneath_views(keys, lambda _: plain)
+    return queries, keys
+
+
+def _without_division(g: Graph, scores: Tensor) -> tuple[Epilogue, list[Tensor]]:
+    """Multiplies by the reciprocal of a first, constant divisor, as the CPU provider does."""
+    steps, extras = scores.epilogue.steps, list(scores.extras)
+    if steps and steps[0][0] is ops.DIV and steps[0][2] == (0, 1):
+        is_shared = any(1 in operands for _, _, operands in steps[1:])
+        if not is_shared and _is_moderate(number := scalar_value(extras[0])):
+            return Epilogue(((ops.MUL, F32, (0, 1)), *steps[1:])), [g.constant(1 / number, F32), *extras[1:]]
+    return scores.epilogue, extras
+
+
+def _is_moderate(factor: float | None) -> TypeGuard[float]:
+    return factor is not None and 1 / _GREATEST_FACTOR <= factor <= _GREATEST_FACTOR
 
 
 def absorb_transpose(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
     """The kernel can write whole rows in any order, which saves the copy that puts the heads side by side."""
     if node.op is not ops.TRANSPOSE or node.get(ops.TransposeAttrs).perm[-1] != node.rank - 1:
         return None
-    [view] = node.args
+    [view], types = node.args, []
+    while view.op is ops.CAST and uses[view] == 1:  # as in a float16 model
+        types.append(view.dtype)
+        [view] = view.args
     source = view.args[0] if view.op is ops.RESHAPE and uses[view] == 1 else view
     if source.op is not fused.ATTENTION or uses[source] != 1:
         return None
@@ -61,7 +95,8 @@ def absorb_transpose(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
     shape = [source.shape[axis] for axis in perm]
     g.origin = source.origin
     attrs = source.get(fused.AttentionAttrs)._replace(order=order)
-    return g.reshape(g.node(fused.ATTENTION, source.args, shape, F32, attrs, source.epilogue), node.shape)
+    result = g.reshape(g.node(fused.ATTENTION, source.args, shape, F32, attrs, source.epilogue), node.shape)
+    return reduce(g.cast, reversed(types), result)
 
 
 def _merged_axes(source: dims.Shape, target: dims.Shape) -> list[list[int]] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from ortkiln.backends.codegen.expressions import LOAD
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.transcendental import exp_nonpositive
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
@@ -35,6 +36,12 @@ class _Row:
         k.loop(self._row, *k.share(self._count, vectors * (cost + cost_of(self._source)) + 50), body)
 
     def fetch(self) -> Value:
+        """Each pass waits for the one before, so the processor would not reach the next row's memory early."""
+        k, source = self._k, self._source
+        below = k.size(self._offset - k.lane.dim + self.length)
+        self._result.prefetch(below, locality=3)
+        if source.kind is LOAD and source.dim == self._offset:
+            k.buffer(source.payload, source.dtype).prefetch(below, locality=3)
         return self.write(self._k.vector(self._source)) if self._result.dtype == F32 else self.read()
 
     def read(self) -> Value:
