@@ -115,6 +115,18 @@ def test_a_brief_program_does_not_pay_for_our_start(path, x, jury):
     assert "not run long enough" in reason()
 
 
+def test_a_young_session_moves_only_when_it_has_lived_long_enough(path, x, jury, monkeypatch):
+    jury.verdict = jury.verdict._replace(our_start=100)
+    ortkiln.enable()
+    young = doubles(InferenceSession(path), x)
+    eventually(lambda: "not run long enough" in reason())
+    assert not is_ours(young)
+
+    monkeypatch.setattr("ortkiln.auto.cases._PATIENCE", 0.001)
+    other = InferenceSession(path)
+    eventually(lambda: is_ours(young) and is_ours(other))
+
+
 def test_a_loser_is_remembered_and_costs_nothing_per_run(path, x, jury):
     jury.lap = Lap(1, 0.99)
     for _ in range(2):

@@ -77,5 +77,8 @@ def _read(value: Any, element_type: Any = None, shape: Any = (), address: int = 
         memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
         return np.frombuffer(memory, dtype).reshape(shape)
     if isinstance(value, ort.OrtValue | native.OrtValue):
-        return value.numpy()
+        try:
+            return value.numpy()
+        except RuntimeError:
+            raise BackendUnavailable(f"NumPy cannot hold its input of the type {value.data_type()}") from None
     return np.asarray(value) if hasattr(value, "__array__") else value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import pickle
 import sys
@@ -11,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 from ortkiln.auto.recipes import Recipe
 from ortkiln.auto.reports import OURS, THEIRS, ModelReport
@@ -26,7 +27,7 @@ _FIRST_LOOKS = 16  # runs, after which looks at the inputs get ever rarer
 _SAMPLES_OF_A_SIZE = 2
 _MOST_SAMPLES, _MOST_BYTES = 12, 2**29  # that wait for a trial
 _MOST_TRIALS = 8  # that one process has waiting
-_PATIENCE = 10  # A session moves once the program has run this many times as long as the move takes.
+_PATIENCE = 10  # A session moves to ours once it is this many times as old as the move takes.
 
 
 class Seat(Protocol):
@@ -48,8 +49,9 @@ class Seat(Protocol):
 
 
 class Look(NamedTuple):
-    size: str
-    record: bytes | None  # a copy of the inputs, if a trial needs them
+    size: str = ""
+    record: bytes | None = None  # a copy of the inputs, if a trial needs them
+    obstacle: str | None = None  # why they cannot be had
 
 
 class Case:
@@ -58,9 +60,10 @@ class Case:
     def __init__(self, docket: Docket, name: str, ledger: Ledger) -> None:
         self.policy, self.ledger, self.verdict = docket.policy, ledger, ledger.read()
         self.seconds = 0.0  # in runs, as the seats add them up
-        self._docket, self._name, self._born = docket, name, time.monotonic()
+        self._docket, self._name = docket, name
         self._usage = None if self.verdict.problem else ledger.read_usage()
-        self._seats, self._sessions = WeakSet[Seat](), 0
+        self._seats = WeakKeyDictionary[Seat, float]()  # with the times of their birth
+        self._sessions = 0  # that were ever opened
         self._sizes: set[str] = set()  # that this process has seen
         self._tried = {size for size, lap in self.verdict.laps.items() if lap.is_final}
         self._failure: str | None = None  # which holds only for this process
@@ -69,10 +72,11 @@ class Case:
 
     def forget_trial(self) -> None:
         """Also after a fork, as the log and the thread are the parent's."""
-        self._lock, self._idle = threading.RLock(), threading.Event()
+        self._lock, self._news, self._idle = threading.RLock(), threading.Event(), threading.Event()
         self._idle.set()
         self._log: MemoryLog | None = None
-        self._logged, self._sent, self._has_news = Counter[str](), set[str](), False
+        self._logged = Counter[str]()  # samples of each size class
+        self._sent: set[str] = set()  # the classes that were there when our own trial started
         self._runs, self._next_look = 0, 1
 
     @property
@@ -100,9 +104,14 @@ class Case:
         sizes = self._sizes or (usage.sizes if usage else ())
         if self.is_over or verdict.objection(sizes) or not self.ledger.has_code(verdict):
             return False
-        if self.policy.wait or usage is None:
+        known = [each.seconds for each in (usage, self._sessions and self._usage_now) if each]
+        if self.policy.wait or not known:
             return True
-        return usage.seconds * (1 - 1 / (verdict.speedup(sizes) or 1)) >= verdict.our_start - verdict.their_start
+        return max(known) * (1 - 1 / (verdict.speedup(sizes) or 1)) >= verdict.our_start - verdict.their_start
+
+    @property
+    def _usage_now(self) -> Usage:
+        return Usage(self.seconds / max(self._sessions, 1), sorted(self._sizes.copy()))
 
     def count_run(self) -> bool:
         """Whether to look at its inputs."""
@@ -116,14 +125,14 @@ class Case:
         with self._lock:
             self._sessions += 1
             if seat:
-                self._seats.add(seat)
+                self._seats[seat] = time.monotonic()
                 self._is_movable = seat.can_move
                 self._engine = OURS if seat.is_ours else self._engine
                 if self._sizes and not seat.is_ours:
                     self._review()
         self._docket.publish()
 
-    def look(self, seat: Seat, read_feeds: Callable[[], Mapping[str, Any]]) -> Look | None:
+    def look(self, seat: Seat, read_feeds: Callable[[], Mapping[str, Any]]) -> Look:
         """Before a run, which may overwrite its inputs."""
         self._next_look = self._runs + (1 if self._runs < _FIRST_LOOKS else self._runs // 4)
         try:
@@ -134,17 +143,17 @@ class Case:
                 self._captured.add(size)
                 capture(self.policy.capture, seat.recipe.source, size, feeds)
             if not self._needs(size):
-                return Look(size, None)
+                return Look(size)
             if sum(getattr(value, "nbytes", 0) for value in feeds.values()) > _MOST_BYTES:
                 raise BackendUnavailable(f"its inputs are over {_MOST_BYTES >> 20} MiB, too many to copy for a trial")
             return Look(size, pickle.dumps((size, feeds), pickle.HIGHEST_PROTOCOL))
         except Exception as error:  # If the inputs are at fault, the run will say so.
-            return Look(describe(error), b"")
+            return Look(obstacle=describe(error))
 
     def learn(self, seat: Seat, look: Look) -> None:
         """After that run has succeeded."""
-        if look.record == b"":
-            self.fail(look.size)
+        if look.obstacle:
+            self.fail(look.obstacle)
             return
         with self.guard(), self._lock:
             is_news = look.size not in self._sizes
@@ -177,13 +186,15 @@ class Case:
             self.fail(describe(error))
 
     def close(self) -> None:
-        for seat in self._list_seats():
+        with self._lock:
+            seats = list(self._seats)
+        for seat in seats:
             with suppress(Exception):  # Without the model's files, it must stay on ours.
                 seat.leave()
                 self._engine = THEIRS
 
     def save_usage(self) -> None:
-        now, was = Usage(self.seconds / max(self._sessions, 1), sorted(self._sizes)), self._usage
+        now, was = self._usage_now, self._usage
         is_same = was and was.sizes == now.sizes and was.seconds / 1.5 <= now.seconds <= was.seconds * 1.5
         if not is_same and not self.is_over:
             self.ledger.write_usage(now)
@@ -228,10 +239,10 @@ class Case:
 
     def _review(self) -> None:
         """Has a thread act on what is now known, unless nothing needs doing."""
-        self._has_news = True
+        self._news.set()
         if not self._idle.is_set():
             return
-        if self.is_in_trial or any(seat.can_move and seat.is_ours != self._wins for seat in self._seats):
+        if self.is_in_trial or any(self._must_move(seat, self._wins) for seat in self._seats):
             with suppress(RuntimeError):  # Python is exiting.
                 threading.Thread(target=self._settle, name="ortkiln", daemon=True).start()
                 self._idle.clear()
@@ -248,20 +259,25 @@ class Case:
         return not self.verdict.objection(sizes)
 
     def _settle(self) -> None:
+        """The case's thread. It holds no seat while it waits, so that the program can free its sessions."""
         while True:
             with self._lock:
-                if not self._has_news:
+                if not self._news.is_set():
                     self._rest()
                     self._docket.publish()
                     self._idle.set()
                     return
-                self._has_news = False
+                self._news.clear()
             try:
                 self._await_verdict()
-                self._move_seats()
+                if (seconds := self._move_seats()) is not None:
+                    self._docket.publish()
+                    self._news.wait(seconds)
+                    self._news.set()
             except Exception as error:
                 with self._lock:
-                    self._has_news |= not self._failure  # Once more, to move the seats back.
+                    if not self._failure:
+                        self._news.set()  # Once more, to move the seats back.
                     self._failure, self._log = self._failure or describe(error), None
 
     def _await_verdict(self) -> None:
@@ -284,30 +300,40 @@ class Case:
             if self.is_over or not self._seats or self._logged.keys() <= self._tried:
                 self._log, self._logged = None, Counter()
 
-    def _move_seats(self) -> None:
-        if self._wins and self._engine != OURS and not self.policy.wait and self._is_movable:
-            self._docket.publish()
-            time.sleep(max(self._born + _PATIENCE * self.verdict.our_start - time.monotonic(), 0))
-        if (wins := self._wins) and not self.ledger.has_code(self.verdict):
-            with self._lock:  # The next look at the inputs starts a trial, which compiles again.
-                self._tried.clear()
-            return
-        seats = self._list_seats()
-        for seat in seats:
+    def _move_seats(self) -> float | None:
+        """Gives the seconds until the next seat is old enough, if one must wait."""
+        with self._lock:
+            wins, births = self._wins, dict(self._seats)
+            if wins and not self.ledger.has_code(self.verdict):
+                self._tried.clear()  # The next look at the inputs starts a trial, which compiles again.
+                return None
+        patience = _PATIENCE * self.verdict.our_start if wins and not self.policy.wait else 0
+        waits = {
+            seat: birth + patience - time.monotonic() for seat, birth in births.items() if self._must_move(seat, wins)
+        }
+        for seat in (seat for seat, wait in waits.items() if wait <= 0):
             with self._docket.unless_closed() as is_open:
-                if is_open and seat.is_ours != wins:
+                if is_open:
                     seat.move(wins)
-        if seats:
-            self._engine = OURS if any(seat.is_ours for seat in seats) else THEIRS
+                    _trim_heap()
+        if births:
+            self._engine = OURS if any(seat.is_ours for seat in births) else THEIRS
+        return min((wait for wait in waits.values() if wait > 0), default=None)
+
+    @staticmethod
+    def _must_move(seat: Seat, to_ours: bool) -> bool:
+        return seat.can_move and seat.is_ours != to_ours
 
     def _rest(self) -> None:
         for seat in self._seats if self.is_over else ():
             if not seat.is_ours:
                 seat.step_aside()
 
-    def _list_seats(self) -> list[Seat]:
-        with self._lock:
-            return list(self._seats)
+
+def _trim_heap() -> None:
+    """glibc would keep the loser's weights, in the heap of a thread that has no more use for it."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def describe(error: Exception) -> str:

@@ -54,7 +54,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--report", metavar="FILE", help="Write the report as JSON when the program ends.")
     parser.add_argument("--option", metavar="NAME=VALUE", action="append", help="A provider option. May be repeated.")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    flags = parser.parse_args(join_assignments(arguments))
+    flags = parser.parse_args(_join_options(arguments))
     flags.command = flags.command[flags.command[:1] == ["--"] :]
     if not flags.command:
         parser.error("a command is missing, as in `ortkiln exec -- python app.py`")
@@ -63,7 +63,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return flags
 
 
-def join_assignments(arguments: Sequence[str]) -> list[str]:
+def _join_options(arguments: Sequence[str]) -> list[str]:
     """Undoes the shell's splitting of `--option threads = 2`, but not within the command."""
     joined = list(arguments)
     position = 0
