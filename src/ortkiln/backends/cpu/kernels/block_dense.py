@@ -155,6 +155,8 @@ class _Chunk(NamedTuple):
 class _BlockDense(Tiles):
     """A step of the depth is one multiplication for each vector: of floats, or of words of four bytes."""
 
+    weights_cost = 8  # they must be unpacked, and a language model's come from main memory
+
     def __init__(self, k: CpuKernel, node: Tensor) -> None:
         assert k.target.isa
         attrs = node.get(fused.BlockDenseAttrs)
@@ -164,11 +166,8 @@ class _BlockDense(Tiles):
         super().__init__(k, node, width=width, height=_HEIGHT, depth=depth, sums=F32)
         self.block = depth // dims.static(node.args[2].shape[1])
         self.size = min(self.block, _CHUNK)
-        self.count, self.words, self.steps = (
-            depth // self.size,
-            self.size * self.bits // 32,
-            self.size // self.dot.group,
-        )
+        self.count = depth // self.size  # of chunks
+        self.words, self.steps = self.size * self.bits // 32, self.size // self.dot.group  # in each
         self.zero = scalar_value(node.args[3])
         self.group = min(self.isa.tile_rows(_VECTORS) if self.dot is Dot.FLOAT else _ROWS, self.height)
         if self.height % self.group:  # The last group of rows is written whole.
@@ -214,10 +213,8 @@ class _BlockDense(Tiles):
 
     def _many_rows(self, height: Value) -> None:
         k, code, lanes, width = self.k, self.k.code, self.k.lanes, self.width
-        unpacked, per_word = (
-            k.scratch(F32 if self.dot is Dot.FLOAT else I32, self.steps * width),
-            self.steps // self.words,
-        )
+        unpacked = k.scratch(F32 if self.dot is Dot.FLOAT else I32, self.steps * width)
+        per_word = self.steps // self.words
 
         def places(word: Value | int) -> list[list[Value | int]]:
             first = word * (per_word * width)

@@ -20,7 +20,6 @@ LINE = 16  # words in a cache line
 # The rows of a block stay in the second-level cache while every panel passes. This is their number of words.
 _BLOCK = 64 * 1024
 _CHUNKED_TILES = 16  # that share a chunk of weights
-_WEIGHTS_COST = 2  # of fetching a vector of weights, in rows; a tile of fewer waits for that
 
 
 class Tiles(ABC):
@@ -28,6 +27,8 @@ class Tiles(ABC):
 
     A panel too deep for the second-level cache is taken in chunks, and a block's sums then wait in scratch memory.
     """
+
+    weights_cost = 2  # of fetching a vector of weights, in rows; a tile of fewer waits for that
 
     def __init__(
         self, k: CpuKernel, node: Tensor, *, width: int, height: int, depth: Dim, sums: DType, chunks: int = 1
@@ -62,7 +63,7 @@ class Tiles(ABC):
         number, place = k.symbol(), k.symbol()
         batch, block, panel = unravel(number.dim, space)
 
-        cost = self.depth_size * self.vectors * dims.maximum(dims.minimum(self.rows, height), _WEIGHTS_COST) + 200
+        cost = self.depth_size * self.vectors * dims.maximum(dims.minimum(self.rows, height), self.weights_cost) + 200
         # With few rows, time goes to waiting for weights, and each workgroup starts with none of them fetched.
         per_worker = dims.clamp(tiles // 4, 1, 4)
         first, last = k.share(dims.product(space) * per_block, dims.ceil_div(cost, 2), per_worker)
