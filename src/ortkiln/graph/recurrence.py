@@ -32,7 +32,7 @@ def _clamp(m: Arithmetic, x: Any, low: float, high: float) -> Any:
 
 # A function of the arithmetic, x, alpha and beta, with the defaults of those two that it uses.
 ACTIVATIONS: Mapping[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
-    "sigmoid": (lambda m, x: 1 / (1 + m.apply(ops.EXP, -x)), ()),
+    "sigmoid": (lambda m, x: m.apply(ops.SIGMOID, x), ()),
     "tanh": (lambda m, x: m.apply(ops.TANH, x), ()),
     "relu": (lambda m, x: m.apply(ops.MAX, x, 0), ()),
     "softsign": (lambda m, x: x / (1 + abs(x)), ()),

@@ -14,16 +14,6 @@ import numpy as np
 from ortkiln.backends.codegen import transcendental
 from ortkiln.backends.codegen.expressions import LOAD
 from ortkiln.backends.codegen.mlir import Value
-from ortkiln.backends.codegen.transcendental.coefficients import EXP_SHORT
-from ortkiln.backends.codegen.transcendental.exponential import LOG2_E
-from ortkiln.backends.codegen.transcendental.floats import (
-    BIAS,
-    at_least,
-    at_most,
-    nearest_integer,
-    polynomial,
-    power_of_two,
-)
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.microkernel import Axis, accumulate, free_registers
 from ortkiln.graph import dims, ops
@@ -139,13 +129,6 @@ def rounds(node: Tensor) -> Dim:
     return division.rounds * (node.shape[2] // division.together) * dims.minimum(node.shape[1], 1)
 
 
-def _exp_beside_one(x: Value) -> Value:
-    """A short `exp` for a sum with 1, in which the least results do not count. It overflows slightly early."""
-    x = at_most(at_least(x, -86), 88.5)
-    n, bits = nearest_integer(x, LOG2_E, BIAS[F32])
-    return polynomial(x.code.multiply_add(n, -1 / LOG2_E, x), (1, *EXP_SHORT[F32])) * power_of_two(bits)
-
-
 class _Registers:
     """`Arithmetic` on a kernel's values."""
 
@@ -153,8 +136,6 @@ class _Registers:
         self._code = k.code
 
     def apply(self, op: Op, *operands: Any) -> Value:
-        if op is ops.EXP:
-            return _exp_beside_one(*operands)
         if op.is_transcendental:
             return transcendental.apply(self._code, op, operands)
         return self._code.apply(op, *operands)
