@@ -39,6 +39,19 @@ def test_if_picks_a_branch_from_data_or_from_shapes(rng):
     assert len(assert_matches_reference(model, *feeds).partitions) == 1
 
 
+def test_sizes_from_different_ifs_share_their_kernels(rng):
+    layers = [
+        f"""y{n} = If(grows) <
+                then_branch = a{n} () => (float[] more{n}) {{ more{n} = Concat<axis=0>(x{n}, w) }},
+                else_branch = b{n} () => (float[] same{n}) {{ same{n} = Neg(x{n}) }}>
+            x{n + 1} = MatMul(y{n}, w)"""
+        for n in range(3)
+    ]
+    model = parse(f"g (float[N, 5] x0, bool grows) => (float[] x3) {{ {' '.join(layers)} }}", w=normal(rng, 5, 5))
+
+    assert_matches_reference(model, *({"x0": normal(rng, 2, 5), "grows": np.array(way)} for way in (True, False)))
+
+
 # PyTorch's `x.squeeze(-1)`, in one branch of a choice by data, as in Silero's models.
 SQUEEZE = """g (float[N, M] x, bool wanted) => (float[] y) {
     y = If(wanted) <

@@ -7,13 +7,14 @@ from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
+from ortkiln.backends.codegen.renaming import anonymous, renamed
 from ortkiln.background import checkpoint
 from ortkiln.errors import CompileError
 from ortkiln.garbage import collection_paused
 from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
-from ortkiln.graph.dims import Dim
+from ortkiln.graph.dims import Atom, Dim
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.steps.calls import BufferKey, KernelCall
 
@@ -45,7 +46,7 @@ class Library(ABC):
     def __init__(self, stored: Container[Tensor]) -> None:
         self._stored = stored
         self._entries: dict[str, Entry] = {}  # by the kernel's text
-        self._generated: dict[Hashable, tuple[list[Tensor], list[KernelCall]]] = {}
+        self._generated: dict[Hashable, tuple[list[Tensor], list[Atom], list[KernelCall]]] = {}
 
     def require_room(self, g: Graph) -> None:
         """Refuses at once what the compiler would give up on only after its timeout."""
@@ -59,11 +60,12 @@ class Library(ABC):
         if node.op is ops.EXTERN:
             return [self._call_extern(node)]
         checkpoint()
-        signature, operands = self._signature(node)
+        signature, operands, symbols = self._signature(node)
         if signature not in self._generated:
             with collection_paused():
-                self._generated[signature] = operands, list(self._generate(node))
-        first, calls = self._generated[signature]
+                self._generated[signature] = operands, symbols, list(self._generate(node))
+        first, first_symbols, calls = self._generated[signature]
+        calls = [renamed(call, first_symbols, symbols) for call in calls]
         mine: dict[BufferKey, BufferKey] = dict(zip(first, operands, strict=True))
         return [call._replace(buffers=[mine.get(key, key) for key in call.buffers]) for call in calls]
 
@@ -79,8 +81,8 @@ class Library(ABC):
         entry = Entry(f"{stem}_{len(self._entries)}", kernel.layout, scratch_bytes)
         return self._entries.setdefault(kernel.text(), entry).name
 
-    def _signature(self, node: Tensor) -> tuple[Hashable, list[Tensor]]:
-        """All that a node's kernels depend on, and the stored tensors among its operands."""
+    def _signature(self, node: Tensor) -> tuple[Hashable, list[Tensor], list[Atom]]:
+        """All that a node's kernels depend on, its stored operands, and the symbols that may differ."""
         numbers: dict[Tensor, int] = {}
         parts: list[Hashable] = []
 
@@ -98,4 +100,5 @@ class Library(ABC):
             return numbers[tensor]
 
         visit(node)
-        return tuple(parts), [tensor for tensor in numbers if tensor in self._stored]
+        signature, symbols = (tuple(parts), []) if node.graph.is_early(*node.shape) else anonymous(tuple(parts))
+        return signature, [tensor for tensor in numbers if tensor in self._stored], symbols
