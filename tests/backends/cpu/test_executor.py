@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ortkiln
-from helpers import assert_matches_reference, normal, our_session, parse
+from helpers import assert_matches_reference, assert_same, cpu_session, normal, our_session, parse
 from provider.support import needs_ort
 
 REVERSE = "g (float[N] x) => (float[N] y) { r = Slice(x, last, first, axis, last)  y = Add(r, x) }"
@@ -150,3 +150,16 @@ def test_workers_claim_each_part_once_in_kernels_that_overlap(rng, threads):
     feeds = [{"x": normal(rng, rows, 8)} for rows in (1, 0, *rng.integers(100, 3000, 12))]
 
     assert_matches_reference(model, *feeds, options={"threads": threads})
+
+
+def test_sizes_are_kept_only_from_a_run_that_passed_the_guard(rng):
+    model = parse("g (float[N, K] a, float[K, M] b) => (float[N, M] y) { y = MatMul(a, b) }")
+    session, reference = our_session(model), cpu_session(model)
+    first, second = ({"a": normal(rng, n, 3), "b": normal(rng, 3, 4)} for n in (2, 9))
+
+    for feed in (first, first, second, first):
+        assert_same(session.run(None, feed), reference.run(None, feed))
+        for _ in range(2):
+            with pytest.raises(Exception, match="MatMul"):
+                session.run(None, feed | {"b": normal(rng, 5, 7)})
+        assert_same(session.run(None, feed), reference.run(None, feed))

@@ -28,6 +28,7 @@ from ortkiln.steps.records import (
     Step,
     StepList,
     Steps,
+    walk,
 )
 
 _FUNCTIONS = {
@@ -195,6 +196,25 @@ class _Encoder(_Assembler):
         for position, shape in enumerate(guard.input_shapes):
             given.append([dims.symbol(f"given{position}.{axis}", 0, dims.INT64_MAX) for axis in range(len(shape))])
             self.emit(shim.KILN_SHAPE, self._first[Memory.INPUT] + position, list(map(self.new_register, given[-1])))
+        with self._when_changed([THREADS, *(size for shape in given for size in shape)]):
+            self._check_shapes(given)
+            self._hoist(self._list.steps)
+
+    @contextmanager
+    def _when_changed(self, symbols: Sequence[Atom]) -> Iterator[None]:
+        """For instructions that depend only on these symbols. Registers keep their values from run to run."""
+        current, earlier = [self._known[symbol] for symbol in symbols], [self.new_register() for _ in symbols]
+        is_kept = is_same = self.new_register()
+        for pair in zip(current, earlier, strict=True):
+            is_same = self.compute(shim.KILN_MIN, is_same, self.compute(shim.KILN_EQUAL, *pair))
+        end = self.jump_ahead(unless=self.compute(shim.KILN_EQUAL, is_same, self.size(0)))
+        self.assign([is_kept], [self.size(0)])  # The run may end before all is worked out.
+        yield
+        self.assign([*earlier, is_kept], [*current, self.size(1)])
+        end()
+
+    def _check_shapes(self, given: Sequence[Sequence[Atom]]) -> None:
+        guard = self._list.guard
         for symbol, (place, step) in zip(guard.symbols, guard.symbol_places, strict=True):
             self._known[symbol] = self.size(given[place[0]][place[1]].dim // step if place else 0)
         for condition in guard.conditions([[size.dim for size in shape] for shape in given]):
@@ -257,11 +277,16 @@ class _Encoder(_Assembler):
         arm(1)
         end()
 
-    def _hoist(self, body: Steps) -> None:
-        """Works out the kernels' sizes that are the same in every iteration."""
-        for step in body:
-            for size in (*step.sizes, *step.grid, step.work) if isinstance(step, Dispatch) else ():
-                if all(symbol in self._known for symbol in dims.symbols_of([size])):
+    def _hoist(self, steps: Steps) -> None:
+        """Works out now those of the steps' sizes that can be."""
+        for step in walk(steps):
+            sizes: Sequence[Dim] = ()
+            if isinstance(step, Dispatch):
+                sizes = (*step.sizes, dims.product(step.grid), step.work)
+            elif isinstance(step, Reserve | Copy | Output):
+                sizes = (step.length,)
+            for size in sizes:
+                if size not in self._known and all(symbol in self._known for symbol in dims.symbols_of([size])):
                     self.size(size)
 
     def _loop(self, step: Loop) -> None:

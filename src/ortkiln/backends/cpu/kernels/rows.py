@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from functools import partial
 
 from ortkiln.backends.codegen.expressions import LOAD
 from ortkiln.backends.codegen.mlir import Code, Value
@@ -63,6 +65,12 @@ class _Row:
 
         return k.fold_lanes(kind, k.vector_loop(self._column, self.length, step, [identity])[0])
 
+    def in_one_vector(self, function: Callable[[Value], Value]) -> None:
+        """A row so short stays in a register. Reading back a masked store would stall."""
+        k = self._k
+        with k.bound({self._column: k.code.constant(0)}, k.first_lanes(k.size(self.length))):
+            self.write(function(k.vector(self._source)))
+
     def update(self, change: Callable[[Value], Value]) -> None:
         def step() -> None:
             self.write(change(self.read()))
@@ -73,12 +81,17 @@ class _Row:
 def softmax(k: CpuKernel, node: Tensor) -> None:
     row = _Row(k, node)
 
+    def short(x: Value) -> Value:
+        x = k.code.where(k.first_lanes(k.size(row.length)), x, -math.inf)
+        weights = exp_nonpositive(k.code, x - k.fold_lanes(ops.MAX, x))
+        return weights * (1 / k.fold_lanes(ops.ADD, weights))
+
     def body() -> None:
         top = row.fold(ops.MAX, row.fetch)
         scale = 1 / row.fold(ops.ADD, lambda: row.write(exp_nonpositive(k.code, row.read() - top)))
         row.update(lambda weight: weight * scale)
 
-    row.for_each(20, body)
+    row.for_each(20, partial(row.in_one_vector, short) if dims.bounds(row.length)[1] <= k.lanes else body)
 
 
 def normalize(k: CpuKernel, node: Tensor) -> None:
