@@ -4,8 +4,10 @@ import re
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
+import ortkiln
 from helpers import normal, our_session, parse
 from ortkiln.backends.cpu import module
 from ortkiln.targets import find_target
@@ -63,3 +65,19 @@ def test_rounding_needs_no_c_library_on_the_first_x86_64(name, dtype):
 
     assert (down[:-1].tobytes(), up[:-1].tobytes()) == (np.floor(x).tobytes(), np.ceil(x).tobytes())
     assert np.isnan([down[-1], up[-1]]).all()
+
+
+@pytest.mark.parametrize("target", ["x86-64", "aarch64", "riscv64"])
+def test_every_architecture_links_without_a_c_library(target, tmp_path):
+    steps = "a = Floor(x) b = Ceil(x) c = Sqrt(x) d = Round(x) e = Mod<fmod=1>(a, b) f = Pow(c, d) g = Sin(e)"
+    model = parse(
+        f"""g (double[N] x, float16[N] h) => (double[N] y, float16[N] k, uint64[N] u) {{
+            {steps}  y = Add(f, g)  u = Cast<to=13>(x)
+            s = Cast<to=1>(x)  t = Ceil(s)  n = Cast<to=10>(t)  k = Mul(h, n)
+        }}"""
+    )
+    onnx.save(model, path := tmp_path / "model.onnx")
+
+    plan = ortkiln.compile(path, tmp_path / "compiled.onnx", target_cpu=target).plan
+
+    assert plan.partitions and not plan.declined

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,11 +16,13 @@ from ortkiln.background import checkpoint
 
 BEGIN, END = "// shareable after %v", "// end"  # The first is followed by the number of the last value before it.
 _FEWEST_LINES = 30  # A function costs LLVM about as much.
+_SPARE_REGISTERS = 3
 _NAME, _SLOT = re.compile(r"(%\w+)"), re.compile(r"%slot(\d+)")
 _CONSTANT, _CALL = " = arith.constant ", "llvm.call @"
 _SPLAT = re.compile(r"dense<(\w+)> : vector<\d+x(f32)>")
-_ADAPTABLE = re.compile(r"(%\w+(, %\w+)* = )?(arith\.|scf\.|llvm\.(getelementptr|call @|intr\.fmuladd))")
-_DIVISION = re.compile(r"= arith\.(div|rem)")
+_NUMBER = re.compile(rf": (i64|f32)$|{_SPLAT.pattern}")  # the literals that can be arguments
+_ADAPTABLE = re.compile(r"(%\w+(, %\w+)* = )?(arith\.(?!div|rem)|scf\.|llvm\.(getelementptr|call @|intr\.fmuladd))")
+_SUM = re.compile(r"= (arith\.(addi|subi)|llvm\.getelementptr)")
 
 
 @dataclass
@@ -96,17 +98,13 @@ def _abstract(region: _Region, body: Sequence[str]) -> tuple[_Template, _Use]:
     names: dict[str, str] = {}
     fixed: dict[str, str] = {}
     slots: list[str] = []
-    lines, varying = [], set[str]()
-    for line, in_hot_loop in zip(body, _in_innermost_loops(body), strict=True):
+    lines = []
+    for line, has_room in zip(body, _room_for_numbers(body, constants), strict=True):
         parts = _NAME.split(line)
-        if "scf.for" in line or "scf.while" in line:
-            varying = {name for name in parts[1::2] if name not in names and name not in constants}
-        if (varies := not varying.isdisjoint(parts)) and not parts[0]:
-            varying.add(parts[1])
         for at in range(1, len(parts), 2):
             if (literal := constants.get(name := parts[at])) is None:
                 parts[at] = names.get(name) or names.setdefault(name, f"%x{len(names)}")
-            elif _may_vary(line, literal, in_hot_loop=in_hot_loop, varies=varies):
+            elif has_room and _NUMBER.search(literal):
                 parts[at] = f"%slot{len(slots)}"
                 slots.append(name)
             else:
@@ -122,18 +120,24 @@ def _abstract(region: _Region, body: Sequence[str]) -> tuple[_Template, _Use]:
     return template, _Use(region, arguments, slots)
 
 
-def _may_vary(line: str, literal: str, *, in_hot_loop: bool, varies: bool) -> bool:
-    """Whether a constant costs no more in a register. A divisor does, and so does a displacement in an inner loop."""
-    if not _ADAPTABLE.match(line) or _DIVISION.search(line):
-        return False
-    if literal.endswith(": i64"):
-        return not in_hot_loop or ("arith.muli" in line and not varies)
-    return literal.endswith(": f32") or bool(_SPLAT.match(literal))
+def _room_for_numbers(lines: Sequence[str], constants: Container[str]) -> list[bool]:
+    """For each line, whether its constants cost no more in registers.
+
+    A divisor does. So do an inner loop's displacements, if they are many.
+    """
+    room = [bool(_ADAPTABLE.match(line)) for line in lines]
+    for loop in _innermost_loops(lines):
+        sums = [
+            at for at in loop if _SUM.search(lines[at]) and any(map(constants.__contains__, _NAME.findall(lines[at])))
+        ]
+        for at in sums if len(sums) > _SPARE_REGISTERS else ():
+            room[at] = False
+    return room
 
 
-def _in_innermost_loops(lines: Sequence[str]) -> list[bool]:
-    inside, depth = [False] * len(lines), 0
-    opened: tuple[int, int] | None = None  # the line and the depth of the last loop, if nothing has followed it
+def _innermost_loops(lines: Sequence[str]) -> Iterator[range]:
+    depth = 0
+    opened: tuple[int, int] | None = None  # the line and the depth of the last loop, if it may be one
     for at, line in enumerate(lines):
         if "scf." in line or line.startswith(("else", "do", _CALL)):
             if "scf.for" in line or "scf.while" in line:
@@ -142,9 +146,8 @@ def _in_innermost_loops(lines: Sequence[str]) -> list[bool]:
                 opened = None
             depth += line.count("{") - line.count("}")
             if opened and depth == opened[1] and "scf.condition" not in line:
-                inside[opened[0] + 1 : at] = [True] * (at - opened[0] - 1)
+                yield range(opened[0] + 1, at)
                 opened = None
-    return inside
 
 
 def _outline(name: str, template: _Template, uses: Sequence[_Use]) -> str:

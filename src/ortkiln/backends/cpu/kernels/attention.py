@@ -78,6 +78,8 @@ class _Attention:
                 code.loop(first, stop, k.lanes, lambda start: self._attend(start, 1))
 
             with k.bound({self.batch: k.size(batch)}):
+                for place in self.batch_index:  # Divisions would keep the parts below from being shared.
+                    k.size(place)
                 if dims.bounds(many)[1] > width - k.lanes:
                     code.branch(stop - first > width - k.lanes, lambda: self._attend(first, _VECTORS), narrow)
                 elif many != 0:
@@ -97,7 +99,8 @@ class _Attention:
         # Looking for blocks to skip pays only where a mask can hide one.
         is_choice = replaces_scores(self.node)
         may_skip = self.has_mask and vectors > 1 and self.dot is Dot.FLOAT and dims.bounds(self.keys)[1] > self.block
-        self._pack_queries(first, vectors)
+        with k.shareable():
+            self._pack_queries(first, vectors)
         zero = code.constant(0, F32, k.lanes)
         code.loop(0, self.total_rows * self.width, k.lanes, lambda at: self.totals.store(zero, at))
         count = k.symbol(self.block)
@@ -108,11 +111,13 @@ class _Attention:
             def take_in(tops: list[Value]) -> list[Value]:
                 tops = [greater_of(code, old, top) for old, top in zip(old_tops, tops, strict=True)]
                 sums, fading = self._weigh(keys, tops, old_tops, old_sums)
-                self._mix(count.dim, fading)
+                with k.shareable():
+                    self._mix(count.dim, fading)
                 return [*tops, *sums]
 
             def attend() -> list[Value]:
-                self._score(count.dim)
+                with k.shareable():
+                    self._score(count.dim)
                 tops = self._finish_scores(keys)
                 if not may_skip or is_choice:
                     return take_in(tops)
@@ -126,7 +131,8 @@ class _Attention:
 
         initial = [code.constant(-np.inf, F32, k.lanes)] * vectors + [zero] * vectors
         state = k.loop(self.first_key, 0, k.size(self.keys), next_block, initial, self.block)
-        self._write(first, state[vectors:])
+        with k.shareable():
+            self._write(first, state[vectors:])
 
     def _row(self, memory: Memref, row: Value) -> list[Value]:
         return [memory.load(row * self.width + part * self.k.lanes, self.k.lanes) for part in range(len(self.parts))]

@@ -406,9 +406,10 @@ class _FromWinograd:
             k.loop(self.row, 0, _PATCH, lambda: k.loop(self.column, 0, _PATCH, copy))
             k.loop(top, 0, _TILE, add_to_rows, step=_DIRECT_ROWS)
 
-        for position in range(_TILE**2):
-            self.sums.store(code.constant(0, F32, lanes), position * lanes)
-        k.vector_loop(first_channel, channels, add_channels)
+        with k.shareable():
+            for position in range(_TILE**2):
+                self.sums.store(code.constant(0, F32, lanes), position * lanes)
+            k.vector_loop(first_channel, channels, add_channels)
 
 
 def from_winograd(k: CpuKernel, node: Tensor) -> None:
