@@ -38,7 +38,9 @@ class QuantizedFuser:
         if found := _contraction(g, node) or _depthwise(g, node):
             return self._scale(g, *found) if node.dtype == F32 else found[0]
         if node.op is ops.ADD and node.args[1].is_constant and node.args[0].shape == node.shape:
-            return add_bias(g, *node.args) if node.dtype == I32 else self._add(g, *node.args)
+            if node.dtype == F32:
+                return self._add(g, *node.args)
+            return add_bias(g, *node.args) if node.args[0].op is ops.SUB else None
         if node.op is ops.DIV and node.args[1].is_literal and node.args[0].shape == node.shape:
             return self._divide(g, node.args[0], g.reshape(node.args[1], ()))
         return None

@@ -33,13 +33,19 @@ def test_sums_stay_in_registers_beside_an_epilogue_with_many_constants(target, r
     libraries, encode = [], module.encode_program
     monkeypatch.setattr(module, "encode_program", lambda *parts: libraries.extend(parts[2]) or encode(*parts))
     model = parse(
-        """g (float[N, 512, L] x, float[M, 384] rows) => (float[N, 512, ?] y, float[M, 1536] z) {
+        """g (float[N, 512, L] x, float[M, 384] rows, uint8[M, 64] bytes)
+            => (float[N, 512, ?] y, float[M, 1536] z, int32[M, 64] long, int32[M, 64] short, int32[M, 64] widened) {
+            long = MatMulInteger(bytes, small)  short = MatMulInteger(bytes, middling)
+            widened = MatMulInteger(bytes, large)
             c = Conv<strides=[2]>(x, filters)  y = Gelu(c)
             p = MatMul(rows, w)  b = Add(p, bias)  z = Gelu(b)
         }""",
         filters=normal(rng, 512, 512, 3),
         w=normal(rng, 384, 1536),
         bias=normal(rng, 1536),
+        small=rng.integers(-7, 7, (64, 64), np.int8),
+        middling=rng.integers(-40, 40, (64, 64), np.int8),
+        large=rng.integers(-128, 128, (64, 64), np.int8),
     )
     our_session(model, target_cpu=target, cache=0)
     loops, library = [], tmp_path / "kernels.so"
@@ -47,7 +53,7 @@ def test_sums_stay_in_registers_beside_an_epilogue_with_many_constants(target, r
         library.write_bytes(contents)
         loops += inner_loops(run("objdump", "--disassemble", "--no-show-raw-insn", library).stdout)
 
-    products = [loop for loop in loops if any("prefetcht0" in text for text in loop)]
+    products = [loop for loop in loops if any(re.match("prefetcht0|vpmaddubsw", text) for text in loop)]
 
     assert products
     assert not [text for loop in products for text in loop if re.match(r"vmov\w+ +%[yz]mm\d+,.*\(%r[sb]p\)", text)]

@@ -1,4 +1,4 @@
-"""Shortens the arithmetic between the layers of a quantized network. No answer changes."""
+"""Shortens the arithmetic between the layers of a quantized network."""
 
 from __future__ import annotations
 

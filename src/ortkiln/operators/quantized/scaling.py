@@ -107,6 +107,8 @@ def original_steps(g: Graph, x: Tensor, scale: Tensor, zero: Tensor, views: int 
     """What quantizing `x` gives, if it only moves or pools bytes that were dequantized by the same scalars."""
     if not views or zero.dtype not in (U8, I8) or not 2.0**-100 < (scalar_value(scale) or 0) < 2.0**100:
         return None
+    if x.op is ops.PAD and ((fill := scalar_value(x.args[1])) is None or np.isnan(fill)):
+        return None  # NaN would win a maximum, but quantizes to the least step
     if x.op.is_view or x.op in (ops.PAD, ops.GATHER) or (x.op is ops.REDUCE and x.get(ops.ReduceAttrs).kind is ops.MAX):
         inner = original_steps(g, x.args[0], scale, zero, views - 1)
         if inner is None:

@@ -83,7 +83,7 @@ def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     assert convolution
     image, fill = convolution.image, g.constant(0, U8)
     lows: Shape = (0,) * weights.rank
-    if image.op is ops.PAD and (image.shape[0], image.shape[-1]) == (image.args[0].shape[0], image.args[0].shape[-1]):
+    if image.op is ops.PAD and _pads_only_pixels(image):
         (image, fill), lows = image.args, image.get(ops.PadAttrs).lows[1:]
     dots = (Dot.UINT8_INT8, Dot.INT16) if (values.astype(I8) == values).all() else (Dot.INT16,)
     dot = next((dot for dot in dots if dot in isa.dots), Dot.FLOAT)
@@ -99,6 +99,11 @@ def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     rows = g.pad(g.reshape(g.cast(weights, dot.right), (count, weights.shape[-1])), [0, 0], [1, 0])
     packed = g.gather(rows, [g.constant(chosen), g.iota(weights.shape[-1], 1, 3)])
     return g.node(BYTE_DEPTHWISE, [image, packed, fill], node.shape, node.dtype, attrs)
+
+
+def _pads_only_pixels(padded: Tensor) -> bool:
+    source = padded.args[0]
+    return source.size != 0 and (padded.shape[0], padded.shape[-1]) == (source.shape[0], source.shape[-1])
 
 
 def stores(node: Tensor) -> list[Tensor]:
@@ -160,7 +165,8 @@ class _Slide:
 
     def _load_words(self) -> list[Value]:
         k, code, attrs, (image, _, fill) = self.k, self.k.code, self.attrs, self.node.args[:3]
-        memory, (batch, *lines), sizes = k.buffer(underlying(image), U8), self.lines, image.shape[1:-1]
+        memory = k.buffer(k.expressions.element(image, (0,) * image.rank).payload, U8)
+        (batch, *lines), sizes = self.lines, image.shape[1:-1]
         axes = list(zip([*lines, self.step.dim], attrs.steps, attrs.dilations, attrs.lows, strict=True))
 
         def place(taps: Sequence[int]) -> list[Dim]:
