@@ -17,7 +17,7 @@ const KilnBytes* kiln_buffer(const KilnArchive* archive, Json position);
 void kiln_release_archive_pages(const KilnArchive* archive);
 
 // The position of the first of the code's `targets` that the executor can run here, or -1. If `allowed` is not NULL, it
-// lists the names that count, with commas between them.
+// lists the names that count, with commas or spaces between them.
 int64_t kiln_choose_target(Json code, const char* allowed);
 // What is stored of a partition for the target at this position.
 Json kiln_partition_code(const KilnArchive* archive, size_t target, const char* name);

@@ -48,6 +48,8 @@ bool kiln_is_signed_with(const KilnArchive* archive, const uint8_t* key);
 // buffers must outlive the partition. Returns what is wrong, or NULL. Unload it either way.
 const char* kiln_load_partition(const KilnArchive* archive, size_t target, const char* name, KilnPartition* partition);
 void kiln_unload_partition(KilnPartition* partition);
+// Where one of these programs has a weight.
+KilnBytes kiln_find_weight(const void* program, size_t position);
 
 // Whether this processor is of an architecture, as LLVM names it, or has a feature, as Linux names it.
 bool kiln_processor_has(const char* name);

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../executor/executor.h"
 #include "../executor/platform.h"
+#include "../executor/program.h"
 #include "archive.h"
 
 #define NO_MEMORY "there is no memory for its weights"
@@ -16,7 +16,7 @@
 
 static bool is_listed(const char* list, const char* name) {
   for (size_t length; *list; list += length + (list[length] != '\0')) {
-    length = strcspn(list, ",");
+    length = strcspn(list, ", ");
     if (length == strlen(name) && !memcmp(list, name, length)) return true;
   }
   return false;
@@ -166,6 +166,12 @@ const char* kiln_load_partition(const KilnArchive* archive, size_t target, const
   }
   free(sources.outputs);
   return problem;
+}
+
+KilnBytes kiln_find_weight(const void* program, size_t position) {
+  const Program* opened = program;
+  Span weight = position < opened->weights ? opened->weight_spans[position] : (Span){0};
+  return (KilnBytes){weight.data, weight.size};
 }
 
 void kiln_unload_partition(KilnPartition* partition) {

@@ -64,11 +64,7 @@ static void* parse_threads(const char* text, Settings* settings) {
 
 // In lower case, with this for both dashes and underscores.
 static char* respell(char* text, char dash) {
-  char* next = text;
-  for (const char* at = text; at && *at; at++) {
-    if (*at != ' ') *next++ = *at == '-' || *at == '_' ? dash : (char)tolower((unsigned char)*at);
-  }
-  if (next) *next = '\0';
+  for (char* at = text; at && *at; at++) *at = *at == '-' || *at == '_' ? dash : (char)tolower((unsigned char)*at);
   return text;
 }
 
@@ -81,8 +77,8 @@ static void* read_option(const char* key, const char* given, void* logger, Setti
     status = parse_trust("option 'load_compiled'", value ? value : "", settings);
   } else if (name && !strcmp(name, "target_cpu")) {
     free(settings->targets);
-    bool allows_all = !value || is_one_of(value, (const char*[]){"host", "fleet", NULL});
-    settings->targets = allows_all ? NULL : respell(strdup(value), '-');
+    bool allows_all = !respell(value, '-') || strstr(value, "host") || strstr(value, "fleet");
+    settings->targets = allows_all ? NULL : strdup(value);
   } else {
     kiln_warn(logger, "ortkiln ignores the option '%s', since it runs without Python", key);
   }

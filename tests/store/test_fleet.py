@@ -59,6 +59,16 @@ def test_a_list_is_ordered_with_the_best_first(driver, name, given, expected):
     assert [getattr(options, name) for options in listed] == expected.split()
 
 
+def test_a_variant_that_is_compiled_later_shares_the_packed_weights(monkeypatch):
+    text = "g (float[N, 400] x, float[M, 300] b) => (float[K, 300] y) { p = MatMul(x, w)  y = Add(p, b) }"
+    session = load(compile_to_bytes(parse(text, w=W)))
+    monkeypatch.delattr(weights, "constant_value")
+
+    [y] = session.run(None, {"x": np.eye(3, 400, dtype="f4"), "b": np.ones((1, 300), "f4")})
+
+    np.testing.assert_array_equal(y, W[:3] + 1)
+
+
 def test_a_list_of_gpus_gives_code_for_each(tmp_path):
     output = ortkiln.compile(MODEL, tmp_path / "model.onnx", "iree-hip", target_arch="gfx942,gfx1100").output
 

@@ -81,7 +81,7 @@ class ArchivedProgram:
     def load(self, shared: SharedWeights) -> NativeExecutable:
         loaded = shared.get(self.archive) or ArchivedPartition(self.archive, self.target, self.partition)
         shared[self.archive] = loaded
-        return loaded.program(self.position, self.code.layout)
+        return loaded.program(self.position, self.code, shared)
 
 
 def through_loader(variants: Sequence[Variant], archive: OpenArchive, target: int, name: str) -> tuple[Variant, ...]:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary, finalize
+
+import numpy as np
 
 from ortkiln.artifacts.archive import OpenArchive
 from ortkiln.backends.cpu.profiler import Recording
 from ortkiln.backends.cpu.weights import load_weights
 from ortkiln.backends.interface import NativeExecutable, SharedWeights, StoredProgram
 from ortkiln.backends.timeline import Timeline
+from ortkiln.graph.structure import constant_keys
 from ortkiln.native import Pointer, address_of, ffi, shim
 
 _open: WeakValueDictionary[int, ExecutorProgram] = WeakValueDictionary()  # by the handle's address
@@ -67,9 +71,18 @@ class ArchivedPartition:
         if problem := shim.kiln_load_partition(archive.handle, target, raw_name, self._handle):
             raise ValueError(ffi.string(problem).decode())
 
-    def program(self, variant: int, layout: Mapping[str, Any]) -> ExecutorProgram:
-        handles = ffi.unpack(self._handle.programs, self._handle.count)
-        return ExecutorProgram(handles[variant], self._ownership, layout)
+    def program(self, variant: int, stored: StoredProgram, shared: SharedWeights) -> ExecutorProgram:
+        """Its weights join the `shared` ones, for any variant that is compiled later."""
+        handle = ffi.unpack(self._handle.programs, self._handle.count)[variant]
+        for position, key in enumerate(constant_keys(stored.weights)):
+            if key not in shared and (weight := shim.kiln_find_weight(handle, position)).size:
+                keeping = ffi.gc(weight.data, partial(_keep, self._ownership))
+                shared[key] = np.frombuffer(ffi.buffer(keeping, weight.size), np.uint8)
+        return ExecutorProgram(handle, self._ownership, stored.layout)
+
+
+def _keep(ownership: _Ownership, pointer: Pointer) -> None:
+    """As a pointer's destructor, it only makes the pointer refer to the ownership."""
 
 
 def find_program(address: int) -> ExecutorProgram:
