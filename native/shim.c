@@ -44,7 +44,7 @@ static void* get_capability(void* self, void* graph, void* info) {
   void* result = kiln_hooks.claim((uintptr_t)provider, graph, &support, provider->layout_asked);
   if (result != (void*)KILN_INTERRUPTED) return result;
   // ONNX Runtime ignores a failure here. Claim nothing more, so that the interrupt soon reaches the caller.
-  provider->is_idle = provider->finished = true;
+  provider->finished = provider->is_idle = true;
   return NULL;
 }
 
@@ -107,7 +107,7 @@ static void* create_provider(void* factory, void** devices, void** metadata, siz
   };
   provider->name = ((Factory*)factory)->name;
   if (((Factory*)factory)->is_idle) {
-    provider->is_idle = provider->finished = true;
+    provider->finished = provider->is_idle = true;
     provider->base.CreateAllocator = NULL;  // The factory's serves.
     *result = provider;
     return NULL;

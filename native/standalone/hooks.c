@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "../system.h"
 #include "standalone.h"
 
 enum { LOCAL_TASK, LOCAL_SYNC, DEVICES };
@@ -140,6 +141,9 @@ static void* find_allocator(uintptr_t provider, void* memory_info, void** alloca
 }
 
 bool kiln_stand_alone(const char* reason) {
+  char path[KILN_PATH_SIZE];
+  kiln_own_path(path);
+  kiln_load_library(path, false);  // Sessions call into the library even after it is unregistered.
   if (!(absence = strdup(reason))) return false;
   kiln_hooks = (KilnHooks){
       .list_factories = list_factories,

@@ -92,8 +92,9 @@ static void use_new_environment(int unregisters) {
   OrtSession* session = open_session();
   for (int i = 0; i < THREADS; i++) pthread_create(&threads[i], NULL, work, session);
   for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
-  ort->ReleaseSession(session);
   if (unregisters) check(ort->UnregisterExecutionProviderLibrary(env, "IREE"));
+  add(session, 2, 2);
+  ort->ReleaseSession(session);
   ort->ReleaseEnv(env);
 }
 

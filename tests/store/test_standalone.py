@@ -3,6 +3,7 @@
 import ctypes
 import shutil
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -30,23 +31,34 @@ BROADCASTING = FEED | {"b": np.ones((1, 50), "f4")}
 
 
 @pytest.fixture(scope="module")
-def load(tmp_path_factory):
+def registered(tmp_path_factory):
+    """Gives the device for a while. Other tests expect only one provider with ours."""
     library = shutil.copy(ortkiln.get_library_path(), tmp_path_factory.mktemp("standalone"))
     assert ctypes.CDLL(library).kiln_stand_alone(b"There is none.") & 0xFF
 
-    def load(model, entries=None, *, fallback=False, weights=None, **provider_options):
+    @contextmanager
+    def registered():
         ort.register_execution_provider_library("Bare", library)
         try:
-            options, devices = ort.SessionOptions(), [each for each in ort.get_ep_devices() if each.ep_name == "Bare"]
-            options.add_provider_for_devices(devices[:1], provider_options)
-            for key, value in {"session.disable_cpu_ep_fallback": int(not fallback), **(entries or {})}.items():
-                options.add_session_config_entry(key, str(value))
-            for name, value in (weights or {}).items():
-                options.add_initializer(name, value)
-            source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
-            return ort.InferenceSession(source, options, enable_fallback=False)
+            yield next(device for device in ort.get_ep_devices() if device.ep_name == "Bare")
         finally:
             ort.unregister_execution_provider_library("Bare")
+
+    return registered
+
+
+@pytest.fixture
+def load(registered):
+    def load(model, entries=None, *, fallback=False, weights=None, **provider_options):
+        options = ort.SessionOptions()
+        for key, value in {"session.disable_cpu_ep_fallback": int(not fallback), **(entries or {})}.items():
+            options.add_session_config_entry(key, str(value))
+        for name, value in (weights or {}).items():
+            options.add_initializer(name, value)
+        source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else model
+        with registered() as device:
+            options.add_provider_for_devices([device], provider_options)
+            return ort.InferenceSession(source, options, enable_fallback=False)
 
     return load
 
@@ -136,6 +148,18 @@ def test_code_is_chosen_by_what_it_needs_and_by_the_option(load, compiled):
     assert_works(load(fleet, target_cpu=f" riscv64, {own.upper()} "))
     with pytest.raises(Exception, match="its code does not load"):
         load(fleet)
+
+
+def test_onnx_runtime_can_ask_whether_a_model_fits(registered, compiled):
+    [text] = (entry.value for entry in onnx.load_from_string(compiled).metadata_props if "compatibility" in entry.key)
+    texts = [text, text.replace('"needs": [', '"needs": ["future", '), "["]
+
+    with registered() as device:
+        verdicts = [
+            ort.capi._pybind_state.get_model_compatibility_for_ep_devices([device], each).name for each in texts
+        ]
+
+    assert verdicts == ["EP_SUPPORTED_OPTIMAL", "EP_SUPPORTED_PREFER_RECOMPILATION", "EP_NOT_APPLICABLE"]
 
 
 def test_a_model_that_is_not_compiled_is_left_to_the_cpu_provider(load, capfd):
