@@ -13,7 +13,7 @@ LAYERS["GruInTwoPhases"] = ("GRU", 3, "")
     ("kind", "size", "direction", "threads", "target"),
     [
         ("Lstm", 270, "bidirectional", 5, "host"),
-        ("Lstm", 70, "forward", 3, "x86-64-v3"),
+        ("Lstm", 70, "bidirectional", 3, "x86-64-v3"),
         ("Gru", 330, "reverse", 3, "x86-64-v3"),
         ("GruInTwoPhases", 390, "bidirectional", 4, "host"),
         ("GruInTwoPhases", 1, "forward", 2, "aarch64"),

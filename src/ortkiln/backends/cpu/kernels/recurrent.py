@@ -7,6 +7,7 @@ Workers that divide the hidden units need a dispatch for each phase of a step, b
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,20 +100,20 @@ class _Division(NamedTuple):
 def _divide(node: Tensor) -> _Division:
     attrs, weights, (_, batch, sides, size) = node.get(RecurrenceAttrs), stores(node), node.shape
     words = dims.static(weights[0].size // sides) // attrs.dot.group
-    granules = dims.static(weights[-1].shape[1]) // max(
-        len(attrs.cell.phases[-1]) // dims.static(weights[-1].shape[3]), 1
-    )
-    # Directions take turns if they would push each other's weights out of the caches.
+    _, panels, _, width, *_ = map(dims.static, weights[-1].shape)
+    granules = panels // max(len(attrs.cell.phases[-1]) // width, 1)
+    # Directions take turns if they would push each other's weights out of the caches, or leave a thread idle.
     footprint = sum(x.size * x.dtype.itemsize for x in weights) // sides
     share = dims.maximum(THREADS.dim // sides, 1)
-    together = dims.select(dims.at_most(footprint, share * _CACHED_BYTES), sides, 1)
+    is_even = dims.any_of(dims.equal(THREADS.dim % sides, 0), dims.less(words * batch, THREADS.dim * _LEAST_PART))
+    together = dims.select(dims.all_of(dims.at_most(footprint, share * _CACHED_BYTES), is_even), sides, 1)
     threads = dims.maximum(THREADS.dim // together, 1)
     if attrs.dot is not Dot.FLOAT:  # The rows share their scale.
         row_groups: Dim = 1
     elif dims.static(footprint) <= _CACHED_BYTES:
         row_groups = dims.clamp(batch, 1, threads)
     else:
-        row_groups = dims.clamp(dims.minimum(threads // granules, batch // 4), 1, threads)
+        row_groups = dims.clamp(dims.minimum(dims.ceil_div(threads, granules), batch // 4), 1, threads)
     # One row waits for its weights as long as two take to multiply them.
     rows = dims.ceil_div(batch, row_groups)
     cost = words * dims.maximum(rows, 2) + _GATES * size * rows
@@ -181,12 +182,11 @@ class _Recurrent:
 
             def one_pass(number: Value) -> None:
                 with k.bound({self.step: number >> (phases - 1)}):
+                    opening, closing = (partial(self._pass, phase, rows, units) for phase in (0, 1))
                     if phases == 1:
-                        self._pass(0, rows, units)
+                        opening()
                     else:
-                        code.branch(
-                            (number & 1) > 0, lambda: self._pass(1, rows, units), lambda: self._pass(0, rows, units)
-                        )
+                        code.branch((number & 1) > 0, closing, opening)
 
             start = k.size(ROUND.dim % rounds) * k.size(passes)
             with k.bound({self.side: k.size(side)}):
@@ -255,14 +255,10 @@ class _Recurrent:
 
     def _each_vector(self, phase: int, body: Callable[..., Any], carried: Sequence[Value] = ()) -> list[Value]:
         """Calls `body` with each vector of the current row that the weights multiply. Lanes past its end are 0."""
-        k = self.k
+        k, hidden = self.k, self.given.hidden
 
         def one_vector(*values: Value) -> Any:
-            x = (
-                k.load(self.result, self._at(self.steps + 1))
-                if phase
-                else self._state(self.given.hidden, self.time.dim)
-            )
+            x = k.load(self.result, self._at(self.steps + 1)) if phase else self._state(hidden, self.time.dim)
             return body(k.code.where(k.mask, x, 0) if k.mask else x, *values)
 
         with k.bound({self.time: self._time(self.step.dim - 1)}):
