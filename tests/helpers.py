@@ -97,6 +97,15 @@ def assert_matches_reference(model, *feeds, tolerance=None, options=None, **feed
     return ours.plan
 
 
+def kernels_of(model, *feeds, **options):
+    """Checks the answers, and lists the kinds of kernel that gave the last."""
+    timeline = []
+    ours, reference = our_session(model, timeline=timeline, **options), cpu_session(model)
+    for feed in feeds:
+        assert_same(ours.run(None, feed), reference.run(None, feed))
+    return [kernel.kind for kernel in timeline[-1].kernels()]
+
+
 def emulate(monkeypatch, name):
     """Makes `host` a target that lays out and tiles as `name` does, with its dot instructions in plain arithmetic.
 

@@ -20,6 +20,7 @@ def fuse(g: Graph, *, rotary: bool = False) -> tuple[str, ...]:
     if rotary:
         rewrite(g, RotaryFuser())
     rewrite(g, QuantizedFuser())
+    rewrite(g, fuse_rows)  # Moving the channels last would take an instance normalization off the last axis.
     rewrite(g, ViewSinker())
     rewrite(g, fuse_rows)
     rewrite(g, center_exactly)

@@ -18,6 +18,8 @@ from ortkiln.graph.rewriting import Uses
 
 T = TypeVar("T")
 
+_MANY_CHANNELS = 8
+
 
 def _inverse(perm: Sequence[int]) -> list[int]:
     return sorted(range(len(perm)), key=perm.__getitem__)
@@ -206,10 +208,26 @@ def _reshape(g: Graph, node: Tensor) -> Tensor | None:
         if not places:
             places = [-1]
         if places != list(range(places[0], places[0] + len(places))):
-            return None
+            return _shuffled_pixels(g, node)
         runs.append((places[0], after))
     order = [axis for _, after in sorted(runs, key=lambda run: run[0]) for axis in after]
     return g.transpose(g.reshape(transposed.args[0], _permuted(node.shape, order)), _inverse(order))
+
+
+def _shuffled_pixels(g: Graph, node: Tensor) -> Tensor | None:
+    """DepthToSpace takes a copy, which keeps the channels last if they fill a vector: a convolution will follow."""
+    [blocks] = node.args
+    if (
+        blocks.rank != 6
+        or blocks.get(ops.TransposeAttrs).perm[1] < 3
+        or not isinstance(channels := blocks.shape[1], int)
+    ):
+        return None
+    batch, _, *sizes = blocks.shape
+    pixels = sizes[0] * sizes[1], sizes[2] * sizes[3]
+    if channels < _MANY_CHANNELS or node.shape != (batch, channels, *pixels):
+        return None
+    return g.move_axis(g.reshape(g.move_axis(blocks, 1, -1), (batch, *pixels, channels)), -1, 1)
 
 
 def _concat(g: Graph, node: Tensor) -> Tensor | None:

@@ -74,28 +74,28 @@ def _recognize(used: Tensor, perm: tuple[int, ...]) -> Convolution | None:
     return found if found.perm[-1] == channels and channels not in found.attrs.axes else None
 
 
-def zero_padded(taps: Tensor) -> tuple[Tensor, Slide, Slide] | None:
+def zero_padded(taps: Tensor, *, grouped: bool = False) -> tuple[Tensor, Slide, Slide] | None:
     """If `taps` is the windows of an image: that beneath its padding of zeros, and the windows along its two axes.
 
     An image with one spatial axis is a single line.
     """
     convolution = _of_one_channel(taps) if taps.op is ops.RESHAPE else as_convolution(taps)
-    if not convolution or not convolution.is_standard(grouped=False):
+    if not convolution or not convolution.is_standard(grouped=grouped):
         return None
     image, (axes, steps, dilations) = convolution.image, convolution.attrs
     lows: list[Dim] = [0] * len(axes)
     while image.op is ops.PAD and scalar_value(image.args[1]) == 0:
         inner = image.args[0]
-        if (inner.shape[0], inner.shape[-1]) != (image.shape[0], image.shape[-1]):
+        if any(size != image.shape[axis] for axis, size in enumerate(inner.shape) if axis not in axes):
             break
-        lows = [low + more for low, more in zip(lows, image.get(ops.PadAttrs).lows[1:-1], strict=True)]
+        lows = [low + more for low, more in zip(lows, image.get(ops.PadAttrs).lows[1 : 1 + len(axes)], strict=True)]
         image = inner
     slides = [POINT]
     for count, step, dilation, low in zip(convolution.windows.shape[image.rank :], steps, dilations, lows, strict=True):
         if not isinstance(count, int) or not isinstance(step, int):
             return None
         slides.append(Slide(count, step, dilation, low))
-    return (image, slides[-2], slides[-1]) if image.rank == len(slides) + 1 <= 4 else None
+    return (image, slides[-2], slides[-1]) if image.rank - grouped == len(slides) + 1 <= 4 else None
 
 
 def _keeps_origin(attrs: ops.SliceAttrs) -> bool:

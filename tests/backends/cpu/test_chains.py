@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from helpers import assert_same, cpu_session, normal, our_session, parse
+from helpers import kernels_of, normal, our_session, parse
 from ortkiln.targets import TARGETS
 
 TUNED = [target.name for target in TARGETS if target.runs_here and target.name in ("x86-64-v4", "x86-64-v3", "aarch64")]
@@ -11,15 +11,6 @@ TUNED = [target.name for target in TARGETS if target.runs_here and target.name i
 
 def filters(rng, count, channels, *taps):
     return normal(rng, count, channels, *taps) / np.float32(np.sqrt(channels * np.prod(taps)))
-
-
-def kernels_of(model, *feeds, **options):
-    """Checks the answers, and lists the kinds of kernel that gave the last."""
-    timeline = []
-    ours, reference = our_session(model, timeline=timeline, **options), cpu_session(model)
-    for feed in feeds:
-        assert_same(ours.run(None, feed), reference.run(None, feed))
-    return [kernel.kind for kernel in timeline[-1].kernels()]
 
 
 @pytest.mark.parametrize("target", TUNED)

@@ -113,6 +113,17 @@ def test_joined_channels_match_in_three_kernels_and_in_one(target, size, rng, tr
     assert transformed == [1]
 
 
+@pytest.mark.parametrize("size", ["19, 25", "H, W"])
+def test_the_tiles_of_a_dilated_convolution_interleave(size, rng, transformed):
+    node = "y = Conv<dilations=[2, 3], pads=[2, 1, 2, 3]>(x, w)"
+    text = f"g (float[2, 32, {size}] x) => (float[2, 32, P, Q] y) {{ {node} }}"
+    x = normal(rng, 2, 32, 19, 25)
+    x[1, :, :9] = 0
+
+    assert_matches_reference(parse(text, w=filters(rng)), x=x)
+    assert transformed == [1]
+
+
 @pytest.mark.parametrize("target", TUNED)
 def test_a_result_depends_on_its_own_window_alone(target, rng, transformed):
     w = filters(rng, 37, 35)

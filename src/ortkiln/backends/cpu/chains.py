@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
+from ortkiln.backends.cpu.dilation import split_dilated
+from ortkiln.backends.cpu.grouping import separate_channels
 from ortkiln.backends.cpu.kernels.chain import CHAIN, MOST_PIXELS, ChainAttrs, Layer, line_sizes, window_of
 from ortkiln.backends.cpu.kernels.depthwise import DEPTHWISE, DepthwiseAttrs, image_sizes, tile_pixels
-from ortkiln.backends.cpu.kernels.filters import Tile, choose_tile, pack_filters
+from ortkiln.backends.cpu.kernels.filters import Tile, choose_tile, is_finite, pack_filters
 from ortkiln.fusions.epilogues import extend_epilogues
 from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.convolution import POINT, Slide, zero_padded
 from ortkiln.graph.core import F32, Tensor
-from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.indexing import beneath_views
 from ortkiln.graph.rewriting import Uses, prune, rewrite
 from ortkiln.targets import InstructionSet
@@ -24,12 +23,11 @@ from ortkiln.targets import InstructionSet
 # In words. Each line reads all of a chain's weights, so they must stay in the second-level cache with its lines.
 _MOST_WEIGHTS, _MOST_LINES = 80 * 1024, 64 * 1024
 _LARGE_IMAGE = 100 * 1024  # a smaller one stays there by itself
-_MOST_TAPS = 32  # in a row of a depthwise window, which is spelled out
 _LEAST_WIDTH = 20
 _SHALLOW = 48  # channels
 _GRANULE, _DIVIDING_GRANULE = 24, (4, 6, 8, 12)
 _WIDEST_STRIP = 16 * _GRANULE
-_MOST_LAYERS, _MOST_EXTRAS = 3, 8
+_MOST_LAYERS, _MOST_BUFFERS = 3, 20
 
 
 class _Link(NamedTuple):
@@ -45,7 +43,11 @@ def chain_convolutions(g: Graph, isa: InstructionSet, stays_dense: Callable[[Ten
     """Afterwards depthwise convolutions are `DEPTHWISE` nodes, unless they are in a `CHAIN`."""
     if not any(node.op is ops.WINDOW for node in g.main.walk()):
         return
-    rewrite(g, _as_depthwise)
+
+    def specialize(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
+        return separate_channels(g, node, isa.lanes) if node.op is ops.RESHAPE else split_dilated(g, node)
+
+    rewrite(g, specialize)
     extend_epilogues(g, (DEPTHWISE,))
     uses, chains = prune(g), dict[Tensor, list[_Link]]()
     for block in g.main.blocks():
@@ -63,38 +65,10 @@ def chain_convolutions(g: Graph, isa: InstructionSet, stays_dense: Callable[[Ten
     rewrite(g, replace)
 
 
-def _is_finite(weights: Tensor) -> bool:
-    """Only then can the padding be skipped."""
-    return bool(np.isfinite(constant_value(weights)).all())
-
-
-def _as_depthwise(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
-    if node.op is not ops.RESHAPE or node.dtype != F32 or node.is_constant or node.size == 0:
-        return None
-    [total] = node.args
-    if total.op is not ops.REDUCE or total.get(ops.ReduceAttrs).kind is not ops.ADD or total.args[0].op is not ops.MUL:
-        return None
-    taps, weights = total.args[0].args
-    if not weights.is_constant or weights.size == 1 or not (found := zero_padded(taps)):
-        return None
-    image, rows, columns = found
-    leading = taps.shape[: image.rank - 1]
-    if (
-        total.shape != (*leading, *[1] * (image.rank - 2), image.shape[-1])
-        or weights.shape != taps.shape[len(leading) :]
-    ):
-        return None
-    if columns.taps > _MOST_TAPS or dims.bounds(leading[-1])[1] < 2 or not _is_finite(weights):
-        return None
-    weights = g.reshape(weights, (rows.taps, columns.taps, weights.shape[-1]))
-    result = g.node(DEPTHWISE, [image, weights], (*leading, image.shape[-1]), F32, DepthwiseAttrs(rows, columns))
-    return g.reshape(result, node.shape)
-
-
 def _unpadded(node: Tensor) -> tuple[Tensor, Slide, Slide] | None:
     """What a layer reads, and how."""
     if node.op is DEPTHWISE:
-        return node.args[0], *node.get(DepthwiseAttrs)
+        return node.args[0], *node.get(DepthwiseAttrs)[:2]
     is_pointwise = node.get(ops.ContractAttrs).depth == 1
     return (node.args[0], POINT, POINT) if is_pointwise else zero_padded(node.args[0])
 
@@ -105,9 +79,9 @@ def _as_link(node: Tensor, uses: Uses) -> _Link | None:
     x, weights = node.args[:2]
     if x.dtype != F32 or x.is_constant or not weights.is_constant or not 1 < dims.static(weights.size) <= _MOST_WEIGHTS:
         return None
-    if node.op is fused.DENSE and (node.get(ops.ContractAttrs).batch or not _is_finite(weights)):
+    if node.op is fused.DENSE and (node.get(ops.ContractAttrs).batch or not is_finite(weights)):
         return None
-    if not (found := _unpadded(node)) or found[0].rank != node.rank or len(node.extras) > _MOST_EXTRAS:
+    if not (found := _unpadded(node)) or found[0].rank != node.rank or _count_buffers([node]) > _MOST_BUFFERS:
         return None
     image, rows, columns = found
     channels = dims.static(weights.shape[-1 if node.op is DEPTHWISE else -2])
@@ -115,6 +89,10 @@ def _as_link(node: Tensor, uses: Uses) -> _Link | None:
     if layer.depth * node.shape[-1] != weights.size:
         return None
     return _Link(node, image, layer, all(uses[each] == 1 for each in _down_to(image, x)))
+
+
+def _count_buffers(nodes: Iterable[Tensor]) -> int:
+    return sum(not arg.is_literal for node in nodes for arg in node.args[1:])
 
 
 def _down_to(source: Tensor, view: Tensor) -> Iterator[Tensor]:
@@ -140,7 +118,7 @@ def _can_precede(before: _Link, chain: Sequence[_Link], isa: InstructionSet) -> 
         chain[0].is_sole_reader
         and len(longer) <= _MOST_LAYERS
         and sum(link.layer.has_window for link in longer) <= 1
-        and sum(link.layer.extras for link in longer) <= _MOST_EXTRAS
+        and _count_buffers(link.node for link in longer) <= _MOST_BUFFERS
         and sum(dims.static(link.node.args[1].size) for link in longer) <= _MOST_WEIGHTS
         and _is_large(before.node)
         and _strip(longer, isa) >= min(2 * _GRANULE, dims.bounds(chain[-1].node.shape[-2])[1])

@@ -78,7 +78,15 @@ def prepare(g: Graph, target: Target, options: Options) -> None:
     # So that whatever makes a product's operand writes it in the narrow type.
     extend_epilogues(
         g,
-        (fused.DENSE, fused.NORMALIZE, depthwise.DEPTHWISE, winograd.FROM_WINOGRAD, winograd.WINOGRAD, *_BYTE_PRODUCTS),
+        (
+            fused.DENSE,
+            fused.NORMALIZE,
+            depthwise.DEPTHWISE,
+            depthwise.GROUPED,
+            winograd.FROM_WINOGRAD,
+            winograd.WINOGRAD,
+            *_BYTE_PRODUCTS,
+        ),
     )
     prune(g)
 
@@ -244,11 +252,11 @@ KERNELS: Kernels[CpuTuning, CpuKernel] = by_operator(
         rereads=broadcasts_extra,
     ),
     KernelSpec(fused.SPAN, [span.span], accepts=_is_tuned, pack=lambda g, node, tuning: span.pack(g, node)),
-    KernelSpec(
-        depthwise.DEPTHWISE,
-        [depthwise.depthwise],
-        stores=lambda node: read_in_order(*node.args[:2]),
-        rereads=broadcasts_extra,
+    *(
+        KernelSpec(
+            op, [depthwise.depthwise], stores=lambda node: read_in_order(*node.args[:2]), rereads=broadcasts_extra
+        )
+        for op in (depthwise.DEPTHWISE, depthwise.GROUPED)
     ),
     KernelSpec(chain.CHAIN, [chain.chain], stores=chain.stores, rereads=chain.rereads),
     KernelSpec(winograd.WINOGRAD, [winograd.winograd], stores=lambda node: node.args[:1], rereads=winograd.rereads),

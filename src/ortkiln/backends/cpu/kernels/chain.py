@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ortkiln.backends.codegen.expressions import LOAD, Expression
 from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Value
-from ortkiln.backends.cpu.kernels.depthwise import image_index, image_sizes, sum_tile, tap_rows
+from ortkiln.backends.cpu.kernels.depthwise import add_taps, image_index, image_sizes, tap_rows
 from ortkiln.backends.cpu.kernels.filters import SummedAxis, Tile, add_products, finish_all, sums_by_filter
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.microkernel import free_registers
@@ -306,16 +306,18 @@ class _Chain:
         return self.lines[position].offset(line, column * columns.step - columns.low, channel)
 
     def _sum_taps(self, position: int, row: Dim, column: Dim, rows: tuple[Value, Value], channel: Dim) -> None:
-        k, layer, lines = self.k, self.layers[position], self.lines[position]
+        k, layer, lines, tap_row = self.k, self.layers[position], self.lines[position], self.k.symbol()
 
-        def read(tap_row: Dim, offset: int) -> Value:
-            corner = k.size(self._corner(position, row, column, tap_row, channel - k.lane.dim))
+        def read(offset: int) -> Value:
+            corner = k.size(self._corner(position, row, column, tap_row.dim, channel - k.lane.dim))
             return lines.memory.load(corner + offset * lines.pitch, k.lanes)
 
-        def weight(tap_row: Dim, tap: int) -> Value:
-            return k.vector(k.expressions.element(self.operands[position][0], (tap_row, tap, channel)))
+        def weight(tap: int) -> Value:
+            return k.vector(k.expressions.element(self.operands[position][0], (tap_row.dim, tap, channel)))
 
-        self._finish(position, row, column, channel, sum_tile(k, layer.columns, layer.tile.pixels, rows, read, weight))
+        zeros = [k.code.constant(0, F32, k.lanes)] * layer.tile.pixels
+        sums = k.loop(tap_row, *rows, lambda *totals: add_taps(k, layer.columns, totals, read, weight), zeros)
+        self._finish(position, row, column, channel, sums)
 
     def _multiply(self, position: int, row: Dim, column: Dim, rows: tuple[Value, Value], panel: Dim) -> None:
         k, layer, lines, tap_row = self.k, self.layers[position], self.lines[position], self.k.symbol()

@@ -1,8 +1,11 @@
-"""Depthwise convolution. A tile is a run of pixels in a line, for one vector of channels."""
+"""Depthwise convolution, and that of small groups. A tile is a run of pixels in a line, for one vector of channels."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from ortkiln.backends.codegen.expressions import CHOICE, LITERAL
@@ -27,15 +30,19 @@ class DepthwiseAttrs(NamedTuple):
 
     rows: Slide
     columns: Slide
+    group: int = 1  # the channels that a filter reads, and the filters that read them
 
 
 def _products(node: Tensor) -> tuple[Dim, Dim]:
-    taps = dims.product(node.args[1].shape[:2])
-    return taps, 2 * node.size * taps
+    rows, columns, group = node.get(DepthwiseAttrs)
+    depth = rows.taps * columns.taps * group
+    return depth, 2 * node.size * depth
 
 
 # Of an image without its padding, and finite weights `[rows, columns, channels]`.
 DEPTHWISE = Op("depthwise", OpKind.KERNEL, DepthwiseAttrs, main_operands=2, products=_products)
+# Its weights are `[vector, tap, channel of the group, lane, 1]`. A group divides a vector, or is whole vectors.
+GROUPED = Op("grouped_conv", OpKind.KERNEL, DepthwiseAttrs, main_operands=2, products=_products)
 
 
 def tile_pixels(width: Dim) -> int:
@@ -59,83 +66,99 @@ def tap_rows(k: CpuKernel, slide: Slide, row: Dim, height: Dim) -> tuple[Value, 
     return k.size(first), k.size(end)
 
 
-def sum_tile(
-    k: CpuKernel,
-    slide: Slide,
-    pixels: int,
-    rows: tuple[Value, Value],
-    read: Callable[[Dim, int], Value],
-    weight: Callable[[Dim, int], Value],
+def add_taps(
+    k: CpuKernel, slide: Slide, totals: Sequence[Value], read: Callable[[int], Value], weight: Callable[[int], Value]
 ) -> list[Value]:
-    """Both functions take a row of the window, and a column: from the tile's first, or of the window."""
-    row = k.symbol()
+    """One row of each pixel's window. `read` counts columns from the tile's first, and `weight` from a window's."""
+    sums, weights = list(totals), [weight(tap) for tap in range(slide.taps)]
+    uses: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for pixel, tap in product(range(len(sums)), range(slide.taps)):
+        uses[pixel * slide.step + tap * slide.dilation].append((pixel, tap))
+    for column in sorted(uses):
+        x = read(column)
+        for pixel, tap in uses[column]:
+            sums[pixel] = k.code.multiply_add(x, weights[tap], sums[pixel])
+    return sums
 
-    def one_row(*totals: Value) -> Sequence[Value]:
-        sums, weights = list(totals), [weight(row.dim, tap) for tap in range(slide.taps)]
-        uses: dict[int, list[tuple[int, int]]] = {}
-        for pixel in range(pixels):
-            for tap in range(slide.taps):
-                uses.setdefault(pixel * slide.step + tap * slide.dilation, []).append((pixel, tap))
-        for column in sorted(uses):
-            x = read(row.dim, column)
-            for pixel, tap in uses[column]:
-                sums[pixel] = k.code.multiply_add(x, weights[tap], sums[pixel])
-        return sums
 
-    return k.loop(row, *rows, one_row, [k.code.constant(0, F32, k.lanes)] * pixels)
+class _Depthwise:
+    """Goes down a band of lines for each tile and vector, so that weights and rows stay in the nearest cache."""
+
+    def __init__(self, k: CpuKernel, node: Tensor) -> None:
+        self.k, self.node, (self.image, self.weights) = k, node, node.args[:2]
+        self.rows, self.columns, self.group = node.get(DepthwiseAttrs)
+        self.width, self.channels = node.shape[-2], dims.static(node.shape[-1])
+        self.pixels = tile_pixels(self.width)
+        self.tiles = dims.ceil_div(self.width, self.pixels)
+        self.batch, self.row, self.tap_row, self.vector, self.first_channel = (k.symbol() for _ in range(5))
+        self.tile = k.symbol(max(dims.bounds(self.tiles)[1] - 1, 0))
+        self.channel = self.first_channel.dim + k.lane.dim
+
+    def emit(self) -> None:
+        k, code, number, (count, height, _) = self.k, self.k.code, self.k.symbol(), image_sizes(self.node.shape)
+        bands = dims.minimum(dims.ceil_div(height, _BAND * THREADS.dim) * THREADS.dim, height)
+        vectors, depth = -(-self.channels // k.lanes), _products(self.node)[0]
+        cost = self.pixels * dims.ceil_div(height, dims.maximum(bands, 1)) * (depth // 2 + 4)
+        first, last = k.share(count * bands * self.tiles * vectors, cost)
+        batch, band, tile = unravel(number.dim, (count, bands, self.tiles))
+
+        def one_block() -> None:
+            def down() -> None:
+                channel = k.size(dims.minimum(self.vector.dim * k.lanes, self.channels - k.lanes))
+                with k.bound({self.first_channel: channel}):
+                    k.loop(self.row, top, bottom, self._one_tile)
+
+            before = k.size(number.dim) * vectors
+            top, bottom = (k.size(height * edge // bands) for edge in (band, band + 1))
+            start, stop = code.apply(ops.MAX, first - before, 0), code.apply(ops.MIN, last - before, vectors)
+            with k.bound({self.batch: k.size(batch), self.tile: k.size(tile)}):
+                k.loop(self.vector, start, stop, down)
+
+        k.loop(number, first / vectors, (last + (vectors - 1)) / vectors, one_block)
+
+    def _read(self, channel: Dim, offset: int) -> Value:
+        """Only the columns that can be padding in some tile are tested."""
+        k, rows, columns = self.k, self.rows, self.columns
+        y = self.row.dim * rows.step + self.tap_row.dim * rows.dilation - rows.low
+        x = self.tile.dim * self.pixels * columns.step + offset - columns.low
+        element = k.expressions.element(self.image, image_index(self.node.rank, self.batch.dim, y, x, channel))
+        exists = dims.all_of(dims.at_most(0, x), dims.less(x, self.image.shape[-2]))
+        zero = k.expressions.make(LITERAL, F32, payload=0)
+        return k.vector(element if exists == 1 else k.expressions.make(CHOICE, F32, [element, zero], exists))
+
+    def _weight(self, member: Dim, tap: int) -> Value:
+        index: Shape = self.tap_row.dim, tap, self.channel
+        if self.node.op is GROUPED:
+            index = self.vector.dim, self.tap_row.dim * self.columns.taps + tap, member, self.k.lane.dim, 0
+        return self.k.vector(self.k.expressions.element(self.weights, index))
+
+    def _add_row(self, *totals: Value) -> Sequence[Value]:
+        k, group, add = self.k, self.group, partial(add_taps, self.k, self.columns)
+        if group >= k.lanes and group > 1:
+            member = k.symbol()
+            read = partial(self._read, self.first_channel.dim // group * group + member.dim)
+            return k.loop(member, 0, group, lambda *sums: add(sums, read, partial(self._weight, member.dim)), totals)
+
+        def spread(member: int, offset: int) -> Value:
+            x = self._read(self.channel, offset)
+            return k.code.shuffle(x, x, [lane // group * group + member for lane in range(k.lanes)]) if group > 1 else x
+
+        for place in range(group):
+            totals = tuple(add(totals, partial(spread, place), partial(self._weight, place)))
+        return totals
+
+    def _one_tile(self) -> None:
+        """Pixels past the line's end go to its last, which is written after them."""
+        k, node, first = self.k, self.node, self.tile.dim * self.pixels
+        inside = tap_rows(k, self.rows, self.row.dim, image_sizes(self.image.shape)[1])
+        sums = k.loop(self.tap_row, *inside, self._add_row, [k.code.constant(0, F32, k.lanes)] * self.pixels)
+        places = [dims.minimum(first + pixel, self.width - 1) for pixel in reversed(range(self.pixels))]
+        indices = [image_index(node.rank, self.batch.dim, self.row.dim, x, self.channel) for x in places]
+        extras = [[k.expressions.operand(extra, index) for extra in node.extras] for index in indices]
+        for index, value in zip(indices, finish_all(k, node.epilogue, sums[::-1], extras), strict=True):
+            k.store(k.buffer(RESULT, node.dtype), ravel(index, node.shape), value)
 
 
 def depthwise(k: CpuKernel, node: Tensor) -> None:
-    """Reads the image where it lies. Only the columns that can be padding in some tile are tested."""
-    (image, weights), (rows, columns) = node.args[:2], node.get(DepthwiseAttrs)
-    (count, height, width), (_, image_height, image_width) = image_sizes(node.shape), image_sizes(image.shape)
-    pixels, channels = tile_pixels(width), dims.static(node.shape[-1])
-    tiles = dims.ceil_div(width, pixels)
-    bands = dims.minimum(dims.ceil_div(height, _BAND * THREADS.dim) * THREADS.dim, height)
-    number, batch, row = (k.symbol() for _ in range(3))
-    tile = k.symbol(max(dims.bounds(tiles)[1] - 1, 0))
-    zero = k.expressions.make(LITERAL, F32, payload=0)
-    places = [dims.minimum(tile.dim * pixels + pixel, width - 1) for pixel in range(pixels)]
-
-    def one_vector(channel: Dim, inside: tuple[Value, Value]) -> None:
-        def read(tap_row: Dim, offset: int) -> Value:
-            y = row.dim * rows.step + tap_row * rows.dilation - rows.low
-            x = tile.dim * pixels * columns.step + offset - columns.low
-            element = k.expressions.element(image, image_index(node.rank, batch.dim, y, x, channel))
-            exists = dims.all_of(dims.at_most(0, x), dims.less(x, image_width))
-            return k.vector(element if exists == 1 else k.expressions.make(CHOICE, F32, [element, zero], exists))
-
-        def weight(tap_row: Dim, tap: int) -> Value:
-            return k.vector(k.expressions.element(weights, (tap_row, tap, channel)))
-
-        # Pixels past the line's end go to its last, which is written after them.
-        sums = sum_tile(k, columns, pixels, inside, read, weight)[::-1]
-        indices = [image_index(node.rank, batch.dim, row.dim, x, channel) for x in places[::-1]]
-        extras = [[k.expressions.operand(extra, index) for extra in node.extras] for index in indices]
-        for index, value in zip(indices, finish_all(k, node.epilogue, sums, extras), strict=True):
-            k.store(k.buffer(RESULT, node.dtype), ravel(index, node.shape), value)
-
-    vectors = -(-channels // (lanes := min(k.lanes, 1 << (channels.bit_length() - 1))))
-    cost = pixels * dims.ceil_div(height, dims.maximum(bands, 1)) * (rows.taps * columns.taps // 2 + 4)
-    first, last = k.share(count * bands * tiles * vectors, cost)
-    image_number, band, tile_number = unravel(number.dim, (count, bands, tiles))
-
-    def one_block() -> None:
-        before, channel = k.size(number.dim) * vectors, k.symbol(channels - lanes)
-        top, bottom = (k.size(height * edge // bands) for edge in (band, band + 1))
-
-        def down(vector: Value) -> None:
-            with k.bound({channel: k.code.apply(ops.MIN, vector * lanes, channels - lanes)}):
-                k.loop(
-                    row,
-                    top,
-                    bottom,
-                    lambda: one_vector(channel.dim + k.lane.dim, tap_rows(k, rows, row.dim, image_height)),
-                )
-
-        with k.bound({batch: k.size(image_number), tile: k.size(tile_number)}), narrowed(k, channels):
-            k.code.loop(
-                k.code.apply(ops.MAX, first - before, 0), k.code.apply(ops.MIN, last - before, vectors), 1, down
-            )
-
-    k.loop(number, first / vectors, (last + (vectors - 1)) / vectors, one_block)
+    with narrowed(k, dims.static(node.shape[-1])):
+        _Depthwise(k, node).emit()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ortkiln.backends.codegen.expressions import Expression
 from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Code, Value
@@ -13,6 +15,7 @@ from ortkiln.graph import dims
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.epilogue import Epilogue
+from ortkiln.graph.evaluate import constant_value
 from ortkiln.targets import InstructionSet
 
 _LEAST_SUMS = 8  # that hide the latency of a multiplication and addition
@@ -37,6 +40,11 @@ class SummedAxis(NamedTuple):
     stride: int
 
 
+def is_finite(filters: Tensor) -> bool:
+    """Only then may a kernel skip the taps that lie in the padding."""
+    return bool(np.isfinite(constant_value(filters)).all())
+
+
 def choose_tile(
     isa: InstructionSet,
     taps: int,
@@ -50,7 +58,7 @@ def choose_tile(
 
     def time(tile: Tile) -> float:
         sums = tile.pixels * tile.vectors
-        step = max(sums, _LEAST_SUMS) * (1 + 1 / tile.pixels + 0.25 / tile.vectors)
+        step = max(sums, _LEAST_SUMS, 1.3 * (tile.pixels + tile.vectors)) * (1 + 1 / tile.pixels + 0.15 / tile.vectors)
         ending = sums * (2 if tile.depth == 1 else 7) + 20
         count = -(-pixels // tile.pixels) if pixels else 1 / tile.pixels
         return count * -(-filters // tile.width(isa.lanes)) * (taps * channels / tile.depth * step + ending)

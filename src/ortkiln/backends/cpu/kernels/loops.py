@@ -10,6 +10,7 @@ from ortkiln.backends.codegen.expressions import Expression
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.pieces import each_piece, seams
+from ortkiln.backends.cpu.kernels.transposing import better_axis, copy_transposing
 from ortkiln.graph import dims, ops
 from ortkiln.graph.core import I32, Tensor
 from ortkiln.graph.dims import Atom, Dim, Shape
@@ -82,6 +83,9 @@ def copy(k: CpuKernel, source: Tensor, element: Callable[[Shape], Expression]) -
     if _copy_in_pieces(k, source, element):
         return
     rows, result = as_rows(k, source.shape, element), k.buffer(RESULT, source.dtype)
+    if (axis := better_axis(k, source, element, k.irregularity([rows.expression]))) is not None:
+        copy_transposing(k, source, element, axis)
+        return
     offset = rows.row.dim * rows.length + rows.column.dim + k.lane.dim
     for_each_vector(k, rows, cost_of(rows.expression), lambda: k.store(result, offset, k.value(rows.expression)))
 

@@ -16,13 +16,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from ortkiln.backends.codegen.expressions import CHOICE, LITERAL, Expression
+from ortkiln.backends.codegen.expressions import CHOICE, LITERAL, LOAD, Expression
 from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.cpu.kernels.exactness import needs_direct_sums
@@ -33,7 +33,7 @@ from ortkiln.backends.cpu.kernels.pieces import each_piece
 from ortkiln.backends.cpu.kernels.tiles import LINE
 from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.convolution import zero_padded
+from ortkiln.graph.convolution import Slide, zero_padded
 from ortkiln.graph.core import BOOL, F32, F64, I32, Tensor
 from ortkiln.graph.dims import Dim, Shape
 from ortkiln.graph.evaluate import constant_value
@@ -64,6 +64,7 @@ _OUTPUT = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 0.5, -2, 0), (0, 1, 1, 0.25, 4, 0), (0
 
 # With fewer channels the transforms cost more than they save. With fewer tiles, reading 4 times the weights does.
 _LEAST_CHANNELS, _LEAST_TILES = 32, 16
+_MOST_DILATION = 4
 # One kernel for all stages reads all the weights for each block of tiles, and needs enough blocks for many workers.
 _BLOCK, _LEAST_FUSED_TILES = 12, 192
 _FUSED_CHANNELS, _FUSED_FILTERS = range(16, 161), range(16, 257)
@@ -79,13 +80,16 @@ _DIRECT_ROWS = 2  # of a tile, whose sums fit any processor's registers
 
 
 class WinogradAttrs(NamedTuple):
-    lows: Shape  # the image's padding, above and to the left
+    rows: Slide
+    columns: Slide
     tile: Tile | None = None  # of the products, whose pixels are tiles of the image
 
 
 def _products(node: Tensor) -> tuple[Dim, Dim]:
     channels = node.args[1].shape[-1]
-    return channels, 2 * (_ENERGY + 1) * node.shape[0] * dims.product(_grid(node)) * channels * node.shape[-1]
+    return channels, 2 * (_ENERGY + 1) * dims.product(
+        _grid(node.shape, node.get(WinogradAttrs))
+    ) * channels * node.shape[-1]
 
 
 TO_WINOGRAD = Op("to_winograd", OpKind.KERNEL, WinogradAttrs)
@@ -101,14 +105,32 @@ def suits(node: Tensor) -> bool:
     if not filters.is_constant or taps.dtype != F32 or filters.shape[:-2] != (3, 3) or node.rank != 4:
         return False
     found = zero_padded(taps)
-    if not found or node.get(ops.ContractAttrs).batch or any(slide[:3] != (3, 1, 1) for slide in found[1:]):
+    if (
+        not found
+        or node.get(ops.ContractAttrs).batch
+        or any(s.step > 1 or s.dilation > _MOST_DILATION for s in found[1:])
+    ):
         return False
     pays = min(map(dims.estimate, filters.shape[2:])) >= _LEAST_CHANNELS and _count_tiles(node) >= _LEAST_TILES
     return (pays or _is_fused(node)) and not needs_direct_sums(constant_value(filters))
 
 
-def _grid(node: Tensor) -> Shape:
-    return tuple(dims.ceil_div(size, _TILE) for size in node.shape[1:3])
+def _grid(shape: Shape, attrs: WinogradAttrs) -> Shape:
+    """The tiles of a result. A dilated convolution's interleave, as their pixels are as far apart as its taps."""
+    sides = zip(shape[1:3], (attrs.rows.dilation, attrs.columns.dilation), strict=True)
+    return (shape[0], *(dims.ceil_div(size, _TILE * dilation) * dilation for size, dilation in sides))
+
+
+def _pixel(node: Tensor, tile: Shape, row: Dim, column: Dim) -> Shape:
+    """Where a tile's pixel lies in the result."""
+    sides = zip(tile[1:], (row, column), node.get(WinogradAttrs)[:2], strict=True)
+    return (tile[0], *(at + (at // s.dilation * (_TILE - 1) + within) * s.dilation for at, within, s in sides))
+
+
+def _patch_pixel(node: Tensor, tile: Shape, row: Dim, column: Dim) -> Shape:
+    """Where a patch's pixel lies in the image, or outside it."""
+    (batch, y, x), attrs = _pixel(node, tile, row, column), node.get(WinogradAttrs)
+    return batch, y - attrs.rows.low, x - attrs.columns.low
 
 
 def _count_tiles(node: Tensor) -> int:
@@ -118,16 +140,17 @@ def _count_tiles(node: Tensor) -> int:
 
 def _is_fused(node: Tensor) -> bool:
     channels, count = map(dims.static, node.args[1].shape[2:])
-    is_large = _count_tiles(node) >= max(_LEAST_FUSED_TILES, 3 * channels)
+    is_large = _count_tiles(node) >= max(_LEAST_FUSED_TILES, 6 * channels * count // (channels + count))
     return is_large and channels in _FUSED_CHANNELS and count in _FUSED_FILTERS
 
 
 def rewrite_convolution(g: Graph, node: Tensor, isa: InstructionSet, pack: Callable[[Tensor], Tensor]) -> Tensor:
     """Replaces a `dense` node that suits the method. `pack` prepares the new products."""
     taps, filters, *extras = node.args
-    batch, grid, channels, found = node.shape[0], _grid(node), filters.shape[2:], zero_padded(taps)
+    channels, found = filters.shape[2:], zero_padded(taps)
     assert found
-    image, attrs = found[0], WinogradAttrs((found[1].low, found[2].low))
+    image, attrs = found[0], WinogradAttrs(*found[1:])
+    grid = _grid(node.shape, attrs)
     transform = np.zeros((_ENERGY + 1, 10))
     transform[:-1, :-1], transform[-1, -1] = np.kron(_FILTER, _FILTER), 1
     rows = g.concat([g.reshape(filters, (9, dims.product(channels))), _shares(g, filters)], 0)
@@ -138,8 +161,8 @@ def rewrite_convolution(g: Graph, node: Tensor, isa: InstructionSet, pack: Calla
         tile = choose_tile(isa, 1, dims.static(channels[0]), dims.static(weights.shape[-1]), (4, 6, 12), depths=[1])
         operands.insert(0, pack_filters(g, weights, tile, isa.lanes))
         return g.node(WINOGRAD, operands, node.shape, node.dtype, attrs._replace(tile=tile), node.epilogue)
-    patches = g.node(TO_WINOGRAD, [image], (batch, *grid, _ENERGY + 1, channels[0]), F32, attrs)
-    products = g.leaf(fused.DENSE, (_ENERGY + 1, batch, *grid, channels[1]), F32)
+    patches = g.node(TO_WINOGRAD, [image], (*grid, _ENERGY + 1, channels[0]), F32, attrs)
+    products = g.leaf(fused.DENSE, (_ENERGY + 1, *grid, channels[1]), F32)
     products.args = g.transpose(patches, (3, 0, 1, 2, 4)), weights
     products.attrs = ops.ContractAttrs(batch=1, depth=1)
     return g.node(FROM_WINOGRAD, [pack(products), *operands], node.shape, node.dtype, attrs, node.epilogue)
@@ -255,16 +278,15 @@ def _is_within(at: Dim, size: Dim) -> Dim:
     return dims.all_of(dims.at_most(0, at), dims.less(at, size))
 
 
-def _corner(node: Tensor, tile: Shape) -> Shape:
-    top, left = node.get(WinogradAttrs).lows
-    return tile[0], tile[1] * _TILE - top, tile[2] * _TILE - left
-
-
 def _transform_patch(
-    k: CpuKernel, image: Tensor, corner: Shape, halfway: Memref, write: Callable[[Dim, Dim, Value], None]
+    k: CpuKernel,
+    image: Tensor,
+    place: Callable[[Dim, Dim], Shape],
+    halfway: Memref,
+    write: Callable[[Dim, Dim, Value], None],
 ) -> None:
     """Writes by component and channels. The energy is 0 only for zeros, and overflows long before a transform could."""
-    code, (batch, top, left), (_, height, width, channels) = k.code, corner, image.shape
+    code, (_, height, width, channels) = k.code, image.shape
 
     def observe(values: Sequence[Value], squares: Value, bits: Value) -> list[Value]:
         squares += reduce(lambda total, x: code.multiply_add(x, x, total), values[1:], values[0] * values[0])
@@ -272,12 +294,12 @@ def _transform_patch(
 
     def one_vector(channel: Dim, _: Expression) -> None:
         def read(row: Dim) -> list[Value]:
-            def pixel(x: Dim) -> Value:
-                return _or_zero(k, k.expressions.element(image, (batch, top + row, x, channel)), (x, width))
+            def pixel(index: Shape) -> Value:
+                return _or_zero(k, k.expressions.element(image, (*index, channel)), (index[2], width))
 
             return code.branch(
-                k.size.holds(_is_within(top + row, height)),
-                lambda: [pixel(left + column) for column in range(_PATCH)],
+                k.size.holds(_is_within(place(row, 0)[1], height)),
+                lambda: [pixel(place(row, column)) for column in range(_PATCH)],
                 lambda: [code.constant(0, F32, k.lanes)] * _PATCH,
             )
 
@@ -286,9 +308,7 @@ def _transform_patch(
         write(_ENERGY, channel, code.where(code.equal(bits << 1, 0), 0.0, squares))
 
     anywhere = k.symbol().dim
-    each_piece(
-        k, dims.static(channels), lambda at: k.expressions.element(image, (batch, anywhere, anywhere, at)), one_vector
-    )
+    each_piece(k, dims.static(channels), lambda at: k.expressions.element(image, (*[anywhere] * 3, at)), one_vector)
 
 
 def to_winograd(k: CpuKernel, node: Tensor) -> None:
@@ -298,7 +318,7 @@ def to_winograd(k: CpuKernel, node: Tensor) -> None:
         def write(component: Dim, channel: Dim, value: Value) -> None:
             k.store(k.buffer(RESULT, F32), ravel((*tile, component, channel), node.shape), value)
 
-        _transform_patch(k, node.args[0], _corner(node, tile), halfway, write)
+        _transform_patch(k, node.args[0], partial(_patch_pixel, node, tile), halfway, write)
 
     _for_each_tile(k, node.shape[:3], node.shape[-1], one_tile)
 
@@ -333,7 +353,7 @@ class _FromWinograd:
         )
         code.branch(self._is_doubtful(tile, scale), lambda: self._sum_directly(tile))
 
-        index = (tile[0], tile[1] * _TILE + self.row.dim, tile[2] * _TILE + self.column.dim, self.filter)
+        index = (*_pixel(node, tile, self.row.dim, self.column.dim), self.filter)
         operands = [k.expressions.operand(extra, index) for extra in self.extras]
 
         def write(total: Value) -> None:
@@ -347,7 +367,10 @@ class _FromWinograd:
     ) -> list[Value]:
         """`carried = body(sums, *carried)` at each of the tile's pixels that the result has."""
         k = self.k
-        height, width = (k.size(dims.minimum(self.node.shape[axis] - tile[axis] * _TILE, _TILE)) for axis in (1, 2))
+        sides = zip(
+            self.node.shape[1:3], _pixel(self.node, tile, 0, 0)[1:], self.node.get(WinogradAttrs)[:2], strict=True
+        )
+        height, width = (k.size(dims.minimum(dims.ceil_div(size - at, s.dilation), _TILE)) for size, at, s in sides)
 
         def one_pixel(*values: Value) -> Sequence[Value] | None:
             return body(self.sums.load(k.size((self.row.dim * _TILE + self.column.dim) * k.lanes), k.lanes), *values)
@@ -378,8 +401,7 @@ class _FromWinograd:
         channels, pixels = self.image.shape[-1], list(product(range(_DIRECT_ROWS), range(_TILE)))
 
         def copy() -> None:
-            batch, top, left = _corner(self.node, tile)
-            y, x = top + self.row.dim, left + self.column.dim
+            batch, y, x = _patch_pixel(self.node, tile, self.row.dim, self.column.dim)
             element = k.expressions.element(self.image, (batch, y, x, first_channel.dim + k.lane.dim))
             value = _or_zero(k, element, (y, self.image.shape[1]), (x, self.image.shape[2]))
             self.patch.store(value, k.size((self.row.dim * _PATCH + self.column.dim) * lanes))
@@ -424,11 +446,27 @@ def from_winograd(k: CpuKernel, node: Tensor) -> None:
     _for_each_tile(k, products.shape[1:4], node.shape[-1], one_tile)
 
 
+def _prefetch(k: CpuKernel, rows: int, channels: int, element: Callable[[Dim, Dim, Dim], Expression]) -> None:
+    """Some rows as wide as a tile, where they lie in memory."""
+    row, column = k.symbol(), k.symbol()
+
+    def one_pixel() -> None:
+        for load in (element(row.dim, column.dim, channel) for channel in range(0, channels, LINE)):
+            if load.kind is LOAD and load.symbols.isdisjoint(k.expressions.indirect):
+                k.buffer(load.payload, load.dtype).prefetch(k.size(load.dim), locality=2)
+
+    k.loop(row, 0, rows, lambda: k.loop(column, 0, _TILE, one_pixel))
+
+
 def winograd(k: CpuKernel, node: Tensor) -> None:
     """All three stages. A block's components are `[component, tile, channel]`, and so are a panel's products."""
     code, results, (packed, image), tile = k.code, _FromWinograd(k, node), node.args[:2], node.get(WinogradAttrs).tile
     assert tile
-    tiles, channels, width = (node.shape[0], *_grid(node)), dims.static(image.shape[-1]), tile.width(k.lanes)
+    tiles, channels, width = (
+        _grid(node.shape, node.get(WinogradAttrs)),
+        dims.static(image.shape[-1]),
+        tile.width(k.lanes),
+    )
     count, vectors = dims.product(tiles), dims.static(results.filters.shape[0])
     # The extra line keeps the components out of each other's sets in the cache.
     strides = [_BLOCK * length + LINE for length in (channels, width)]
@@ -440,7 +478,7 @@ def winograd(k: CpuKernel, node: Tensor) -> None:
         k.store(components, at * strides[0] + slot.dim * channels + channel, value)
 
     def transform(place: Shape) -> None:
-        _transform_patch(k, image, _corner(node, place), results.patch, write)
+        _transform_patch(k, image, partial(_patch_pixel, node, place), results.patch, write)
 
     def multiply() -> None:
         pixels = components, k.size(component.dim * strides[0] + row.dim * channels), channels
@@ -461,8 +499,31 @@ def winograd(k: CpuKernel, node: Tensor) -> None:
         first = k.size(dims.minimum(panel.dim * tile.vectors, max(vectors - tile.vectors, 0)))
         code.loop(0, min(tile.vectors, vectors), 1, one_vector)
 
+    def one_component() -> None:
+        """The products wait for no memory, so meanwhile their results' and the next block's patches are fetched."""
+        own, third = block.dim * _BLOCK + component.dim // 3, component.dim % 3
+
+        def patch(place: Shape, y: Dim, x: Dim, channel: Dim) -> Expression:
+            return k.expressions.element(
+                image, (*_patch_pixel(node, place, 2 * third + y, _PATCH - _TILE + x), channel)
+            )
+
+        def result(place: Shape, y: Dim, x: Dim, channel: Dim) -> Expression:
+            offset = ravel((*_pixel(node, place, y, x), panel.dim * width + channel), node.shape)
+            return k.expressions.make(LOAD, node.dtype, dim=offset, payload=RESULT)
+
+        def fetch_patch() -> None:
+            _at_tile(k, own + _BLOCK, tiles, lambda place: _prefetch(k, 2, channels, partial(patch, place)))
+
+        def fetch_result() -> None:
+            _at_tile(k, own, tiles, lambda place: _prefetch(k, _TILE, width, partial(result, place)))
+
+        code.branch(k.size(panel.dim) < 1, fetch_patch)
+        code.branch(k.size(third) < 1, fetch_result)
+        k.loop(row, 0, _BLOCK, multiply, step=tile.pixels)
+
     def one_panel() -> None:
-        k.loop(component, 0, _ENERGY + 1, lambda: k.loop(row, 0, _BLOCK, multiply, step=tile.pixels))
+        k.loop(component, 0, _ENERGY + 1, one_component)
         present = k.size(dims.minimum(count - block.dim * _BLOCK, _BLOCK))
         k.loop(slot, 0, present, lambda: _at_tile(k, number, tiles, finish))
 
