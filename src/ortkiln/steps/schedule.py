@@ -82,7 +82,7 @@ class Schedule:
         """Whether computing each element of `node` once reads elements of this operand several times."""
         arg = node.args[position]
         if node.op is ops.GATHER and position == 0:
-            return dims.estimate(node.size) > dims.estimate(arg.size)
+            return 4 * dims.estimate(node.size) > 5 * dims.estimate(arg.size)  # more than a reflected border adds
         if node.op.is_elementwise or node.op in (ops.BROADCAST, ops.WINDOW, ops.GATHER):
             return arg.size != node.size
         return node.op in self.kernels and self.kernels[node.op].rereads(node, position)
