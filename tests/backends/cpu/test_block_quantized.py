@@ -108,6 +108,16 @@ def test_rounding_costs_no_more_than_in_the_cpu_provider_and_hides_no_nan_or_inf
     assert finite[3:].all()
 
 
+@pytest.mark.parametrize("rows", [3, 13])
+def test_fixed_rows_need_not_fill_a_group(rng, rows):
+    model, _ = build(rng, [CASES[0], CASES[5]])
+    for axis, size in zip(model.graph.input[0].type.tensor_type.shape.dim, (1, rows), strict=False):
+        axis.dim_value = size
+    feed = {"a": normal(rng, 1, rows, DEPTH)}
+
+    assert_same(our_session(model).run(None, feed), cpu_session(model).run(None, feed), (1e-3, 1e-3))
+
+
 def test_a_gated_layer_is_two_kernels(rng):
     product = "com.microsoft.MatMulNBits<K=64, N=40, bits=4, block_size=32>"
     model = parse(

@@ -170,7 +170,9 @@ class _BlockDense(Tiles):
         self.words, self.steps = self.size * self.bits // 32, self.size // self.dot.group  # in each
         self.zero = scalar_value(node.args[3])
         self.group = min(self.isa.tile_rows(_VECTORS) if self.dot is Dot.FLOAT else _ROWS, self.height)
-        if self.height % self.group:  # The last group of rows is written whole.
+        # So many rows may be missing from a last group, which is written whole.
+        self.missing = max(self.group - _SINGLE_ROWS - 1, 0) if self.dot is Dot.FLOAT else 0
+        if self.missing and self.height % self.group:
             self.tile = k.scratch(F32, (self.height + self.group) * width)
 
     @abstractmethod
@@ -182,8 +184,8 @@ class _BlockDense(Tiles):
         """`carried = body(word, *carried)` for the words of a chunk."""
 
     @abstractmethod
-    def _add_chunk(self, chunk: _Chunk, rows: Sequence[Value], sums: _Sums) -> list[Value]:
-        """The sums of some rows of the tile, with the products of one more chunk."""
+    def _add_chunk(self, chunk: _Chunk, first: Value, rows: int, sums: _Sums) -> list[Value]:
+        """The sums of some rows, from `first` on, with the products of one more chunk."""
 
     def _tile(self, left: Value, place: Dim, per_block: Dim) -> None:
         code = self.k.code
@@ -191,21 +193,16 @@ class _BlockDense(Tiles):
         if self.height <= _SINGLE_ROWS:
             code.loop(0, height, 1, self._one_row)
         else:
-            grouped = (height + (self.group - _SINGLE_ROWS - 1)) / self.group * self.group
+            grouped = (height + self.missing) / self.group * self.group
             code.branch(grouped > 0, lambda: self._many_rows(grouped))
             code.loop(grouped, height, 1, self._one_row)
         self._finish(height)
 
-    def _rows(self, start: Value, count: int) -> list[Value]:
-        """Rows of the tile, as those of the left operand. Past its end, the last is repeated."""
-        first = self.k.size(self.first_row.dim) + start
-        return [first, *(self.k.code.apply(ops.MIN, first + at, self.k.size(self.rows - 1)) for at in range(1, count))]
-
     def _one_row(self, row: Value) -> None:
-        code, lanes, rows = self.k.code, self.k.lanes, self._rows(row, 1)
+        code, lanes, first = self.k.code, self.k.lanes, self.k.size(self.first_row.dim) + row
 
         def one_chunk(number: Value, *sums: Value) -> list[Value]:
-            return self._add_chunk(self._chunk(number), rows, sums.__getitem__)
+            return self._add_chunk(self._chunk(number), first, 1, sums.__getitem__)
 
         sums = code.loop(0, self.count, 1, one_chunk, [code.constant(0, F32, lanes)] * self.vectors)
         for vector, total in enumerate(sums):
@@ -233,10 +230,8 @@ class _BlockDense(Tiles):
                 return []
 
             def some_rows(row: Value) -> None:
-                start = row * width
-                sums = self._add_chunk(
-                    chunk, self._rows(row, self.group), lambda at: self.tile.load(start + at * lanes, lanes)
-                )
+                first, start = k.size(self.first_row.dim) + row, row * width
+                sums = self._add_chunk(chunk, first, self.group, lambda at: self.tile.load(start + at * lanes, lanes))
                 for at, total in enumerate(sums):
                     self.tile.store(total, start + at * lanes)
 
@@ -289,16 +284,17 @@ class _FloatBlocks(_BlockDense):
         pairs = list(zip(words, zeros, strict=True))
         return [[code.cast(x >> at & 2**bits - 1, F32) - zero for x, zero in pairs] for at in range(0, 32, bits)]
 
-    def _add_chunk(self, chunk: _Chunk, rows: Sequence[Value], sums: _Sums) -> list[Value]:
+    def _add_chunk(self, chunk: _Chunk, first: Value, rows: int, sums: _Sums) -> list[Value]:
         k, code, left, depth = self.k, self.k.code, self._operand(0), self.count * self.size
-        starts, count = [row * depth + chunk.number * self.size for row in rows], len(rows) * self.vectors
-        ways = 2 if len(rows) == 1 else 1  # or each multiplication would wait for the last
+        inside = [first, *(code.apply(ops.MIN, first + at, k.size(self.rows - 1)) for at in range(1, rows))]
+        starts, count = [row * depth + chunk.number * self.size for row in inside], rows * self.vectors
+        ways = 2 if rows == 1 else 1  # or each multiplication would wait for the last
 
         def one_word(word: Value, *carried: Value) -> list[Value]:
-            totals, first = list(carried), word * (32 // self.bits)
+            totals, offset = list(carried), word * (32 // self.bits)
             for step, vectors in enumerate(chunk.weights(word)):
                 for line, start in enumerate(starts):
-                    a = left.load(start + first + step)
+                    a = left.load(start + offset + step)
                     for at, weight in enumerate(vectors, step % ways * count + line * self.vectors):
                         totals[at] = code.multiply_add(a, weight, totals[at])
             return totals
@@ -306,7 +302,7 @@ class _FloatBlocks(_BlockDense):
         totals = self._each_word(one_word, [code.constant(0, F32, k.lanes)] * (ways * count))
         return [
             code.multiply_add(reduce(Value.__add__, totals[at::count]), scale, sums(at))
-            for at, scale in enumerate(chunk.scales * len(rows))
+            for at, scale in enumerate(chunk.scales * rows)
         ]
 
 
@@ -330,9 +326,9 @@ class _IntegerBlocks(_BlockDense):
         high = [code.bitcast(code.bitcast(x, "u4") >> 4, I32) for x in words]
         return [[x & 0x0F0F0F0F for x in half] for half in (words, high)]
 
-    def _add_chunk(self, chunk: _Chunk, rows: Sequence[Value], sums: _Sums) -> list[Value]:
+    def _add_chunk(self, chunk: _Chunk, first: Value, rows: int, sums: _Sums) -> list[Value]:
         k, code, left, length = self.k, self.k.code, self._operand(0), self.steps + 2
-        starts = [(chunk.number * k.size(self.rows) + row) * length for row in rows]
+        starts = [(chunk.number * k.size(self.rows) + first) * length + at * length for at in range(rows)]
 
         def word_of(line: int, at: int) -> Value:
             return code.spread(left.load(starts[line] + at), k.lanes)
@@ -341,7 +337,7 @@ class _IntegerBlocks(_BlockDense):
             return code.constant(0, I32, k.lanes) if self.zero is None else word_of(line, self.steps + 1)
 
         nothing = code.constant(0, np.int16, 2 * k.lanes)
-        firsts = [nothing if self._has_short_sums else start(line) for line in range(len(rows))]
+        firsts = [nothing if self._has_short_sums else start(line) for line in range(rows)]
         result: list[Value] = []
         for line, own in enumerate(self._sum_chunk(chunk, starts, firsts)):
             if self._has_short_sums:
