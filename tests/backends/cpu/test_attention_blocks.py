@@ -10,11 +10,12 @@ KEYS = 200
 ADDED, CHOSEN = "Add(scores, mask)", "Where(shown, scores, hidden)"
 
 
-def masked(masking):
+def masked(masking, before=""):
     return parse(
         f"""g (float[2, Q, 16] q, float[2, 16, K] k, float[2, K, 16] v, float[2, 1, K] mask) => (float[] y) {{
             shown = Equal(mask, zero)
             scores = MatMul(q, k)
+            {before}
             masked = {masking}
             weights = Softmax(masked)
             y = MatMul(weights, v)
@@ -47,6 +48,14 @@ def test_hidden_keys_count_only_where_they_are_not_finite(rng, masking):
     )
 
     assert plan.fusions["Attention"] == 1
+
+
+def test_a_mask_that_looks_at_the_scores_hides_no_block_unseen(rng):
+    model = masked(
+        "Where(shown, strong, hidden)", "is_strong = Greater(scores, zero)  strong = Where(is_strong, scores, hidden)"
+    )
+
+    assert assert_matches_reference(model, padded(rng, 48, -1)).fusions["Attention"] == 1
 
 
 @pytest.mark.parametrize(("target", "window"), [("host", -1), ("x86-64-v3", 70)])

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from ortkiln.backends.cpu.kernels.attention_query import with_segments
 from ortkiln.graph import ops
-from ortkiln.graph.builder import Graph
+from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import F32, DType, Tensor
 from ortkiln.graph.epilogue import Epilogue
 from ortkiln.graph.indexing import underlying
 from ortkiln.graph.op import Op
 from ortkiln.steps.kernels import read_with_strides
-
-_CHOICES = ([False, True, False], [False, False, True])
 
 
 def pack(g: Graph, node: Tensor, lanes: int) -> Tensor:
@@ -81,9 +81,16 @@ def _reads_matrix(tensor: Tensor, budget: int = 8) -> bool:
 
 
 def replaces_scores(node: Tensor) -> bool:
-    """Whether the epilogue ends with a choice that does not depend on the scores, of something that does not."""
-    steps = node.epilogue.steps
-    depends = [True, *[False] * len(node.extras)]
-    for _, _, operands in steps:
-        depends.append(any(depends[at] for at in operands))
-    return bool(steps) and steps[-1][0] is ops.SELECT and [depends[at] for at in steps[-1][2]] in _CHOICES
+    """Whether the epilogue puts minus infinity in the place of some scores, without looking at them.
+
+    A score of NaN then stays NaN wherever the real score would count.
+    """
+    hidden = {at for at, extra in enumerate(node.extras, 1) if scalar_value(extra) == -np.inf}
+    scores, replaces = {0}, False
+    for at, (op, dtype, operands) in enumerate(node.epilogue.steps, 1 + len(node.extras)):
+        if not scores.isdisjoint(operands):
+            if dtype.kind != "f":
+                return False
+            scores.add(at)
+            replaces |= op is ops.SELECT and not hidden.isdisjoint(operands)
+    return replaces
