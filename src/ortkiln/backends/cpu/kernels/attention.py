@@ -96,8 +96,8 @@ class _Attention:
         starts = [first + vector * k.lanes for vector in range(vectors)]
         masks = [None] * (vectors - 1) + [k.first_lanes(k.size(self.queries) - starts[-1])]
         self.parts = [({self.query: start}, mask) for start, mask in zip(starts, masks, strict=True)]
-        # Looking for blocks to skip pays only where a mask can hide one.
         is_choice = replaces_scores(self.node)
+        # Looking for blocks to skip pays only where a mask can hide one.
         may_skip = self.has_mask and vectors > 1 and self.dot is Dot.FLOAT and dims.bounds(self.keys)[1] > self.block
         with k.shareable():
             self._pack_queries(first, vectors)
