@@ -176,15 +176,16 @@ class _PairedDense(dense.DenseTiles):
 
     def _add_outliers(self, readers: dense.Readers, first: Value, vector: Value) -> None:
         k, code, firsts, places, moved = self.k, self.k.code, *map(self._table, (3, 4, 5))
-        ones = code.constant(1, _I16, 2 * k.lanes)
+        ones = self._ones()
         spots = [vector * k.lanes + row * self.width for row in range(len(readers))]
 
         def one_outlier(number: Value, *totals: Value) -> list[Value]:
             weights = moved.load_words(number * (4 * k.lanes), self.dot, k.lanes)
             place = (code.cast(places.load(number * len(self.depth) + at), np.int64) for at in range(len(self.depth)))
             with k.bound({axis.symbol: at for axis, at in zip(self.depth, place, strict=True)}):
-                products = [multiply_pairs(code, code.spread(read(), k.lanes), weights) for read in readers]
-            return [total + add_halves(code, product, ones) for total, product in zip(totals, products, strict=True)]
+                products = (multiply_pairs(code, code.spread(read(), k.lanes), weights) for read in readers)
+                pairs = zip(totals, products, strict=True)
+                return [settled(code, total + add_halves(code, product, ones)) for total, product in pairs]
 
         start, stop = (code.cast(firsts.load(first + vector + at), np.int64) for at in (0, 1))
         totals = code.loop(start, stop, 1, one_outlier, [self.tile.load(at, k.lanes) for at in spots])
