@@ -35,9 +35,13 @@ def make_key(parts: Mapping[str, str]) -> str:
 @cache
 def _source_digest(package: Path) -> str:
     """Unlike a version number, this also changes with every edit of a checkout."""
-    files = {path.relative_to(package).as_posix(): path for path in package.rglob("*") if path.is_file()}
-    names = sorted(name for name in files if "__pycache__" not in name)
-    return digest(part for name in names for part in (os.fsencode(name), digest([files[name].read_bytes()]))).hex()
+    parts: list[bytes] = []
+    for folder, folders, names in os.walk(package):  # `pathlib` would take several times as long, at every start
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(names):
+            with open(path := f"{folder}/{name}", "rb", buffering=0) as file:  # noqa: PTH123
+                parts += os.fsencode(path.removeprefix(str(package)).replace(os.sep, "/")), digest([file.read()])
+    return digest(parts).hex()
 
 
 @dataclass(frozen=True)
