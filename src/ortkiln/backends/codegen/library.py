@@ -18,7 +18,7 @@ from ortkiln.graph.dims import Atom, Dim
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.steps.calls import BufferKey, KernelCall
 
-MOST_KERNELS = 4096  # each takes about a tenth of a second to compile
+MOST_KERNELS = 4096  # each takes up to a tenth of a second to compile
 # The host gives the counts. Without this IREE would take them for 1.
 GRID, SAME_GRID = "(%device: !hal.device, %x: index, %y: index, %z: index)", "%x, %y, %z : index, index, index"
 _GRID_COUNT = f"count{GRID} -> (index, index, index) {{ hal.return {SAME_GRID} }}"
