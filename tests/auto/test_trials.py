@@ -1,5 +1,6 @@
 """Real trials, each in its own process."""
 
+import signal
 import sys
 from pathlib import Path
 
@@ -102,3 +103,22 @@ def test_a_lack_of_memory_is_not_held_against_the_model(attempt, path, x):
     restart()
     ort.InferenceSession(path)
     assert reason() == "it has not run yet"
+
+
+@pytest.mark.parametrize("ending", ["", "raise KeyboardInterrupt"])
+def test_a_program_may_end_while_our_session_loads(path, x, ending):
+    script = f"""
+import threading, numpy, onnxruntime, ortkiln
+from ortkiln.auto import launching, recipes, verdicts
+logs, loading, open_session = [], threading.Event(), recipes.SessionRecipe.open
+launching.start_trial = lambda recipe, policy, ledger, log: not logs.extend(log)
+launching.await_trial = lambda ledger: ledger.write(verdicts.Verdict(laps={{logs[0][0]: verdicts.Lap(2, 1)}}))
+recipes.SessionRecipe.open = lambda *arguments: loading.set() or open_session(*arguments)
+ortkiln.enable()
+session = onnxruntime.InferenceSession({str(path)!r})
+session.run(None, {{"x": numpy.array({x.tolist()}, "f4")}})
+assert loading.wait(100)
+{ending}
+"""
+    printed = run(sys.executable, "-c", script, status=-signal.SIGINT if ending else 0)
+    assert printed.stderr.splitlines()[-1:] == ["KeyboardInterrupt"] * bool(ending)

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from ortkiln.auto.environment import enabling_environment
 from ortkiln.errors import Error
 
-SUMMARY = "Run a Python program unedited, with its CPU sessions on ortkiln wherever that is right and faster."
+SUMMARY = "Run a Python program unedited, with its CPU sessions on ortkiln where that is right and faster."
 _ERROR, _CANNOT_RUN, _NOT_FOUND = 2, 126, 127  # the latter two as in a shell
 _FORWARDED = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGWINCH")
 _IGNORED_BY_PYTHON = ("SIGPIPE", "SIGXFSZ")

@@ -15,7 +15,7 @@ from ortkiln.parsers import parse_folder, parse_switch
 
 class Policy(NamedTuple):
     options: Options
-    spelled: dict[str, str]  # the options that were given, and the cache's folder, as any process will read them
+    spelled: dict[str, str]  # for our sessions, with paths that hold in any process
     wait: bool
     capture: Path | None
     reports: Path | None  # a folder in which each process keeps its report for `ortkiln exec`
@@ -36,7 +36,7 @@ class Policy(NamedTuple):
         given = {"cache_dir", *map(option_name, options)}
         return cls(
             parsed,
-            {name: text for name, text in spell_options(parsed).items() if name in given},
+            {name: text for name, text in spell_options(parsed).items() if name in given} | {"progress": "0"},
             parse_named("option 'wait'", parse_switch, as_text(wait)),
             None if capture is None else parse_named("option 'capture'", parse_folder, as_text(capture)),
             Path(reports) if reports else None,

@@ -15,7 +15,7 @@ from ortkiln.artifacts.sealing import public_name
 from ortkiln.auto.recipes import Recipe
 from ortkiln.auto.sources import stamp_of
 from ortkiln.cores import usable_cores
-from ortkiln.declarations import spell_options
+from ortkiln.declarations import Affects, spell_options
 from ortkiln.errors import BackendUnavailable
 from ortkiln.options import Options
 
@@ -85,7 +85,8 @@ class Ledger:
 
     def __init__(self, recipe: Recipe, options: Options) -> None:
         self.cache, self._folder = Cache(options, _ignore), recipe.source.folder
-        chosen = {name: text for name, text in spell_options(options).items() if not name.startswith("cache_dir")}
+        limits = options.threads, options.compile_timeout, options.cache_limit
+        chosen = spell_options(options, Affects.ANSWERS, Affects.CODE), limits
         parts = {"verdict on": recipe.source.identity, "as": recipe.identity, "with": chosen, "on": _describe_machine()}
         self.key = make_key({name: repr(part) for name, part in parts.items()})
         self._usage_key = make_key({"usage of": self.key, "by": "".join(sys.argv[:1])})

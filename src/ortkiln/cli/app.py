@@ -52,7 +52,7 @@ def _common(
     pass
 
 
-app.command("exec", context_settings=SETTINGS, add_help_option=False)(execute)
+app.command("exec", **SETTINGS)(execute)
 app.command(epilog="Example: ortkiln run model.onnx --input x=x.npy -o outputs.npz")(run)
 app.command(epilog="Example: ortkiln compile model.onnx -o model.compiled.onnx --target-cpu x86-64-v3")(compile)
 app.command(epilog="Example: ortkiln build models -o compiled --backend iree-cpu -j 4")(build)

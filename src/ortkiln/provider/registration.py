@@ -53,6 +53,7 @@ def register(provider: str = "iree") -> None:
 
 
 def register_as(name: str) -> None:
+    """The provider takes the name under which its library is registered."""
     import onnxruntime as ort
 
     with registering:
