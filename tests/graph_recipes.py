@@ -350,7 +350,7 @@ def convolve(d):
 
 @kernel(1)
 def convolve_many_channels(d):
-    """Winograd's method starts at 32 channels and 16 tiles of 4 x 4."""
+    """On small images, Winograd's method starts at 32 channels and 16 tiles of 4 x 4."""
     channels, pad = d.choose([32, 35]), d.integer(0, 1)
     x = d.input_of([d.random((1, channels, d.integer(17, 20), d.integer(17, 20)), F32) for _ in d.feeds])
     w = d.weights((32, channels, 3, 3), F32, 9 * channels)

@@ -92,7 +92,7 @@ def linear(step):
         operands[2:] = [-bias for bias in operands[2:]]
     size = step.rerun(operands).astype(F64)
     error = step.ulps(sum_ulps(terms_of(step)), size)
-    if step.node.op_type == "Conv" and operands[1].shape[1] >= 32 and operands[1].shape[2:] == (3, 3):
+    if step.node.op_type == "Conv" and operands[1].shape[1] >= 16 and operands[1].shape[2:] == (3, 3):
         error += step.ulps(WINOGRAD_ULPS, finite_size(step.size).max(1, keepdims=True))
     if all(is_whole(x) for x in operands if x is not None):
         # A mean is a sum that is then divided, which is exact where the quotient is whole.

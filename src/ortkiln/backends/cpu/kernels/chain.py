@@ -171,14 +171,12 @@ class _Chain:
 
     def emit(self) -> None:
         k, code, number, row = self.k, self.k.code, self.k.symbol(), self.k.symbol()
-        strips = dims.ceil_div(self.width, self.strip)
+        granules = dims.ceil_div(self.width, self.granule)
+        strips = dims.ceil_div(granules, -(-self.strip // self.granule))
         # A few lines cannot occupy all workers, or not evenly.
-        shared = dims.ceil_div(strips, THREADS.dim) * THREADS.dim
+        shared = dims.minimum(dims.ceil_div(strips, THREADS.dim) * THREADS.dim, granules)
         strips = dims.select(dims.less(self.count * self.height, 4 * THREADS.dim), shared, strips)
-        width = dims.minimum(
-            dims.ceil_div(self.width, dims.maximum(strips, 1) * self.granule) * self.granule, self.strip
-        )
-        strips = dims.ceil_div(self.width, dims.maximum(width, 1))
+        width = self.width // dims.maximum(strips, 1)
         per_pixel = sum((layer.depth // 2 + 8) * -(-dims.static(layer.shape[-1]) // k.lanes) for layer in self.layers)
         # Each workgroup fills the ring anew.
         overlap = self.window.rows.reach(1) - self.window.rows.step
@@ -188,9 +186,11 @@ class _Chain:
         batch, strip = unravel(number.dim, (self.count, strips))
 
         def one_strip() -> None:
-            before, left = k.size(number.dim) * height, k.size(strip * width)
+            before = k.size(number.dim) * height
             top, bottom = code.apply(ops.MAX, first - before, 0), code.apply(ops.MIN, last - before, height)
-            right = code.apply(ops.MIN, left + k.size(width), k.size(self.width))
+            left, right = (
+                k.size(dims.minimum(granules * at // strips * self.granule, self.width)) for at in (strip, strip + 1)
+            )
             with k.bound({self.batch: k.size(batch), self.left: left, self.right: right}):
                 self._clear_margins()
                 k.loop(row, top, bottom, lambda: self._one_line(row.dim, top))
