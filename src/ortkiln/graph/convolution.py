@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeVar
 
-from ortkiln.graph import ops
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import scalar_value
 from ortkiln.graph.core import Tensor
 from ortkiln.graph.dims import Dim
@@ -26,6 +26,11 @@ class Slide(NamedTuple):
 
 
 POINT = Slide(taps=1, step=1, dilation=1, low=0)
+
+
+def typical_side(size: Dim) -> int:
+    """For choices that affect only speed. An image's sides are longer than other axes of unknown size."""
+    return size if isinstance(size, int) else 3 * dims.estimate(size)
 
 
 class Convolution(NamedTuple):

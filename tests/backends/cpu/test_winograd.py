@@ -124,18 +124,18 @@ def test_the_tiles_of_a_dilated_convolution_interleave(size, rng, transformed):
     assert transformed == [1]
 
 
-@pytest.mark.parametrize("target", TUNED)
-def test_a_result_depends_on_its_own_window_alone(target, rng, transformed):
-    w = filters(rng, 37, 35)
+@pytest.mark.parametrize(("target", "channels"), [*((target, 35) for target in TUNED), ("host", 16)])
+def test_a_result_depends_on_its_own_window_alone(target, channels, rng, transformed):
+    w = filters(rng, channels + 2, channels)
     w[3] = 0
     w[:, 5] = 0
     model = convolution(w)
     ours, reference = our_session(model, target_cpu=target), cpu_session(model)
-    x = normal(rng, 2, 35, 19, 22)
+    x = normal(rng, 2, channels, 19, 22)
 
     for value in (30, 1e2, 1e3, 1e4, 1e6, 1e20, -3.4e38, np.inf, -np.inf, np.nan):
         spoiled = x.copy()
-        for place in [(0, 0, 13, 13), (0, 34, 3, 4), (0, 5, 7, 19), (1, 20, 18, 21), (1, 7, 0, 0), (1, 8, 8, 11)]:
+        for place in [(0, 0, 13, 13), (0, -1, 3, 4), (0, 5, 7, 19), (1, 12, 18, 21), (1, 7, 0, 0), (1, 8, 8, 11)]:
             spoiled[place] = value
         assert_same(ours.run(None, {"x": spoiled}), reference.run(None, {"x": spoiled}), (1e-3, 1e-4))
 
@@ -147,7 +147,7 @@ def test_a_result_depends_on_its_own_window_alone(target, rng, transformed):
         x * np.maximum(hole, 1e-4),
         x * (normal(rng, 2, 1, 19, 22) > 1.5),
         x * 10 ** rng.uniform(-6, 6, (2, 1, 19, 22)),
-        x * 10 ** rng.uniform(-6, 6, (2, 35, 1, 1)),
+        x * 10 ** rng.uniform(-6, 6, (2, channels, 1, 1)),
         x * np.logspace(-20, 20, 22),
         x * hole * 1e-25,
         x * 1e37,

@@ -14,7 +14,7 @@ from ortkiln.backends.cpu.kernels.filters import Tile, choose_tile, is_finite, p
 from ortkiln.fusions.epilogues import extend_epilogues
 from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph, scalar_value
-from ortkiln.graph.convolution import POINT, Slide, zero_padded
+from ortkiln.graph.convolution import POINT, Slide, typical_side, zero_padded
 from ortkiln.graph.core import F32, Tensor
 from ortkiln.graph.indexing import beneath_views
 from ortkiln.graph.rewriting import Uses, prune, rewrite
@@ -102,18 +102,18 @@ def _down_to(source: Tensor, view: Tensor) -> Iterator[Tensor]:
 
 
 def _is_large(x: Tensor) -> bool:
-    """Images of unknown size are taken to be."""
-    size = dims.product(x.shape[1:])
-    return not isinstance(size, int) or size >= _LARGE_IMAGE
+    return math.prod(map(typical_side, x.shape[1:])) >= _LARGE_IMAGE
 
 
 def _can_precede(before: _Link, chain: Sequence[_Link], isa: InstructionSet) -> bool:
-    longer = [before, *chain]
+    longer, layer = [before, *chain], before.layer
+    growth = dims.static(layer.shape[-1]) / layer.channels
     if any(link.layer.has_window for link in chain):
         # Neighbouring strips and workgroups compute their common pixels twice. That pays only for an expansion.
-        layer = before.layer
-        if layer.channels > _SHALLOW or dims.static(layer.shape[-1]) < 2 * layer.channels:
+        if layer.channels > _SHALLOW or growth < 2:
             return False
+    elif not layer.has_window and growth <= 1 / 2:
+        return False  # A projection's result is the cheapest place to end a chain.
     return (
         chain[0].is_sole_reader
         and len(longer) <= _MOST_LAYERS
@@ -129,7 +129,10 @@ def _pays(chain: Sequence[_Link]) -> bool:
     """A single layer gains if it saves a copy of its image, or if its filters would not fill `dense`'s vectors."""
     last, has_window = chain[-1].node, any(link.layer.has_window for link in chain)
     width = last.shape[-2] if has_window else dims.product(last.shape[1:-1])
-    if dims.bounds(width)[1] < _LEAST_WIDTH or (last.rank == 3 and not has_window and not isinstance(width, int)):
+    # The tiles of a line of unknown width are wider, so more of the last is wasted.
+    if typical_side(width) < (_LEAST_WIDTH if isinstance(width, int) else 2 * _LEAST_WIDTH) or (
+        last.rank == 3 and not has_window and not isinstance(width, int)
+    ):
         return False  # The latter may be a few tokens.
     if len(chain) > 1 or (has_window and last.op is fused.DENSE):
         return True

@@ -33,7 +33,7 @@ from ortkiln.backends.cpu.kernels.pieces import each_piece
 from ortkiln.backends.cpu.kernels.tiles import LINE
 from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.convolution import Slide, zero_padded
+from ortkiln.graph.convolution import Slide, typical_side, zero_padded
 from ortkiln.graph.core import BOOL, F32, F64, I32, Tensor
 from ortkiln.graph.dims import Dim, Shape
 from ortkiln.graph.evaluate import constant_value
@@ -134,8 +134,7 @@ def _patch_pixel(node: Tensor, tile: Shape, row: Dim, column: Dim) -> Shape:
 
 
 def _count_tiles(node: Tensor) -> int:
-    """Images are typically three times as high and wide as other axes of unknown size are long."""
-    return math.prod(-(-dims.estimate(size) * (1 if isinstance(size, int) else 3) // _TILE) for size in node.shape[1:3])
+    return math.prod(-(-typical_side(size) // _TILE) for size in node.shape[1:3])
 
 
 def _is_fused(node: Tensor) -> bool:
