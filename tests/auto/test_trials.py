@@ -1,6 +1,5 @@
 """Real trials, each in its own process."""
 
-import signal
 import sys
 from pathlib import Path
 
@@ -105,8 +104,7 @@ def test_a_lack_of_memory_is_not_held_against_the_model(attempt, path, x):
     assert reason() == "it has not run yet"
 
 
-@pytest.mark.parametrize("ending", ["", "raise KeyboardInterrupt"])
-def test_a_program_may_end_while_our_session_loads(path, x, ending):
+def test_a_program_may_end_while_our_session_loads(path, x):
     script = f"""
 import threading, numpy, onnxruntime, ortkiln
 from ortkiln.auto import launching, recipes, verdicts
@@ -118,7 +116,6 @@ ortkiln.enable()
 session = onnxruntime.InferenceSession({str(path)!r})
 session.run(None, {{"x": numpy.array({x.tolist()}, "f4")}})
 assert loading.wait(100)
-{ending}
+raise SystemExit(3)
 """
-    printed = run(sys.executable, "-c", script, status=-signal.SIGINT if ending else 0)
-    assert printed.stderr.splitlines()[-1:] == ["KeyboardInterrupt"] * bool(ending)
+    assert not run(sys.executable, "-c", script, status=3).stderr
