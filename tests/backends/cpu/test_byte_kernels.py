@@ -166,6 +166,24 @@ def test_a_qdq_network_keeps_only_bytes_between_its_layers(rng, kernels, dtype):
     assert "f" not in [node.dtype.kind for node in kernels[:-2]]
 
 
+def test_a_qdq_residual_sum_rounds_as_in_the_optimized_cpu_provider(rng):
+    model = parse(
+        """g (uint8[1, 16, 9, 9] q) => (uint8[1, 16, 9, 9] y) {
+            x = DequantizeLinear(q, tenth, zero)  f = DequantizeLinear(w, small)  c = Conv(x, f)
+            r = QuantizeLinear(c, tenth, zero)  d = DequantizeLinear(r, tenth, zero)
+            s = Add(d, x)  y = QuantizeLinear(s, fifth, zero)
+        }""",
+        w=rng.integers(-60, 60, (16, 16, 1, 1), np.int8),
+        tenth=np.float32(0.1),
+        fifth=np.float32(0.2),  # so half the sums are ties
+        small=np.float32(2**-8),
+        zero=np.uint8(121),
+    )
+    feeds = {"q": rng.integers(0, 256, (1, 16, 9, 9), np.uint8)}
+
+    assert_same(our_session(model).run(None, feeds), cpu_session(model, optimize=True).run(None, feeds))
+
+
 def test_dynamic_quantization_finds_the_ends_in_every_part(rng):
     model = parse("g (float[N] x) => (uint8[N] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }")
     ours, reference = our_session(model), cpu_session(model)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ortkiln.graph import dims, storage
+from ortkiln.graph import dims, ops, storage
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, Tensor, require
 from ortkiln.graph.source import ElementType
 from ortkiln.operators.common import normalize_axis
-from ortkiln.operators.quantized import scaling
+from ortkiln.operators.quantized import elementwise, scaling
 from ortkiln.operators.rule import MICROSOFT, Family, Node
 
 lowers = Family()
 
 _VERSIONS = (10, 13, 19, 21, 23, 24, 25, 28)
+_MOST_STEPS = 32  # from a product to its dequantized result
 
 
 @lowers("QuantizeLinear", versions=_VERSIONS)
@@ -41,9 +42,10 @@ def quantize_linear(
     division = ElementType.FLOAT16 if is_half else ElementType.FLOAT
 
     def convert(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
-        is_plain = not is_half and storage.bit_width(target) == 8 and scale.rank == 0
-        if is_plain and (original := scaling.original_steps(g, x, scale, zero)) is not None:
-            return original
+        if not is_half and target in (ElementType.UINT8, ElementType.INT8) and x.dtype == F32:
+            for shortcut in (scaling.original_steps, _residual_sum):
+                if (found := shortcut(g, x, scale, zero)) is not None:
+                    return found
         steps = storage.rounded(g, storage.rounded(g, x, division) / storage.rounded(g, scale, division), division)
         if dtype == F32:
             return storage.rounded(g, steps, target, saturate=bool(saturate))
@@ -77,6 +79,28 @@ def dequantize_linear(
 @lowers("DynamicQuantizeLinear", versions=(11,))
 def dynamic_quantize_linear(g: Graph, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return scaling.quantize_dynamically(g, x)
+
+
+def _residual_sum(g: Graph, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor | None:
+    """A QDQ model's sum of bytes as QLinearAdd, which the CPU provider makes of it too.
+
+    The two can round a tie differently. So it is only done after a product, of which the same holds.
+    """
+    if x.op is not ops.ADD or not scaling.is_ordinary(scale) or any(arg.shape != x.shape for arg in x.args):
+        return None
+    a, b = (scaling.dequantized_from(g, arg) for arg in x.args)
+    if not a or not b or not a[0].dtype == b[0].dtype == zero.dtype or not any(map(_follows_product, x.args)):
+        return None
+    return elementwise.qlinear_add(g, *a, *b, scale, zero)
+
+
+def _follows_product(x: Tensor) -> bool:
+    for _ in range(_MOST_STEPS):
+        operands = [arg for arg in x.args if not arg.is_constant]
+        if not operands or not x.op.is_fusible:
+            break
+        x = operands[0]
+    return x.op is ops.CONTRACT
 
 
 def _output_type(node: Node) -> ElementType:

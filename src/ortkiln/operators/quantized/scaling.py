@@ -105,7 +105,7 @@ def dequantize(g: Graph, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
 
 def original_steps(g: Graph, x: Tensor, scale: Tensor, zero: Tensor, views: int = MOST_VIEWS) -> Tensor | None:
     """What quantizing `x` gives, if it only moves or pools bytes that were dequantized by the same scalars."""
-    if not views or zero.dtype not in (U8, I8) or not 2.0**-100 < (scalar_value(scale) or 0) < 2.0**100:
+    if not views or zero.dtype not in (U8, I8) or not is_ordinary(scale):
         return None
     if x.op is ops.PAD and ((fill := scalar_value(x.args[1])) is None or np.isnan(fill)):
         return None  # NaN would win a maximum, but quantizes to the least step
@@ -115,10 +115,23 @@ def original_steps(g: Graph, x: Tensor, scale: Tensor, zero: Tensor, views: int 
             return None
         others = [quantize(g, x.args[1], scale, zero)] if x.op is ops.PAD else x.args[1:]
         return g.node(x.op, [inner, *others], x.shape, zero.dtype, x.attrs)
-    steps = x
-    for op in (ops.MUL, ops.SUB, ops.CAST):
-        steps = steps.args[0] if steps.op is op else steps
-    return steps if steps.dtype == zero.dtype and dequantize(g, steps, scale, zero) is x else None
+    parts = dequantized_from(g, x)
+    return parts[0] if parts and parts[1:] == (scale, zero) else None
+
+
+def dequantized_from(g: Graph, x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The bytes, the scale and the zero point that give `x`, if these two are ordinary constant scalars."""
+    steps, scale = x.args if x.op is ops.MUL else (x, g.constant(1, F32))
+    steps, zero = steps.args if steps.op is ops.SUB else (steps, g.constant(0, F32))
+    if steps.op is not ops.CAST or steps.args[0].dtype not in (U8, I8) or not (is_ordinary(scale) and zero.is_literal):
+        return None
+    parts = steps.args[0], scale, g.cast(zero, steps.args[0].dtype)
+    return parts if dequantize(g, *parts) is x else None
+
+
+def is_ordinary(scale: Tensor) -> bool:
+    """Whether it is a positive constant scalar, so far from the ends of float32 that ratios of such are too."""
+    return scale.rank == 0 and 2.0**-50 < (scalar_value(scale) or 0) < 2.0**50
 
 
 def quantize_dynamically(g: Graph, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -29,7 +29,7 @@ def plan_runs(weights: Array, words: int, lanes: int) -> tuple[int, Array] | Non
     sample = vectors[:, :, :: -(-weights.size // _SAMPLE)].reshape(batch, depth, -1)
 
     def cost(run: int, outliers: Array | None) -> float:
-        return np.inf if outliers is None else (run + 1) / run + 2.4 * float(outliers.mean())
+        return np.inf if outliers is None else (run + 1) / run + 2 * float(outliers.mean())
 
     longest = _MOST_OF_RUN / max(2 * float(np.abs(sample, dtype=np.int16).mean()), 1)
     runs = [run for run in _RUNS if words % run == 0 and run <= longest]
