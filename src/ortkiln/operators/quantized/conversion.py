@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ortkiln.graph import dims, ops, storage
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import F32, Tensor, require
+from ortkiln.graph.core import F32, U8, Tensor, require
 from ortkiln.graph.source import ElementType
 from ortkiln.operators.common import normalize_axis
 from ortkiln.operators.quantized import elementwise, scaling
@@ -82,14 +82,14 @@ def dynamic_quantize_linear(g: Graph, x: Tensor) -> tuple[Tensor, Tensor, Tensor
 
 
 def _residual_sum(g: Graph, x: Tensor, scale: Tensor, zero: Tensor) -> Tensor | None:
-    """A QDQ model's sum of bytes as QLinearAdd, which the CPU provider makes of it too.
+    """A QDQ model's sum of uint8 as QLinearAdd, which the CPU provider makes of it too.
 
-    The two can round a tie differently. So it is only done after a product, of which the same holds.
+    The two can round a tie differently. So it is only done after a product, whose last bits differ anyway.
     """
     if x.op is not ops.ADD or not scaling.is_ordinary(scale) or any(arg.shape != x.shape for arg in x.args):
         return None
     a, b = (scaling.dequantized_from(g, arg) for arg in x.args)
-    if not a or not b or not a[0].dtype == b[0].dtype == zero.dtype or not any(map(_follows_product, x.args)):
+    if not a or not b or not a[0].dtype == b[0].dtype == zero.dtype == U8 or not any(map(_follows_product, x.args)):
         return None
     return elementwise.qlinear_add(g, *a, *b, scale, zero)
 
