@@ -1,4 +1,7 @@
+import sys
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -56,6 +59,20 @@ def test_a_small_island_is_handed_back(rng):
 
     assert not plan.partitions
     assert "too small" in plan.declined[-1].reason
+
+
+@pytest.mark.parametrize(
+    ("size", "operator", "count", "is_taken"),
+    [(16384, "Erf", 1, True), (4, "Erf", 20, True), (4, "Erf", 2, False), (16384, "Flatten<axis = 0>", 1, False)],
+)
+@pytest.mark.skipif(sys.platform == "win32", reason="a partition is entered through Python there")
+def test_the_executor_takes_an_island_that_saves_some_microseconds(rng, size, operator, count, is_taken):
+    chain = "  ".join(f"t{at + 1} = {operator}(t{at})" for at in range(count))
+    model = parse(f"g (float[1, 1, {size}] x) => (float[] t{count}) {{ t0 = {ONES}(x)  {chain} }}")
+
+    plan = assert_matches_reference(model, x=normal(rng, 1, 1, size), options={"fallback": True})
+
+    assert bool(plan.partitions) == is_taken
 
 
 def test_a_model_s_own_text_stays_text():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 
 from ortkiln.errors import CompileError
-from ortkiln.graph import cost, ops
+from ortkiln.graph import ops
 from ortkiln.graph.source import ElementType, SourceGraph, SourceNode
 from ortkiln.graph.structure import describe_structure
 from ortkiln.operators.phases import find_phases
@@ -115,7 +115,7 @@ def _choose(
     programs: set[object] = set()
     for rank, at in enumerate(sorted(range(len(groups)), key=lambda at: -work[at])):
         nodes, may_leave = groups[at], not worth.is_indispensable(groups[at])
-        if settings.allow_fallback and work[at] < cost.WORTHWHILE_WORK:
+        if settings.allow_fallback and work[at] < worth.least_work(settings):
             passed_over |= _decline(nodes, worth.TOO_SMALL, TooSmall)
             continue
         if rank < worth.MOST_PARTITIONS or not may_leave:
