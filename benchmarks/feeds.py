@@ -86,11 +86,11 @@ def phonemes(count: int) -> Feeds:
     return {"input": ids, "input_lengths": np.array([count]), "scales": np.array([0, 1, 0], np.float32)}
 
 
-def kokoro_phonemes(count: int) -> Feeds:
-    """Letters between two pads, and a seeded voice of the magnitude of the published ones."""
-    rng = _rng()
-    ids = np.pad(rng.integers(43, 69, (1, count - 2)), [(0, 0), (1, 1)])
-    return {"input_ids": ids, "style": 0.1 * rng.standard_normal((1, 256), np.float32), "speed": np.ones(1, np.float32)}
+def greeting(voice: Callable[[], Path]) -> Feeds:
+    """Kokoro's phonemes for "Hello world." A made-up voice would not do: it gives noise, far beyond full scale."""
+    ids = [50, 83, 54, 156, 31, 16, 65, 156, 87, 123, 54, 46, 4]
+    style = np.fromfile(voice(), np.float32).reshape(-1, 1, 256)[len(ids)]
+    return {"input_ids": np.array([[0, *ids, 0]]), "style": style, "speed": np.ones(1, np.float32)}
 
 
 def audio_chunk() -> Feeds:

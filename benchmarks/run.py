@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import multiprocessing
+import platform
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -15,8 +16,6 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-
-import archspec.cpu
 
 from benchmarks.cores import model_cores
 from benchmarks.peers import Peers, why_no_openvino
@@ -43,7 +42,7 @@ def describe_machine(threads: int) -> str:
     # A virtual machine may hide the processor's name, but not its numbers.
     facts = dict(map(str.strip, line.partition(":")[::2]) for line in Path("/proc/cpuinfo").read_text().splitlines())
     kind = f"family {facts['cpu family']}, model {facts['model']}, " if "cpu family" in facts else ""
-    processor = f"{archspec.cpu.brand_string()} ({kind}{find_target('host').name})"
+    processor = f"{facts.get('model name', platform.machine())} ({kind}{find_target('host').name})"
     versions = f"ONNX Runtime {version('onnxruntime')}, IREE {version('iree-base-compiler')}"
     openvino = "" if why_no_openvino() else f", OpenVINO {version('openvino')}"
     return f"{processor}, threads: {threads}, {versions}{openvino}."

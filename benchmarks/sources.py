@@ -35,14 +35,15 @@ class Published:
 
 @dataclass(frozen=True)
 class Packaged:
-    """An ONNX file in its maker's wheel, which is downloaded and not installed."""
+    """A file in its maker's package for PyPI or npm, which is downloaded and not installed."""
 
     url: str
     sha256: str
     file: str
 
     def path(self) -> Path:
-        (path,) = pooch.retrieve(self.url, self.sha256, path=CACHE, processor=pooch.Unzip([self.file]))
+        unpack = pooch.Unzip if self.url.endswith(".whl") else pooch.Untar
+        (path,) = pooch.retrieve(self.url, self.sha256, path=CACHE, processor=unpack([self.file]))
         return Path(path)
 
 

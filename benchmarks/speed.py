@@ -8,6 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
 from benchmarks.feeds import Feeds
 from benchmarks.peers import EarlierOrtkiln, OpenVino, Peers, Unavailable, time_llama_cpp
 from benchmarks.results import EARLIER, LLAMA_CPP, OPENVINO, OPENVINO_BF16, ORT, OURS, OURS_BF16, Row
@@ -23,6 +26,7 @@ from ortkiln.targets import Dot, find_target
 Runner: TypeAlias = SessionRunner | OpenVino | EarlierOrtkiln
 
 _MOST_EXTRA_DISTANCE = 1.5  # of a quantized model from the unquantized computation, over the CPU provider's own
+_MOST_SPECTRAL_ERROR = 0.04  # For scale: turning the CPU provider's optimizations off moves Kokoro's spectrum by 0.01.
 
 
 def measure_speed(workload: Workload, engines: Engines, peers: Peers, rounds: int) -> Iterator[tuple[str, Row]]:
@@ -54,7 +58,7 @@ def measure_speed(workload: Workload, engines: Engines, peers: Peers, rounds: in
                         outputs[engine] = runner.run(feeds)
                 except Unavailable as reason:
                     missing[engine] = str(reason)
-            row = _judge(outputs, exact.run(feeds), engines, is_quantized=exact is not reference)
+            row = _judge(outputs, exact.run(feeds), workload, engines)
             timers = {engine: _timer(runners[engine], feeds) for engine in outputs}
             if peers.llama_bench and workload.llama_bench:
                 timers[LLAMA_CPP] = partial(time_llama_cpp, peers, engines.threads, workload.llama_bench)
@@ -73,19 +77,28 @@ def _timer(runner: Runner, feeds: Feeds) -> Callable[[], float]:
     return lambda: time_rounds([run], 1)[0][0]
 
 
-def _judge(outputs: Mapping[str, Values], expected: Values, engines: Engines, *, is_quantized: bool) -> Row:
+def _judge(outputs: Mapping[str, Values], expected: Values, workload: Workload, engines: Engines) -> Row:
+    if workload.has_noisy_phase:
+        outputs, expected = {engine: _spectra(each) for engine, each in outputs.items()}, _spectra(expected)
     errors = {engine: _largest_error(actual, expected) for engine, actual in outputs.items()}
     tolerance = Tolerance(TOLERANCES["bfloat16"] if engines.options.get("precision") == "bf16" else 0)
 
     def is_wrong(engine: str) -> bool:
         if engine == OURS_BF16:
             return errors[engine] > max(TOLERANCES["bfloat16"], errors.get(OPENVINO_BF16, 0))
-        if is_quantized:
+        if workload.has_noisy_phase:
+            return errors[engine] > _MOST_SPECTRAL_ERROR
+        if workload.unquantized:
             return errors[engine] > _MOST_EXTRA_DISTANCE * errors[ORT]
         return any(compare(name, outputs[engine][name], value, tolerance).problem for name, value in expected.items())
 
     row = {"errors": errors, "wrong": [e for e in (OURS, OURS_BF16, EARLIER) if e in outputs and is_wrong(e)]}
     return row | ({"change": _largest_error(outputs[OURS], outputs[EARLIER])} if EARLIER in outputs else {})
+
+
+def _spectra(waveforms: Values, window: int = 256) -> Values:
+    frames = {name: sliding_window_view(wave.ravel(), window)[:: window // 4] for name, wave in waveforms.items()}
+    return {name: abs(np.fft.rfft(each * np.hanning(window))) for name, each in frames.items()}
 
 
 def _largest_error(ours: Values, reference: Values) -> float:

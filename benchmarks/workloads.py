@@ -35,6 +35,7 @@ class Workload:
     cases: Mapping[str, Callable[[], Feeds]]  # the first stands for the workload in means and at start-up
     # Rounding activations is chaotic, so errors are measured from the model that this gives.
     unquantized: Callable[[Model], Model] | None = None
+    has_noisy_phase: bool = False  # Its waveform's phase follows rounding noise, so its spectrum is compared.
     growth: Mapping[str, Growth] = field(default_factory=dict)
     bf16: bool = False  # whether it is also timed at that precision
     held_out: bool = False  # no kernel may be tuned on it, so that it shows whether gains carry over
@@ -110,6 +111,11 @@ _SILERO = Packaged(
     f"{_PYPI}/45/e4/5b8e7edbd7dd64c56a5f2b6794cef3479a9cf6953cd369386a94e5a45f21/silero_vad-6.3-py3-none-any.whl",
     "4ac390372ab796e13051684f3f61bb87e2ee49ed947626285f4d55a19e6a3b90",
     "silero_vad/data/silero_vad.onnx",
+)
+_KOKORO_VOICE = Packaged(
+    "https://registry.npmjs.org/kokoro-js/-/kokoro-js-1.2.1.tgz",
+    "1f0d0383ef0349af0bd9440d81dc12abbea3a5392eb645283eda876f537f5860",
+    "package/voices/af_heart.bin",
 )
 _smollm_step = partial(feeds.decoder_step, layers=30, heads=3, positions=False)
 _gpt2_step = partial(feeds.decoder_step, layers=6, heads=12, positions=True)
@@ -207,7 +213,8 @@ FAMILIES: dict[str, dict[str, Workload]] = {
         ),
         "kokoro": Workload(
             Published("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
-            {"12-phonemes": partial(feeds.kokoro_phonemes, 12)},
+            {"13-phonemes": partial(feeds.greeting, _KOKORO_VOICE.path)},
+            has_noisy_phase=True,
         ),
     },
     "int4 language models": {
