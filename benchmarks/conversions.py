@@ -14,12 +14,17 @@ from benchmarks.feeds import Feeds
 def static_int8(calibration: Callable[[], Feeds], original: Path, path: Path) -> None:
     """QDQ nodes around every layer, with unsigned activations and a scale for each channel of the weights."""
     from onnxruntime import quantization
+    from onnxruntime.quantization.onnx_model import ONNXModel
 
     batches = [calibration()]
     reader = SimpleNamespace(get_next=lambda: batches.pop() if batches else None)
     quantization.quantize_static(
         onnx.load(original), path, reader, per_channel=True, activation_type=quantization.QuantType.QUInt8
     )
+    # It absorbs each Clip and leaves the limits behind, of which every session would warn.
+    model = ONNXModel(onnx.load(path))
+    model.remove_unused_constant()
+    onnx.save(model.model, path)
 
 
 def dynamic_int8(original: Path, path: Path) -> None:
