@@ -11,6 +11,7 @@ import ortkiln
 from helpers import parse
 from ortkiln import progress
 from ortkiln.backends.cpu.backend import CpuBackend
+from ortkiln.options import Options
 
 MODEL = parse("g (float[N, 9] x) => (float[N, 9] y) { e = Exp(x)  y = Softmax(e) }").SerializeToString()
 
@@ -69,3 +70,11 @@ def test_a_short_wait_is_silent(monkeypatch):
         pass
 
     assert not lines
+
+
+def test_the_variable_turns_it_off(monkeypatch):
+    monkeypatch.delenv("ORTKILN_PROGRESS")
+    assert Options().progress
+
+    monkeypatch.setenv("ORTKILN_PROGRESS", "0")
+    assert not Options().progress

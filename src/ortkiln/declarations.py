@@ -42,7 +42,9 @@ class Option(NamedTuple):
 
     def find_default(self) -> Any:
         given = from_environment(self.variables, self.parse)
-        return given or (self.default() if callable(self.default) else self.default)
+        if given is not None:
+            return given
+        return self.default() if callable(self.default) else self.default
 
 
 def option(default: T | Callable[[], T], parse: Callable[[Any], T | None], affects: Affects, **traits: Any) -> T:
