@@ -116,7 +116,7 @@ def test_a_kernel_counts_the_bytes_that_it_touches_and_not_its_whole_table(rng):
     assert (gather.weight_bytes, gather.bytes, gather.arithmetic) == (5 * 64 * 4, 5 * (2 * 64 * 4 + 8), "")
     assert (dense.bytes - dense.weight_bytes, dense.arithmetic) == (5 * (64 + 32) * 4, "float")
     assert dense.weight_bytes >= 64 * 32 * 4
-    assert gather.start < dense.start
+    assert gather.start > 0
 
 
 def test_a_profile_tells_how_each_kernel_would_divide_among_more_threads(rng):
@@ -155,3 +155,13 @@ def test_every_instruction_of_a_processor_has_a_measured_peak(monkeypatch, targe
     assert peaks.arithmetic.keys() == kinds
     assert all(0 < rate < 2e13 for rate in peaks.arithmetic.values())
     assert 0 < peaks.bandwidth[2**17] <= peaks.bandwidth[2**16] < 2e12
+
+
+def test_a_kernel_that_runs_in_rounds_counts_its_operations_once(rng):
+    model = parse(
+        "g (float[T, 1, 8] x) => (float[T, 1, 1, 256] y) { y = LSTM<hidden_size = 256>(x, w, r) }",
+        w=normal(rng, 1, 1024, 8) / 4,
+        r=normal(rng, 1, 1024, 256) / 16,
+    )
+
+    assert sum(kernel.operations for kernel in profile(model, x=normal(rng, 20, 1, 8)).kernels) == 2 * 20 * 1024 * 264

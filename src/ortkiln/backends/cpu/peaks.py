@@ -46,7 +46,7 @@ def _best_seconds(run: Callable[[], object]) -> float:
 def _measure_arithmetic(options: Options, threads: int, dot: Dot) -> float:
     # `--help` imports this module, and should not pay for these.
     from ortkiln.backends.cpu.backend import CpuBackend
-    from ortkiln.backends.cpu.kernels.peak import MULTIPLY, MultiplyAttrs
+    from ortkiln.backends.cpu.kernels.peak import MULTIPLY, MultiplyAttrs, products_per_lane
     from ortkiln.backends.interface import NativeExecutable, Program
     from ortkiln.graph.builder import Graph
     from ortkiln.graph.core import F32, I32
@@ -56,16 +56,14 @@ def _measure_arithmetic(options: Options, threads: int, dot: Dot) -> float:
     backend.uses_executor = False  # which runs only inside a session
     target = backend.target
     sums = (target.isa.registers if target.isa else 16) * 3 // 4  # enough to hide the instruction's latency
-    zeros = np.zeros(
-        (threads * _TASKS_PER_THREAD, sums, target.lanes), F32 if dot in (Dot.FLOAT, Dot.BFLOAT16) else I32
-    )
-    g, shape = Graph(), zeros.shape
+    g, shape = Graph(), (threads * _TASKS_PER_THREAD, sums, target.lanes)
+    zeros = np.zeros(shape, F32 if dot in (Dot.FLOAT, Dot.BFLOAT16) else I32)
     g.main.results = [g.node(MULTIPLY, [g.input(shape, zeros.dtype)], shape, zeros.dtype, MultiplyAttrs(dot, _REPEATS))]
     guard = Guard([], [shape], {}, [], [], may_be_wrong=False, in_place={})
     program = backend.build(Program(g, (shape,), guard)).load({})
     assert not isinstance(program, NativeExecutable)
     seconds = _best_seconds(lambda: program.run([zeros], [], [], lambda position, shape: np.empty_like(zeros)))
-    return 2 * dot.group * zeros.size * _REPEATS / seconds
+    return 2 * products_per_lane(target.isa, dot) * zeros.size * _REPEATS / seconds
 
 
 def _measure_bandwidth(threads: int) -> dict[int, float]:

@@ -54,7 +54,9 @@ class Recording(NamedTuple):
         """A node's kernels count as one."""
         records: list[Record] = []
         for record in self.decode():
-            records = [*records, record] if records and records[0].node == record.node else [record]
+            if records and records[0].node != record.node:
+                records.clear()
+            records.append(record)
             if len(record.notes) > _DIVISION_NOTES or record.name is _REST:
                 dot, moved, weights, depth, operations, *shape = record.notes[_DIVISION_NOTES:] or (0,) * 5
                 start, seconds = ended_at - (self.end - records[0].start) / 1e9, (record.end - records[0].start) / 1e9
