@@ -103,19 +103,16 @@ class ViewSinker:
         image = _image_in_rows(moving[0]) if len(moving) == 1 and moving[0].shape == node.shape else None
         if image is None or image not in self._normalized or node.rank != 3:
             return None
-        groups, channels = dims.product(node.shape[1:-1]), image.shape[-1]
-
-        def by_channel(x: Tensor) -> Tensor:
-            return g.reshape(g.broadcast(g.reshape(x, (groups, 1)), (groups, channels // groups)), [channels])
-
-        if any(
-            arg.is_constant and arg.size != 1 and _with_rank(g, arg, 3).shape != (1, groups, 1) for arg in node.args
-        ):
-            return None
-        args = [
-            (g.reshape(arg, ()) if arg.size == 1 else by_channel(arg)) if arg.is_constant else image
-            for arg in node.args
-        ]
+        groups, channels, args = node.shape[1], image.shape[-1], []
+        for arg in node.args:
+            if not arg.is_constant:
+                args.append(image)
+            elif arg.size == 1:
+                args.append(g.reshape(arg, ()))
+            elif arg.shape in ((groups, 1), (1, groups, 1)):
+                args.append(g.reshape(g.broadcast(arg, (1, groups, channels // groups)), [channels]))
+            else:
+                return None
         return self._as_rows(g, g.node(node.op, args, image.shape, node.dtype), node)
 
     def _as_rows(self, g: Graph, image: Tensor, like: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ _MOST_WEIGHTS, _MOST_LINES = 80 * 1024, 64 * 1024
 _LARGE_IMAGE = 100 * 1024  # a smaller one stays there by itself
 _LEAST_WIDTH = 20
 _SHALLOW = 48  # channels
-_GRANULE, _DIVIDING_GRANULE = 24, (4, 6, 8, 12)
+_GRANULE, _DIVIDING_GRANULE = 24, (4, 6, 8, 12)  # pixels: of a strip, and of the tiles that fill one
 _WIDEST_STRIP = 16 * _GRANULE
 _MOST_LAYERS, _MOST_BUFFERS = 3, 20
 
@@ -40,7 +40,7 @@ class _Link(NamedTuple):
 
 
 def chain_convolutions(g: Graph, isa: InstructionSet, stays_dense: Callable[[Tensor], bool]) -> None:
-    """Afterwards depthwise convolutions are `DEPTHWISE` nodes, unless they are in a `CHAIN`."""
+    """Also gives depthwise, grouped and dilated convolutions their own forms, which chains then start from."""
     if not any(node.op is ops.WINDOW for node in g.main.walk()):
         return
 
@@ -60,7 +60,7 @@ def chain_convolutions(g: Graph, isa: InstructionSet, stays_dense: Callable[[Ten
                 chains[chain[-1].node] = chain
 
     def replace(g: Graph, node: Tensor, uses: Uses) -> Tensor | None:
-        return _joined(g, chains[node], uses, isa) if node in chains else None
+        return _joined(g, chains[node], isa) if node in chains else None
 
     rewrite(g, replace)
 
@@ -129,11 +129,11 @@ def _pays(chain: Sequence[_Link]) -> bool:
     """A single layer gains if it saves a copy of its image, or if its filters would not fill `dense`'s vectors."""
     last, has_window = chain[-1].node, any(link.layer.has_window for link in chain)
     width = last.shape[-2] if has_window else dims.product(last.shape[1:-1])
-    # The tiles of a line of unknown width are wider, so more of the last is wasted.
-    if typical_side(width) < (_LEAST_WIDTH if isinstance(width, int) else 2 * _LEAST_WIDTH) or (
-        last.rank == 3 and not has_window and not isinstance(width, int)
-    ):
-        return False  # The latter may be a few tokens.
+    # A line of unknown width may waste more of its last tile. One of unknown length may be a few tokens.
+    if typical_side(width) < _LEAST_WIDTH * (1 if isinstance(width, int) else 2):
+        return False
+    if last.rank == 3 and not has_window and not isinstance(width, int):
+        return False
     if len(chain) > 1 or (has_window and last.op is fused.DENSE):
         return True
     is_computed = beneath_views(chain[0].image).op.is_fusible
@@ -155,16 +155,15 @@ def _beneath_input_padding(g: Graph, link: _Link) -> _Link:
     if image.op is not ops.TRANSPOSE or (padded := image.args[0]).op is not ops.PAD or not layer.has_window:
         return link
     perm = image.get(ops.TransposeAttrs).perm
-    if scalar_value(padded.args[1]) != 0 or any(
-        padded.shape[at] != padded.args[0].shape[at] for at in (perm[0], perm[-1])
-    ):
+    inner, fill = padded.args
+    if scalar_value(fill) != 0 or any(padded.shape[axis] != inner.shape[axis] for axis in (perm[0], perm[-1])):
         return link
     *_, top, left = (0, *(padded.get(ops.PadAttrs).lows[axis] for axis in perm[1:-1]))
     rows, columns = layer.rows._replace(low=layer.rows.low + top), layer.columns._replace(low=layer.columns.low + left)
-    return link._replace(image=g.transpose(padded.args[0], perm), layer=layer._replace(rows=rows, columns=columns))
+    return link._replace(image=g.transpose(inner, perm), layer=layer._replace(rows=rows, columns=columns))
 
 
-def _joined(g: Graph, chain: Sequence[_Link], uses: Uses, isa: InstructionSet) -> Tensor:
+def _joined(g: Graph, chain: Sequence[_Link], isa: InstructionSet) -> Tensor:
     last, strip = chain[-1].node, _strip(chain, isa)
     found = _unpadded(chain[0].node)  # again, as it may have been replaced since
     assert found

@@ -31,6 +31,7 @@ from ortkiln.backends.cpu.kernels.exactness import sensitive_nodes
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.operands import choose_dot, convert_attention, convert_operands
 from ortkiln.backends.cpu.requantizing import shorten_requantizing
+from ortkiln.backends.cpu.winograd_filters import by_winograd, suits_winograd
 from ortkiln.fusions.epilogues import extend_epilogues
 from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph, replaced
@@ -96,7 +97,7 @@ def _is_tuned(node: Tensor, tuning: CpuTuning) -> bool:
 
 
 def _takes_winograd(node: Tensor, tuning: CpuTuning) -> bool:
-    return tuning.winograd and node not in tuning.sensitive and winograd.suits(node)
+    return tuning.winograd and node not in tuning.sensitive and suits_winograd(node)
 
 
 def _stays_dense(node: Tensor, tuning: CpuTuning) -> bool:
@@ -128,7 +129,7 @@ def _pack_dense(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
 
     if _takes_winograd(node, tuning):
         # Winograd's transforms would multiply bfloat16's rounding errors, and it gains more than bfloat16 does.
-        return winograd.rewrite_convolution(g, node, isa, partial(pack, bfloat16=False))
+        return by_winograd(g, node, isa, partial(pack, bfloat16=False))
     return pack(node, bfloat16=tuning.bfloat16)
 
 
@@ -253,9 +254,7 @@ KERNELS: Kernels[CpuTuning, CpuKernel] = by_operator(
     ),
     KernelSpec(fused.SPAN, [span.span], accepts=_is_tuned, pack=lambda g, node, tuning: span.pack(g, node)),
     *(
-        KernelSpec(
-            op, [depthwise.depthwise], stores=lambda node: read_in_order(*node.args[:2]), rereads=broadcasts_extra
-        )
+        KernelSpec(op, [depthwise.depthwise], stores=depthwise.stores, rereads=depthwise.rereads)
         for op in (depthwise.DEPTHWISE, depthwise.GROUPED)
     ),
     KernelSpec(chain.CHAIN, [chain.chain], stores=chain.stores, rereads=chain.rereads),

@@ -16,7 +16,14 @@ from ortkiln.backends.codegen.expressions import LOAD, Expression
 from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.cpu.kernels.depthwise import add_taps, image_index, image_sizes, tap_rows
-from ortkiln.backends.cpu.kernels.filters import SummedAxis, Tile, add_products, finish_all, sums_by_filter
+from ortkiln.backends.cpu.kernels.filters import (
+    SummedAxis,
+    Tile,
+    add_products,
+    finish_all,
+    is_stored_first,
+    sums_by_filter,
+)
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.microkernel import free_registers
 from ortkiln.backends.cpu.kernels.pieces import each_piece, each_vector, narrowed, overlapping_starts
@@ -84,7 +91,7 @@ def stores(node: Tensor) -> Iterator[Tensor]:
 def rereads(node: Tensor, position: int) -> bool:
     pairs = zip(node.get(ChainAttrs).layers, operands_by_layer(node), strict=True)
     shapes = [layer.shape for layer, operands in pairs for _ in operands]
-    return position > 0 and node.args[position].shape != shapes[position - 1]
+    return position > 0 and is_stored_first(node.args[position], shapes[position - 1])
 
 
 def window_of(layers: Sequence[Layer]) -> int:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 from ortkiln.backends.codegen.expressions import CHOICE, LITERAL
 from ortkiln.backends.codegen.mlir import Value
-from ortkiln.backends.cpu.kernels.filters import finish_all
+from ortkiln.backends.cpu.kernels.filters import finish_all, is_stored_first
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.pieces import narrowed
 from ortkiln.graph import dims, ops
@@ -20,6 +20,7 @@ from ortkiln.graph.dims import Dim, Shape
 from ortkiln.graph.indexing import ravel, unravel
 from ortkiln.graph.op import Op, OpKind
 from ortkiln.steps.calls import RESULT
+from ortkiln.steps.kernels import read_in_order
 from ortkiln.steps.records import THREADS
 
 _BAND = 8  # lines
@@ -43,6 +44,14 @@ def _products(node: Tensor) -> tuple[Dim, Dim]:
 DEPTHWISE = Op("depthwise", OpKind.KERNEL, DepthwiseAttrs, main_operands=2, products=_products)
 # Its weights are `[vector, tap, channel of the group, lane, 1]`. A group divides a vector, or is whole vectors.
 GROUPED = Op("grouped_conv", OpKind.KERNEL, DepthwiseAttrs, main_operands=2, products=_products)
+
+
+def stores(node: Tensor) -> Iterator[Tensor]:
+    return read_in_order(*node.args[:2])
+
+
+def rereads(node: Tensor, position: int) -> bool:
+    return position > 1 and is_stored_first(node.args[position], node.shape)
 
 
 def tile_pixels(width: Dim) -> int:

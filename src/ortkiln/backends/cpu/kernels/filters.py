@@ -11,13 +11,15 @@ from ortkiln.backends.codegen.expressions import Expression
 from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
-from ortkiln.graph import dims
+from ortkiln.graph import dims, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import Tensor
+from ortkiln.graph.dims import Shape
 from ortkiln.graph.epilogue import Epilogue
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.targets import InstructionSet
 
+_CHEAP_EXTRA = 6  # operations
 _LEAST_SUMS = 8  # that hide the latency of a multiplication and addition
 
 
@@ -143,6 +145,16 @@ def sums_by_filter(code: Code, tile: Tile, totals: Sequence[Value]) -> Callable[
         return code.shuffle(flat[vector], flat[vector + (lane + count > lanes)], range(lane, lane + count))
 
     return take
+
+
+def is_stored_first(extra: Tensor, shape: Shape) -> bool:
+    """For `rereads`. An epilogue is spelled out for each vector of a tile, and with it what its extras compute."""
+    pending, cost = [extra], 0
+    while pending and cost <= _CHEAP_EXTRA:
+        if (x := pending.pop()).op.is_fusible and not x.is_constant:
+            cost += x.op.cost
+            pending += x.args[:1] if x.op is ops.GATHER else x.args
+    return extra.shape != shape or cost > _CHEAP_EXTRA
 
 
 def finish_all(

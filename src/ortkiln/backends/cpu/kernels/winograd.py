@@ -13,7 +13,6 @@ well above that scale. This catches outliers, empty windows, offsets that cancel
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
@@ -25,25 +24,21 @@ import numpy as np
 from ortkiln.backends.codegen.expressions import CHOICE, LITERAL, LOAD, Expression
 from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Code, Value
-from ortkiln.backends.cpu.kernels.exactness import needs_direct_sums
-from ortkiln.backends.cpu.kernels.filters import SummedAxis, Tile, add_products, choose_tile, pack_filters
+from ortkiln.backends.cpu.kernels.filters import SummedAxis, Tile, add_products
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.microkernel import free_registers
 from ortkiln.backends.cpu.kernels.pieces import each_piece
 from ortkiln.backends.cpu.kernels.tiles import LINE
-from ortkiln.graph import dims, fused, ops
-from ortkiln.graph.builder import Graph
-from ortkiln.graph.convolution import Slide, typical_side, zero_padded
-from ortkiln.graph.core import BOOL, F32, F64, I32, Tensor
+from ortkiln.graph import dims, ops
+from ortkiln.graph.convolution import Slide
+from ortkiln.graph.core import BOOL, F32, I32, Tensor
 from ortkiln.graph.dims import Dim, Shape
-from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.indexing import beneath_views, ravel, unravel
 from ortkiln.graph.op import Op, OpKind
 from ortkiln.steps.calls import RESULT
-from ortkiln.targets import InstructionSet
 
-_TILE, _PATCH = 4, 6
-_ENERGY = _PATCH**2  # the component after the transform's own
+TILE, _PATCH = 4, 6
+ENERGY = _PATCH**2  # the component after the transform's own
 _INPUT = (
     (1, -1.5, -2, 1.5, 1, 0),
     (0, -1, 0.5, 2.5, 1, 0),
@@ -52,30 +47,13 @@ _INPUT = (
     (0, 0.5, -1, -0.5, 1, 0),
     (0, 1, -1.5, -2, 1.5, 1),
 )
-_FILTER = (
-    (1, 0, 0),
-    (1 / 3, 1 / 3, 1 / 3),
-    (-1 / 3, 1 / 3, -1 / 3),
-    (-16 / 15, -8 / 15, -4 / 15),
-    (1 / 15, -2 / 15, 4 / 15),
-    (0, 0, 1),
-)
 _OUTPUT = ((1, 1, 1, 1, 1, 0), (0, 1, -1, 0.5, -2, 0), (0, 1, 1, 0.25, 4, 0), (0, 1, -1, 0.125, -8, 1))
 
-# With fewer channels the transforms cost more than they save. With fewer tiles, reading 4 times the weights does.
-_LEAST_CHANNELS, _LEAST_TILES = 32, 16
-_MOST_DILATION = 4
-# One kernel for all stages reads all the weights for each block of tiles, and needs enough blocks for many workers.
-_BLOCK, _LEAST_FUSED_TILES = 12, 192
-_FUSED_CHANNELS, _FUSED_FILTERS = range(16, 161), range(16, 257)
-
-# As fractions of the error's scale, which is six times a typical result. Nearly all errors are under _NOISE. Zero
-# weights make true zeros among other results, so their filters get three times the largest error seen at one.
-_NOISE, _NOISE_AT_ZEROS = 2.0**-20, 2.0**-18
 # Some filter of a vector must pass this at each pixel. Among fewer lanes, all are more often small by chance.
 _SIGNAL = {4: 1 / 64, 8: 1 / 32, 16: 1 / 20}
 # What is not zero counts as at least this much, so that nothing underflows and tiny values are summed directly.
-_LEAST_ENERGY, _LEAST_SHARE, _LEAST_SIGNAL = 2.0**-80, 2.0**-40, 2.0**-110
+_LEAST_ENERGY, _LEAST_SIGNAL = 2.0**-80, 2.0**-110
+_BLOCK = 12  # tiles that one kernel takes through all stages
 _DIRECT_ROWS = 2  # of a tile, whose sums fit any processor's registers
 
 
@@ -86,10 +64,8 @@ class WinogradAttrs(NamedTuple):
 
 
 def _products(node: Tensor) -> tuple[Dim, Dim]:
-    channels = node.args[1].shape[-1]
-    return channels, 2 * (_ENERGY + 1) * dims.product(
-        _grid(node.shape, node.get(WinogradAttrs))
-    ) * channels * node.shape[-1]
+    channels, tiles = node.args[1].shape[-1], dims.product(tile_grid(node.shape, node.get(WinogradAttrs)))
+    return channels, 2 * (ENERGY + 1) * tiles * channels * node.shape[-1]
 
 
 TO_WINOGRAD = Op("to_winograd", OpKind.KERNEL, WinogradAttrs)
@@ -99,72 +75,22 @@ FROM_WINOGRAD = Op("from_winograd", OpKind.KERNEL, WinogradAttrs, main_operands=
 WINOGRAD = Op("winograd", OpKind.KERNEL, WinogradAttrs, main_operands=4, products=_products)
 
 
-def suits(node: Tensor) -> bool:
-    """Whether a `dense` node is such a convolution, and suits the method."""
-    taps, filters = node.args[:2]
-    if not filters.is_constant or taps.dtype != F32 or filters.shape[:-2] != (3, 3) or node.rank != 4:
-        return False
-    found = zero_padded(taps)
-    if (
-        not found
-        or node.get(ops.ContractAttrs).batch
-        or any(s.step > 1 or s.dilation > _MOST_DILATION for s in found[1:])
-    ):
-        return False
-    pays = min(map(dims.estimate, filters.shape[2:])) >= _LEAST_CHANNELS and _count_tiles(node) >= _LEAST_TILES
-    return (pays or _is_fused(node)) and not needs_direct_sums(constant_value(filters))
-
-
-def _grid(shape: Shape, attrs: WinogradAttrs) -> Shape:
+def tile_grid(shape: Shape, attrs: WinogradAttrs) -> Shape:
     """The tiles of a result. A dilated convolution's interleave, as their pixels are as far apart as its taps."""
     sides = zip(shape[1:3], (attrs.rows.dilation, attrs.columns.dilation), strict=True)
-    return (shape[0], *(dims.ceil_div(size, _TILE * dilation) * dilation for size, dilation in sides))
+    return (shape[0], *(dims.ceil_div(size, TILE * dilation) * dilation for size, dilation in sides))
 
 
 def _pixel(node: Tensor, tile: Shape, row: Dim, column: Dim) -> Shape:
     """Where a tile's pixel lies in the result."""
     sides = zip(tile[1:], (row, column), node.get(WinogradAttrs)[:2], strict=True)
-    return (tile[0], *(at + (at // s.dilation * (_TILE - 1) + within) * s.dilation for at, within, s in sides))
+    return (tile[0], *(at + (at // s.dilation * (TILE - 1) + within) * s.dilation for at, within, s in sides))
 
 
 def _patch_pixel(node: Tensor, tile: Shape, row: Dim, column: Dim) -> Shape:
     """Where a patch's pixel lies in the image, or outside it."""
     (batch, y, x), attrs = _pixel(node, tile, row, column), node.get(WinogradAttrs)
     return batch, y - attrs.rows.low, x - attrs.columns.low
-
-
-def _count_tiles(node: Tensor) -> int:
-    return math.prod(-(-typical_side(size) // _TILE) for size in node.shape[1:3])
-
-
-def _is_fused(node: Tensor) -> bool:
-    channels, count = map(dims.static, node.args[1].shape[2:])
-    is_large = _count_tiles(node) >= max(_LEAST_FUSED_TILES, 6 * channels * count // (channels + count))
-    return is_large and channels in _FUSED_CHANNELS and count in _FUSED_FILTERS
-
-
-def rewrite_convolution(g: Graph, node: Tensor, isa: InstructionSet, pack: Callable[[Tensor], Tensor]) -> Tensor:
-    """Replaces a `dense` node that suits the method. `pack` prepares the new products."""
-    taps, filters, *extras = node.args
-    channels, found = filters.shape[2:], zero_padded(taps)
-    assert found
-    image, attrs = found[0], WinogradAttrs(*found[1:])
-    grid = _grid(node.shape, attrs)
-    transform = np.zeros((_ENERGY + 1, 10))
-    transform[:-1, :-1], transform[-1, -1] = np.kron(_FILTER, _FILTER), 1
-    rows = g.concat([g.reshape(filters, (9, dims.product(channels))), _shares(g, filters)], 0)
-    weights = g.reshape(g.contract(g.constant(transform, F32), rows), (_ENERGY + 1, *channels))
-    operands = [image, _in_panels(g, filters, isa.lanes), _levels(g, filters), *extras]
-    if _is_fused(node):
-        weights = _in_whole_vectors(g, weights, isa.lanes)
-        tile = choose_tile(isa, 1, dims.static(channels[0]), dims.static(weights.shape[-1]), (4, 6, 12), depths=[1])
-        operands.insert(0, pack_filters(g, weights, tile, isa.lanes))
-        return g.node(WINOGRAD, operands, node.shape, node.dtype, attrs._replace(tile=tile), node.epilogue)
-    patches = g.node(TO_WINOGRAD, [image], (*grid, _ENERGY + 1, channels[0]), F32, attrs)
-    products = g.leaf(fused.DENSE, (_ENERGY + 1, *grid, channels[1]), F32)
-    products.args = g.transpose(patches, (3, 0, 1, 2, 4)), weights
-    products.attrs = ops.ContractAttrs(batch=1, depth=1)
-    return g.node(FROM_WINOGRAD, [pack(products), *operands], node.shape, node.dtype, attrs, node.epilogue)
 
 
 def rereads(node: Tensor, position: int) -> bool:
@@ -175,50 +101,12 @@ def rereads(node: Tensor, position: int) -> bool:
     return any(beneath_views(part).op.is_fusible for part in operand.args)
 
 
-def _shares(g: Graph, filters: Tensor) -> Tensor:
-    """Each channel's share of each filter's sum of squares, in one row."""
-    wide = g.cast(g.reshape(filters, (9, dims.product(filters.shape[2:]))), F64)
-    squares = g.reshape(g.reduce(ops.ADD, wide * wide, [0]), filters.shape[2:])
-    shares = g.where(squares > 0, g.maximum(squares / g.reduce(ops.ADD, squares, [0]), _LEAST_SHARE), 0)
-    return g.reshape(g.cast(shares, F32), (1, shares.size))
-
-
-def _levels(g: Graph, filters: Tensor) -> Tensor:
-    """A row of the filters' norms, and one of their noise where the error's scale is 1."""
-    wide, row = g.cast(filters, F64), (1, filters.shape[-1])
-    norms = g.reshape(g.cast(g.apply(ops.SQRT, g.reduce(ops.ADD, wide * wide, range(3))), F32), row)
-    has_zeros = g.reshape(g.reduce(ops.MAX, g.equal(filters, 0), range(3)), row)
-    return g.concat([norms, g.where(has_zeros, norms * _NOISE_AT_ZEROS, norms * _NOISE)], 0)
-
-
-def _in_whole_vectors(g: Graph, filters: Tensor, lanes: int) -> Tensor:
-    """The last vector of the last axis overlaps the one before, so that it is full."""
-    axis, count = filters.rank - 1, filters.shape[-1]
-    if count % lanes == 0:
-        return filters
-    return g.concat(
-        [g.slice(filters, axis, 0, count // lanes * lanes), g.slice(filters, axis, count - lanes, lanes)], axis
-    )
-
-
-def _in_panels(g: Graph, filters: Tensor, lanes: int) -> Tensor:
-    """`[panel, channel, row, column, lane]`."""
-    filters = _in_whole_vectors(g, filters, lanes)
-    return g.transpose(g.reshape(filters, (*filters.shape[:3], filters.shape[3] // lanes, lanes)), (3, 2, 0, 1, 4))
-
-
 def _times(code: Code, matrix: Sequence[Sequence[float]], values: Sequence[Value]) -> list[Value]:
     def combine(weights: Sequence[float]) -> Value:
         terms = [(weight, value) for weight, value in zip(weights, values, strict=True) if weight]
         (_, total), *rest = sorted(terms, key=lambda term: term[0] != 1)  # every row has a 1
         for weight, value in rest:
-            total = (
-                total + value
-                if weight == 1
-                else total - value
-                if weight == -1
-                else code.multiply_add(value, weight, total)
-            )
+            total = total + value if weight == 1 else code.multiply_add(value, weight, total)
         return total
 
     return [combine(weights) for weights in matrix]
@@ -304,7 +192,7 @@ def _transform_patch(
 
         start = [code.constant(_LEAST_ENERGY, F32, k.lanes), code.constant(0, I32, k.lanes)]
         squares, bits = _transform(k, _INPUT, halfway, read, lambda at, x: write(at, channel, x), observe, start)
-        write(_ENERGY, channel, code.where(code.equal(bits << 1, 0), 0.0, squares))
+        write(ENERGY, channel, code.where(code.equal(bits << 1, 0), 0.0, squares))
 
     anywhere = k.symbol().dim
     each_piece(k, dims.static(channels), lambda at: k.expressions.element(image, (*[anywhere] * 3, at)), one_vector)
@@ -328,7 +216,7 @@ class _FromWinograd:
     def __init__(self, k: CpuKernel, node: Tensor) -> None:
         self.k, self.node = k, node
         _, self.image, self.filters, self.levels, *self.extras = node.args
-        self.sums = k.scratch(F32, _TILE**2 * k.lanes)
+        self.sums = k.scratch(F32, TILE**2 * k.lanes)
         self.patch = k.scratch(F32, _PATCH**2 * k.lanes)
         self.panel, self.first_filter, self.row, self.column = (k.symbol() for _ in range(4))
         self.filter = self.first_filter.dim + k.lane.dim
@@ -342,7 +230,7 @@ class _FromWinograd:
 
     def _one_vector(self, tile: Shape, read: Callable[[Dim], Value]) -> None:
         k, code, node = self.k, self.k.code, self.node
-        scale = code.apply(ops.SQRT, read(_ENERGY))
+        scale = code.apply(ops.SQRT, read(ENERGY))
         _transform(
             k,
             _OUTPUT,
@@ -369,10 +257,10 @@ class _FromWinograd:
         sides = zip(
             self.node.shape[1:3], _pixel(self.node, tile, 0, 0)[1:], self.node.get(WinogradAttrs)[:2], strict=True
         )
-        height, width = (k.size(dims.minimum(dims.ceil_div(size - at, s.dilation), _TILE)) for size, at, s in sides)
+        height, width = (k.size(dims.minimum(dims.ceil_div(size - at, s.dilation), TILE)) for size, at, s in sides)
 
         def one_pixel(*values: Value) -> Sequence[Value] | None:
-            return body(self.sums.load(k.size((self.row.dim * _TILE + self.column.dim) * k.lanes), k.lanes), *values)
+            return body(self.sums.load(k.size((self.row.dim * TILE + self.column.dim) * k.lanes), k.lanes), *values)
 
         return k.loop(self.row, 0, height, lambda *values: k.loop(self.column, 0, width, one_pixel, values), carried)
 
@@ -397,7 +285,7 @@ class _FromWinograd:
         """The patch is copied a vector of channels at a time, so that the inner loops do not test for padding."""
         k, code, lanes = self.k, self.k.code, self.k.lanes
         first_channel, channel, top, tap_row = (k.symbol() for _ in range(4))
-        channels, pixels = self.image.shape[-1], list(product(range(_DIRECT_ROWS), range(_TILE)))
+        channels, pixels = self.image.shape[-1], list(product(range(_DIRECT_ROWS), range(TILE)))
 
         def copy() -> None:
             batch, y, x = _patch_pixel(self.node, tile, self.row.dim, self.column.dim)
@@ -416,7 +304,7 @@ class _FromWinograd:
             return totals
 
         def add_to_rows() -> None:
-            places = [k.size(((top.dim + row) * _TILE + column) * lanes) for row, column in pixels]
+            places = [k.size(((top.dim + row) * TILE + column) * lanes) for row, column in pixels]
             count = k.size(dims.minimum(channels - first_channel.dim, lanes))
             totals = [self.sums.load(at, lanes) for at in places]
             totals = k.loop(channel, 0, count, lambda *inner: k.loop(tap_row, 0, 3, add_taps, inner), totals)
@@ -425,10 +313,10 @@ class _FromWinograd:
 
         def add_channels() -> None:
             k.loop(self.row, 0, _PATCH, lambda: k.loop(self.column, 0, _PATCH, copy))
-            k.loop(top, 0, _TILE, add_to_rows, step=_DIRECT_ROWS)
+            k.loop(top, 0, TILE, add_to_rows, step=_DIRECT_ROWS)
 
         with k.shareable():
-            for position in range(_TILE**2):
+            for position in range(TILE**2):
                 self.sums.store(code.constant(0, F32, lanes), position * lanes)
             k.vector_loop(first_channel, channels, add_channels)
 
@@ -454,7 +342,7 @@ def _prefetch(k: CpuKernel, rows: int, channels: int, element: Callable[[Dim, Di
             if load.kind is LOAD and load.symbols.isdisjoint(k.expressions.indirect):
                 k.buffer(load.payload, load.dtype).prefetch(k.size(load.dim), locality=2)
 
-    k.loop(row, 0, rows, lambda: k.loop(column, 0, _TILE, one_pixel))
+    k.loop(row, 0, rows, lambda: k.loop(column, 0, TILE, one_pixel))
 
 
 def winograd(k: CpuKernel, node: Tensor) -> None:
@@ -462,14 +350,14 @@ def winograd(k: CpuKernel, node: Tensor) -> None:
     code, results, (packed, image), tile = k.code, _FromWinograd(k, node), node.args[:2], node.get(WinogradAttrs).tile
     assert tile
     tiles, channels, width = (
-        _grid(node.shape, node.get(WinogradAttrs)),
+        tile_grid(node.shape, node.get(WinogradAttrs)),
         dims.static(image.shape[-1]),
         tile.width(k.lanes),
     )
     count, vectors = dims.product(tiles), dims.static(results.filters.shape[0])
     # The extra line keeps the components out of each other's sets in the cache.
     strides = [_BLOCK * length + LINE for length in (channels, width)]
-    components, products = (k.scratch(F32, (_ENERGY + 1) * stride) for stride in strides)
+    components, products = (k.scratch(F32, (ENERGY + 1) * stride) for stride in strides)
     block, slot, panel, component, row = (k.symbol() for _ in range(5))
     number = block.dim * _BLOCK + slot.dim
 
@@ -481,7 +369,7 @@ def winograd(k: CpuKernel, node: Tensor) -> None:
 
     def multiply() -> None:
         pixels = components, k.size(component.dim * strides[0] + row.dim * channels), channels
-        weights = k.buffer(packed, F32), k.size((panel.dim * (_ENERGY + 1) + component.dim) * channels * width)
+        weights = k.buffer(packed, F32), k.size((panel.dim * (ENERGY + 1) + component.dim) * channels * width)
         free_registers(k)
         zeros = [code.constant(0, F32, k.lanes)] * (tile.pixels * tile.vectors)
         start = k.size(component.dim * strides[1] + row.dim * width)
@@ -503,9 +391,7 @@ def winograd(k: CpuKernel, node: Tensor) -> None:
         own, third = block.dim * _BLOCK + component.dim // 3, component.dim % 3
 
         def patch(place: Shape, y: Dim, x: Dim, channel: Dim) -> Expression:
-            return k.expressions.element(
-                image, (*_patch_pixel(node, place, 2 * third + y, _PATCH - _TILE + x), channel)
-            )
+            return k.expressions.element(image, (*_patch_pixel(node, place, 2 * third + y, _PATCH - TILE + x), channel))
 
         def result(place: Shape, y: Dim, x: Dim, channel: Dim) -> Expression:
             offset = ravel((*_pixel(node, place, y, x), panel.dim * width + channel), node.shape)
@@ -515,14 +401,14 @@ def winograd(k: CpuKernel, node: Tensor) -> None:
             _at_tile(k, own + _BLOCK, tiles, lambda place: _prefetch(k, 2, channels, partial(patch, place)))
 
         def fetch_result() -> None:
-            _at_tile(k, own, tiles, lambda place: _prefetch(k, _TILE, width, partial(result, place)))
+            _at_tile(k, own, tiles, lambda place: _prefetch(k, TILE, width, partial(result, place)))
 
         code.branch(k.size(panel.dim) < 1, fetch_patch)
         code.branch(k.size(third) < 1, fetch_result)
         k.loop(row, 0, _BLOCK, multiply, step=tile.pixels)
 
     def one_panel() -> None:
-        k.loop(component, 0, _ENERGY + 1, one_component)
+        k.loop(component, 0, ENERGY + 1, one_component)
         present = k.size(dims.minimum(count - block.dim * _BLOCK, _BLOCK))
         k.loop(slot, 0, present, lambda: _at_tile(k, number, tiles, finish))
 
@@ -530,4 +416,4 @@ def winograd(k: CpuKernel, node: Tensor) -> None:
         k.loop(slot, 0, _BLOCK, lambda: _at_tile(k, dims.minimum(number, count - 1), tiles, transform))
         k.loop(panel, 0, -(-vectors // tile.vectors), one_panel)
 
-    k.loop(block, *k.share(dims.ceil_div(count, _BLOCK), _BLOCK * _ENERGY * channels * vectors // 4), one_block)
+    k.loop(block, *k.share(dims.ceil_div(count, _BLOCK), _BLOCK * ENERGY * channels * vectors // 4), one_block)
