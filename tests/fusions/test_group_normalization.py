@@ -9,14 +9,17 @@ from ortkiln.targets import TARGETS
 SPELLINGS = {
     "instance": "b = InstanceNormalization(a, gain, bias)",
     "group": "b = GroupNormalization<num_groups=4>(a, gain, bias)",
+    "spelled": """rows = Reshape(a, lines)  mean = ReduceMean(rows, last)  c = Sub(rows, mean)  d = Mul(c, c)
+        variance = ReduceMean(d, last)  e = Add(variance, tiny)  deviation = Sqrt(e)  f = Div(c, deviation)
+        shape = Shape(a)  b = Reshape(f, shape)""",
     "pytorch": """rows = Reshape(a, grouped)  c = InstanceNormalization(rows, four, four)  shape = Shape(a)
         d = Reshape(c, shape)  b = Mul(d, column)""",
 }
 
 
-def network(rng, spelling, channels=20):
+def network(rng, spelling, channels=20, batch="N"):
     return parse(
-        f"""g (float[N, {channels}, H, W] x) => (float[N, {channels}, H, W] y) {{
+        f"""g (float[{batch}, {channels}, H, W] x) => (float[{batch}, {channels}, H, W] y) {{
             a = Conv(x, same)  {SPELLINGS[spelling]}  y = Conv(b, same)
         }}""",
         same=np.eye(channels, dtype=np.float32)[..., None, None],
@@ -24,16 +27,20 @@ def network(rng, spelling, channels=20):
         bias=normal(rng, channels),
         four=normal(rng, 4),
         column=normal(rng, channels, 1, 1),
+        lines=np.array([0, 0, -1]),
+        last=np.array([2]),
+        tiny=np.float32(1e-3),
         grouped=np.array([0, 4, -1]),
     )
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_no_transpose_is_left_inside_the_network(spelling, rng):
-    model, timeline = network(rng, spelling), []
+@pytest.mark.parametrize("batch", ["N", "1"])
+def test_no_transpose_is_left_inside_the_network(spelling, batch, rng):
+    model, timeline = network(rng, spelling, batch=batch), []
     ours, reference = our_session(model, timeline=timeline), cpu_session(model)
 
-    for shape in [(1, 20, 1, 3), (3, 20, 29, 31)]:
+    for shape in [(1, 20, 1, 3), (3 if batch == "N" else 1, 20, 29, 31)]:
         feed = {"x": normal(rng, *shape) + normal(rng, shape[0], 20, 1, 1)}
         assert_same(ours.run(None, feed), reference.run(None, feed), (1e-4, 1e-4))
 

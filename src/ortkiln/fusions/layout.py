@@ -37,7 +37,10 @@ def _transposed(g: Graph, x: Tensor, perm: Sequence[int]) -> Tensor:
     """Moving only axes of size 1 is a reshape, which needs no memory of its own."""
     if x.size == 1:
         return g.reshape(x, ())
-    result = g.transpose(_with_rank(g, x, len(perm)), perm)
+    x = _with_rank(g, x, len(perm))
+    if underlying(x).op is ops.IOTA and x.size in x.shape:  # Transposed, it would fold into a table of indices.
+        return g.reshape(x, _permuted(x.shape, perm))
+    result = g.transpose(x, perm)
     if result.op is ops.TRANSPOSE and _moves_nothing(result):
         return g.reshape(result.args[0], result.shape)
     return result
@@ -208,6 +211,7 @@ def _reshape(g: Graph, node: Tensor) -> Tensor | None:
             return _shuffled_pixels(g, node)
         runs.append((places[0], after))
     order = [axis for _, after in sorted(runs, key=lambda run: run[0]) for axis in after]
+    order.sort(key=lambda axis: axis > 0 or node.shape[0] != 1)  # A batch of 1 stays first, as a larger one would.
     return g.transpose(g.reshape(transposed.args[0], _permuted(node.shape, order)), _inverse(order))
 
 
