@@ -25,7 +25,8 @@ def main() -> None:
         run_module("build", "--quiet", "--no-isolation", "--outdir", folder, ROOT)
         for built in Path(folder).iterdir():
             if built.suffix == ".whl" and sys.platform == "linux":
-                run_module("auditwheel", "repair", "--wheel-dir", DIST, built)  # It picks the oldest tag that fits.
+                # It picks the oldest tag that fits. NVIDIA's driver is the user's own.
+                run_module("auditwheel", "repair", "--exclude", "libcuda.so.1", "--wheel-dir", DIST, built)
             else:
                 shutil.move(built, DIST)
     run_module("twine", "check", "--strict", *DIST.glob("ortkiln-*"))

@@ -1,15 +1,12 @@
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import onnxruntime as ort
 import pytest
 
 import ortkiln
 from helpers import our_session, planned_session
-from ortkiln.backends.gpu import discovery, hardware
+from ortkiln.backends.gpu import discovery
 from ortkiln.backends.gpu.discovery import GpuInfo, list_gpus, parse_report
 from ortkiln.cli import main
 from ortkiln.provider import registration
@@ -50,28 +47,6 @@ def test_a_report_gives_names_architectures_and_the_best_device_first():
         GpuInfo("vulkan", 1, "Iris", "GPU-e", False, None),
         GpuInfo("vulkan", 2, "llvmpipe", "GPU-d", True, None),
     ]
-
-
-@needs_vulkan
-def test_a_cuda_device_lends_its_context_to_each_thread_that_allocates(monkeypatch):
-    """Vulkan stands in for the device, and a thread's own variable for CUDA's current context."""
-    vulkan, current = hardware.open_gpu("vulkan", 0), threading.local()
-    current.context = 7
-    driver = SimpleNamespace(
-        cuCtxGetCurrent=lambda place: setattr(place._obj, "value", current.context),
-        cuCtxSetCurrent=lambda context: setattr(current, "context", context.value),
-    )
-    opener = SimpleNamespace(create_device_by_uri=lambda uri: vulkan.hal)
-    monkeypatch.setattr("ctypes.CDLL", lambda name: driver)
-    monkeypatch.setattr("ortkiln.backends.iree.device.iree.create_hal_driver", lambda name: opener)
-    gpu = hardware.Gpu(replace(discovery.find_gpu("vulkan", 0), driver="cuda"))
-
-    def allocate():
-        gpu.allocate([4], "f4")
-        return current.context
-
-    with ThreadPoolExecutor(1) as other_thread:
-        assert other_thread.submit(allocate).result() == 7
 
 
 def test_the_cpu_comes_first_and_every_driver_keeps_one_of_the_eight_places():

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 
+from ortkiln.backends.gpu.cuda import tool_environment
 from ortkiln.backends.iree.children import start_child
 from ortkiln.errors import BackendUnavailable
 from ortkiln.forks import ProcessLock
@@ -94,7 +95,7 @@ def _architecture(details: Mapping[str, str]) -> str | None:
 def _ask_drivers(flag: str, timeout: float, meanwhile: Callable[[], object] | None = None) -> str | None:
     """None if the tool crashed or hung. A small install or a frozen program may lack it, and then has no GPUs."""
     try:
-        with start_child([*_tool(), flag]) as child:
+        with start_child([*_tool(), flag], environment=tool_environment()) as child:
             if meanwhile:
                 try:
                     child.wait(_NO_DRIVER_SECONDS)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from weakref import WeakValueDictionary
 
-from ortkiln.backends.gpu import cuda
 from ortkiln.backends.gpu.convention import FEWEST_ITERATIONS
+from ortkiln.backends.gpu.cuda import CudaContext
 from ortkiln.backends.gpu.discovery import GpuInfo, find_gpu
 from ortkiln.backends.iree.device import HalDevice
 from ortkiln.errors import BackendUnavailable
@@ -18,14 +19,11 @@ _opening = ProcessLock()
 
 class Gpu(HalDevice):
     def __init__(self, info: GpuInfo) -> None:
-        super().__init__(info.driver, info.path, info.name)
+        context = CudaContext() if info.driver == "cuda" else None
+        with context.adopting() if context else nullcontext():
+            super().__init__(info.driver, info.path, info.name)
+        self._context = context or self._context
         self.most_iterations = FEWEST_ITERATIONS if info.is_software else self.most_iterations
-        self._set_context = cuda.context_setter() if info.driver == "cuda" else None
-
-    def enter(self) -> None:
-        super().enter()
-        if self._set_context:
-            self._set_context()
 
 
 def open_gpu(driver: str, index: int) -> Gpu:
@@ -39,7 +37,7 @@ def open_gpu(driver: str, index: int) -> Gpu:
         if (gpu := _gpus.get(info)) is None:
             try:
                 gpu = _gpus[info] = Gpu(info)
-            except (RuntimeError, ValueError) as error:
+            except (OSError, RuntimeError, ValueError) as error:
                 raise BackendUnavailable(f"the {driver} driver cannot open {info.name}: {error}") from error
             if not info.is_software:
                 _kept_open.append(gpu)

@@ -6,6 +6,7 @@ import math
 import os
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,12 +24,32 @@ _STAGING_BYTES = 2**24  # Larger tensors travel in pieces.
 _WORD = 16  # Shaders read narrow types by the word, and no driver makes an empty buffer.
 
 
+class ContextBound(ProcessBound):
+    """What it holds is released within a device's context, whichever thread is the last to let go of it."""
+
+    def __init__(self, context: AbstractContextManager[None]) -> None:
+        super().__init__()
+        self._context = context
+
+    def __del__(self) -> None:
+        super().__del__()
+        if self.process == self._find_process():
+            with self._context:
+                vars(self).clear()
+
+
+class Allocation(ContextBound):
+    def __init__(self, hal: Any, context: AbstractContextManager[None]) -> None:
+        super().__init__(context)
+        self.hal = hal  # a HalBuffer
+
+
 @dataclass(frozen=True, eq=False)
 class DeviceArray:
     """A contiguous tensor at the start of a buffer, which may be longer. Two overlap only if `buffer` is one object."""
 
     device: HalDevice
-    buffer: Any  # a HalBuffer
+    buffer: Allocation
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
@@ -57,6 +78,7 @@ class HalDevice(ProcessBound):
         self._driver, self.name = driver, name
         self.threads, self.most_iterations = threads, 2**62  # for the symbols of those names
         self.uploads = self.downloads = 0  # of tensors that are not empty
+        self._context: AbstractContextManager[None] = nullcontext()
         self.instance = iree.VmInstance()
         self.hal = iree.create_hal_driver(driver).create_device_by_uri(f"{driver}://{path}")
         # Drivers import only some host memory, Vulkan's only whole pages, and pinning some for each transfer is slow.
@@ -64,19 +86,19 @@ class HalDevice(ProcessBound):
         self._staging_lock = threading.Lock()
 
     def allocate(self, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
-        self.enter()
         size = math.prod(shape) * np.dtype(dtype).itemsize
         try:
-            buffer = self.hal.allocator.allocate_buffer(*_ON_DEVICE, max(size + -size % _WORD, _WORD))
+            with self.context():
+                buffer = self.hal.allocator.allocate_buffer(*_ON_DEVICE, max(size + -size % _WORD, _WORD))
         except RuntimeError as error:
             raise InputError(f"{self.name} has no room for a tensor of {size:,} bytes: {error}") from error
-        return self.view(buffer, shape, dtype)
+        return self.view(Allocation(buffer, self._context), shape, dtype)
 
-    def view(self, buffer: Any, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
+    def view(self, buffer: Allocation, shape: Sequence[int], dtype: DTypeLike) -> DeviceArray:
         return DeviceArray(self, buffer, tuple(shape), np.dtype(dtype))
 
     def allocate_on_host(self, size: int) -> Any:
-        """A buffer that both the host and the device reach."""
+        """A buffer that both the host and the device reach. It is made and released within `context`."""
         # Uncached memory is very slow to read. Vulkan prefers cached memory by itself, and may have none.
         cached = 0 if self._driver == "vulkan" else int(iree.MemoryType.HOST_CACHED)
         usage = int(iree.BufferUsage.DEFAULT) | int(iree.BufferUsage.MAPPING)
@@ -86,34 +108,32 @@ class HalDevice(ProcessBound):
         """Copies all of `array` to `into`, or to a new tensor."""
         into = into or self.allocate(array.shape, array.dtype)
         data = _bytes_of(np.ascontiguousarray(array))
-        self.enter()
-        with self._staging_lock:
+        with self.context(), self._staging_lock:
             self.uploads += bool(data.size)
             for start in range(0, data.size, _STAGING_BYTES):
                 piece = data[start : start + _STAGING_BYTES]
                 self._staged(piece.size)[:] = piece
-                self._transfer(self._staging, 0, into.buffer, offset + start, piece.size)
+                self._transfer(self._staging, 0, into.buffer.hal, offset + start, piece.size)
         return into
 
     def download(self, source: DeviceArray, into: Array, offset: int = 0) -> None:
         """Fills `into`, which must be contiguous."""
         data = _bytes_of(into)
-        self.enter()
-        with self._staging_lock:
+        with self.context(), self._staging_lock:
             self.downloads += bool(data.size)
             for start in range(0, data.size, _STAGING_BYTES):
                 piece = data[start : start + _STAGING_BYTES]
-                self._transfer(source.buffer, offset + start, self._staging, 0, piece.size)
+                self._transfer(source.buffer.hal, offset + start, self._staging, 0, piece.size)
                 piece[:] = self._staged(piece.size)
 
     def copy(
         self, source: DeviceArray, into: DeviceArray, start: int = 0, offset: int = 0, size: int | None = None
     ) -> None:
         """Copies all of `source`, or `size` bytes of it from `start` on, to `offset` in `into`."""
-        self.enter()
         size = source.nbytes if size is None else size
-        if size and (source.buffer is not into.buffer or start != offset):
-            self._transfer(source.buffer, start, into.buffer, offset, size)
+        with self.context():
+            if size and (source.buffer is not into.buffer or start != offset):
+                self._transfer(source.buffer.hal, start, into.buffer.hal, offset, size)
 
     def _staged(self, size: int) -> Array:
         return self._staging.map().asarray([size], np.dtype(np.uint8))  # type: ignore[no-any-return]
@@ -124,10 +144,11 @@ class HalDevice(ProcessBound):
         self.hal.queue_execute(commands, [], [(done, 1)])  # It takes one, although its docstring says a list.
         done.wait(1)
 
-    def enter(self) -> None:
-        """Readies the calling thread for the driver."""
+    def context(self) -> AbstractContextManager[None]:
+        """Within it, the calling thread may use the driver."""
         if os.getpid() != self.process:  # The driver's threads are gone, and waiting for them would never end.
             raise BackendUnavailable(f"{self.name} was opened before this process was forked; spawn it instead")
+        return self._context
 
 
 def _bytes_of(array: Array) -> Array:

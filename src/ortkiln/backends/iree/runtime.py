@@ -13,12 +13,12 @@ import numpy as np
 
 from ortkiln.backends.interface import Allocate, RunFailure, SharedWeights, StoredProgram
 from ortkiln.backends.iree.convention import CHECK_FAILED, STATUS_LENGTH, STATUS_SIGNALS, arrange_arguments
-from ortkiln.backends.iree.device import DeviceArray, HalDevice
+from ortkiln.backends.iree.device import Allocation, ContextBound, DeviceArray, HalDevice
 from ortkiln.backends.iree.extension import iree
 from ortkiln.backends.iree.signals import SignalSink
 from ortkiln.backends.timeline import Invocation, Timeline
 from ortkiln.errors import InputError
-from ortkiln.forks import ProcessBound, ProcessLock
+from ortkiln.forks import ProcessLock
 from ortkiln.graph.evaluate import constant_value
 from ortkiln.graph.source import Array
 from ortkiln.graph.structure import constant_keys
@@ -29,7 +29,7 @@ _LIMITS = {
 }
 
 
-class HostProgram(ProcessBound):
+class HostProgram(ContextBound):
     """Runs take turns. They would anyway on the device's queue, and so one set of intermediates serves them all."""
 
     def __init__(
@@ -41,16 +41,20 @@ class HostProgram(ProcessBound):
         limits: Mapping[int, str] = {},
     ) -> None:
         """`limits` has the message for each failure below 0, with a place for the device's name."""
-        super().__init__()
-        device.enter()
+        super().__init__(device.context())
         self._device, self._timeline, self._limits = device, timeline, limits
+        with self._context:
+            self._load(code, shared)
+
+    def _load(self, code: StoredProgram, shared: SharedWeights) -> None:
+        device = self._device
         module = iree.VmModule.copy_buffer(device.instance, code.module)
         self._main = module.lookup_function("main")
         self._weights, self._slots = iree.VmVariantList(len(code.weights)), iree.VmVariantList(0)
         for key, weight in zip(constant_keys(code.weights), code.weights, strict=True):
             if key not in shared:
                 shared[key] = device.upload(constant_value(weight))
-            self._weights.push_ref(shared[key].buffer)
+            self._weights.push_ref(shared[key].buffer.hal)
         # Attributes are released in order. This one keeps the device open until the lists above have freed theirs.
         self._status_buffer = device.allocate_on_host(code.layout["status_bytes"])
         self._status = self._status_buffer.map().asarray([STATUS_LENGTH], np.dtype(np.int32))
@@ -68,7 +72,8 @@ class HostProgram(ProcessBound):
         allocate: Allocate,
     ) -> None:
         try:
-            self._run(inputs, sizes, outputs, allocate)
+            with self._device.context():
+                self._run(inputs, sizes, outputs, allocate)
         except BaseException as error:
             # The error may outlive the device, and IREE's lists in its frames would then free their buffers too late.
             traceback.clear_frames(error.__traceback__)
@@ -82,7 +87,6 @@ class HostProgram(ProcessBound):
         allocate: Allocate,
     ) -> None:
         device = self._device
-        device.enter()
         with self._lock:
             start = time.perf_counter()
             targets = [
@@ -96,7 +100,7 @@ class HostProgram(ProcessBound):
             at = 0
             for position, rank in self._returned:
                 output = allocate(position, tuple(results.get_variant(at + 1 + axis) for axis in range(rank)))
-                buffer = results.get_as_object(at, iree.HalBuffer)
+                buffer = Allocation(results.get_as_object(at, iree.HalBuffer), self._context)
                 self._deliver(DeviceArray(device, buffer, output.shape, output.dtype), output)
                 at += 1 + rank
             if self._timeline is not None:
@@ -130,7 +134,7 @@ class HostProgram(ProcessBound):
             weights=self._weights,
             slots=self._slots,
             status=self._status_buffer,
-            tensors=[tensor.buffer for tensor in tensors],
+            tensors=[tensor.buffer.hal for tensor in tensors],
             sizes=sizes,
             threads=self._device.threads,
             most_iterations=self._device.most_iterations,
