@@ -23,8 +23,9 @@ _FLAGS = (
     "--verify=false",
 )
 _STYLE = HostStyle("DeviceLocal", "Transfer|DispatchStorage", wide_sizes=False)
-# IREE's Metal driver has 128 KiB for the bindings of all queued kernels.
-_METAL_STYLE = replace(_STYLE, iterations_per_submission=16)
+# IREE's Metal driver has 128 KiB for the kernels' bindings, at up to 256 bytes each, and reuses them only at a moment
+# when none of its command buffers is alive. One outlives its signal a little, so there is room for two submissions.
+_METAL_STYLE = replace(_STYLE, most_queued=256)
 
 
 def compile_program(

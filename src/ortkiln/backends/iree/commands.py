@@ -73,14 +73,15 @@ def loader(executable: str, variant: str, symbols: Mapping[str, str]) -> list[st
 
 
 class Commands:
-    def __init__(self, code: Code, *, wide_sizes: bool) -> None:
-        self._code, self._wide_sizes = code, wide_sizes
+    def __init__(self, code: Code, *, wide_sizes: bool, deferred: bool) -> None:
+        self._code, self._wide_sizes, self._deferred = code, wide_sizes, deferred
         self._device = code.pure(f"hal.devices.get {code.index(0)} : !hal.device", opaque="!hal.device")
         self._any_queue = code.constant(-1)
         self.current = self._begin()
 
     def _begin(self) -> Value:
-        options = f'mode(OneShot) categories("Transfer|Dispatch") affinity({self._any_queue})'
+        mode = '"None"' if self._deferred else "OneShot"
+        options = f'mode({mode}) categories("Transfer|Dispatch") affinity({self._any_queue})'
         text = f"hal.command_buffer.create device({self._device} : !hal.device) {options} : {_COMMANDS}"
         return self._code.effect(text, opaque=_COMMANDS)
 

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from ortkiln.backends.iree.extension import iree
 from ortkiln.errors import BackendUnavailable, InputError
-from ortkiln.forks import ProcessBound
+from ortkiln.forks import ProcessBound, ProcessLock
 from ortkiln.graph.source import Array
 
 _ON_DEVICE = int(iree.MemoryType.DEVICE_LOCAL), int(iree.BufferUsage.DEFAULT)
@@ -79,6 +79,8 @@ class HalDevice(ProcessBound):
         self.threads, self.most_iterations = threads, 2**62  # for the symbols of those names
         self.uploads = self.downloads = 0  # of tensors that are not empty
         self._context: AbstractContextManager[None] = nullcontext()
+        # Metal's driver reclaims its room for commands only while no program has any queued.
+        self.shared_turns = ProcessLock() if driver == "metal" else None
         self.instance = iree.VmInstance()
         self.hal = iree.create_hal_driver(driver).create_device_by_uri(f"{driver}://{path}")
         # Drivers import only some host memory, Vulkan's only whole pages, and pinning some for each transfer is slow.

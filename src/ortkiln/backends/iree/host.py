@@ -30,9 +30,11 @@ from ortkiln.steps.records import (
     Step,
     StepList,
     Steps,
+    walk,
 )
 
 _STEPS_PER_BLOCK = 3072  # the allocator of registers also slows with the number of blocks
+_ITERATIONS_PER_SUBMISSION = 256  # bounds the memory of a long loop's commands; a power of two
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class HostStyle:
     memory_type: str  # of the slots, as IREE spells it
     usage: str
     wide_sizes: bool  # whether a kernel takes a size in two words, or in one
-    iterations_per_submission: int = 256  # bounds the memory of a long loop's commands; a power of two
+    # If the driver has room for only so many kernels at once. It then gets commands only when they are submitted.
+    most_queued: int | None = None
 
 
 def print_host_program(steps: StepList, style: HostStyle) -> str:
@@ -73,7 +76,8 @@ class _Printer:
             threads=code.known[THREADS],
             most_iterations=code.known[MOST_ITERATIONS],
         )
-        self._commands = Commands(code, wide_sizes=style.wide_sizes)
+        self._commands = Commands(code, wide_sizes=style.wide_sizes, deferred=style.most_queued is not None)
+        self._queued = 0  # at most so many kernels have been recorded since the last submission
         self._returned: list[Value] = []
 
     def text(self) -> str:
@@ -122,6 +126,9 @@ class _Printer:
             case Reserve():
                 self._reserve(step)
             case Dispatch():
+                if self._queued == self._style.most_queued:
+                    self._flush()
+                self._queued += 1
                 buffers = [self._buffer(buffer) for buffer in step.buffers]
                 commands.dispatch(step.kernel, self._sizes(step.grid), self._sizes(step.sizes), buffers)
             case Copy():
@@ -144,6 +151,10 @@ class _Printer:
             case Output():
                 self._returned += [self._buffer(step.source), *self._sizes(step.shape)]
 
+    def _flush(self) -> None:
+        self._commands.flush()
+        self._queued = 0
+
     def _reserve(self, step: Reserve) -> None:
         code, slots = self._code, self._lists[Memory.SLOT]
         # Vulkan binds no empty buffer, and may check bounds by whole words.
@@ -160,26 +171,44 @@ class _Printer:
         code, status = self._code, self._given[STATUS_BUFFER]
         self._commands.barrier()
         self._commands.copy(self._buffer(step.source), status, *self._sizes([8 * len(step.symbols), SIZES_OFFSET]))
-        self._commands.flush()
+        self._flush()
         for position, atom in enumerate(step.symbols):
             offset = code.index(SIZES_OFFSET + 8 * position)
             code.known[atom] = code.effect(f"hal.buffer.load<{status} : {BUFFER}>[{offset}] : i64")
 
     def _branch(self, step: Branch) -> None:
-        commands, before = self._commands, self._commands.current
+        commands, before = self._commands, (self._commands.current, self._queued)
+        queued = []
 
         def arm(number: int) -> list[Value]:
-            commands.current = before
+            commands.current, self._queued = before
             self._steps(step.bodies[number])
+            queued.append(self._queued)
             # IREE would merge the ends of arms that are alike, and can garble the many arguments of such a block.
             self._end_basic_block()
             return [commands.current, *(self._size(size.values[number]) for size in step.exports)]
 
         commands.current, *sizes = self._code.branch(self._size.holds(step.condition), lambda: arm(0), lambda: arm(1))
         self._code.known.update({size.symbol: value for size, value in zip(step.exports, sizes, strict=True)})
+        self._queued = max(queued)
+
+    def _pace(self, body: Steps) -> tuple[int, int]:
+        """After how many iterations a loop submits, and how many kernels it can have queued between two of them."""
+        if self._style.most_queued is None:
+            return _ITERATIONS_PER_SUBMISSION, 0
+        if any(isinstance(step, Loop) for step in walk(body)):
+            return 1, 0
+        kernels = sum(isinstance(step, Dispatch) for step in walk(body))
+        fitting = min(max(self._style.most_queued // max(kernels, 1), 1), _ITERATIONS_PER_SUBMISSION)
+        iterations = 1 << fitting.bit_length() - 1
+        return iterations, (iterations - 1) * kernels
 
     def _loop(self, step: Loop) -> None:
         code, commands, trips = self._code, self._commands, self._size(step.trips)
+        if self._style.most_queued and self._queued:
+            self._flush()
+        iterations, queued = self._pace(step.bodies[0])
+        self._queued = queued
 
         def flush() -> list[Value]:
             commands.flush()
@@ -193,7 +222,7 @@ class _Printer:
             for pair in step.swaps:
                 for slot, buffer in zip(pair[::-1], [self._buffer(slot) for slot in pair], strict=True):
                     code.emit(f"util.list.set {self._entry(slot)}, {buffer} : {LIST}")
-            recorded, due = commands.current, code.equal((index + 1) & (self._style.iterations_per_submission - 1), 0)
+            recorded, due = commands.current, code.equal((index + 1) & (iterations - 1), 0)
             [current] = code.branch(due, flush, lambda: [recorded])
             return [current, index + 1, *self._sizes([step.proceed, *(size.following for size in step.varying)])]
 
@@ -201,6 +230,7 @@ class _Printer:
         commands.current, code.known[step.count], _, *sizes = code.repeat(
             lambda current, index, proceed, *sizes: (index < trips) & (proceed > 0), iteration, start
         )
+        self._queued = queued
         code.known.update({size.outer: value for size, value in zip(step.varying, sizes, strict=True)})
 
     def _let_signals_in(self) -> None:

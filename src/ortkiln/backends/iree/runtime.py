@@ -62,7 +62,7 @@ class HostProgram(ContextBound):
         self._machine = iree.VmContext(device.instance, [self._signals.hal_module(device.instance, device.hal), module])
         self._returned, self._reusable = code.layout["returned"], dict(code.layout["reusable"])
         self._stand_ins: dict[int, DeviceArray] = {}  # for the arguments that are not on the device, by position
-        self._lock = ProcessLock()
+        self._lock = device.shared_turns or ProcessLock()
 
     def run(
         self,
