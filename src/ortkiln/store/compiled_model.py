@@ -13,6 +13,7 @@ from typing import TypeGuard
 from ortkiln.artifacts.archive import Archive, OpenArchive
 from ortkiln.artifacts.signing import sign, verify
 from ortkiln.backends.cpu.backend import CpuBackend
+from ortkiln.backends.gpu.backend import GpuBackend, GpuProgram
 from ortkiln.backends.interface import Backend
 from ortkiln.backends.selection import for_each_target, open_backend
 from ortkiln.declarations import Affects, spell_options
@@ -29,7 +30,7 @@ from ortkiln.store.standalone import describe_partition
 from ortkiln.variants.kernel_objects import attach_objects, calls_extern
 from ortkiln.variants.partition import Partition, compile_partition
 from ortkiln.variants.settings import Settings
-from ortkiln.variants.variant import trace_whole
+from ortkiln.variants.variant import Variant, trace_whole
 
 CODE_VERSION: int = shim.KILN_CODE_VERSION
 _TRUSTING = f"If you trust the file as you would a program, set load_compiled=1 or {TRUST_VARIABLE}=1"
@@ -179,7 +180,13 @@ class CompiledModel:
             self.settings.warn(f"ortkiln keeps a compiled model's code, although {change}. load_compiled=0 replaces it")
         if _uses_loader(self.settings.backend):
             variants = through_loader(variants, self._archive, target, name)
-        return Partition(source, variants)
+        return Partition(source, tuple(map(self._with_timeline, variants)))
+
+    def _with_timeline(self, variant: Variant) -> Variant:
+        """Any code for a GPU can time its kernels."""
+        if isinstance(variant.compiled, GpuProgram):
+            return replace(variant, compiled=replace(variant.compiled, timeline=self.settings.timeline))
+        return variant
 
     def replace_code(self, source: SourceGraph, reason: str) -> Partition:
         """For code that cannot serve. The session starts slowly, which its user did not ask for and is told."""
@@ -206,7 +213,7 @@ class CompiledModel:
         settings = self.settings
         if settings.options.load_compiled is Trust.NOBODY:
             return "load_compiled is off"
-        if settings.timeline is not None:
+        if settings.timeline is not None and not isinstance(settings.backend, GpuBackend):
             return "it is being profiled"
         if not (settings.exports and self._is_trusted):
             return None

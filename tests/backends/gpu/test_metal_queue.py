@@ -60,7 +60,9 @@ def staging(monkeypatch):
     signs = {'mode("None")': "deferred", "command_buffer.dispatch": "dispatch", "queue.execute": "execute"}
     buffer, printer = StagingBuffer(), module.print_host_program
     style = replace(module._METAL_STYLE, most_queued=MOST_QUEUED)
-    monkeypatch.setattr(module, "print_host_program", lambda steps, _: "\n".join(traced(printer(steps, style))))
+    monkeypatch.setattr(
+        module, "print_host_program", lambda steps, _, notes: "\n".join(traced(printer(steps, style, notes)))
+    )
     monkeypatch.setattr(
         SignalSink,
         "hal_module",

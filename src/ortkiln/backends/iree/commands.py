@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ortkiln.backends.codegen.mlir import Code, Value
-from ortkiln.graph.core import I32
+from ortkiln.backends.iree.convention import LAP_BEGINS, LAP_ENDS, SIZES_OFFSET, STATUS_NODE
+from ortkiln.graph.core import BOOL, I32
 
 BUFFER, LIST = "!hal.buffer", "!util.list<!hal.buffer>"
 _COMMANDS, _FENCE = "!hal.command_buffer", "!hal.fence"
@@ -50,6 +51,38 @@ util.func private @reserve(%slots: {LIST}, %slot: index, %size: i64, %shift: i32
 }}"""
 
 
+def lap_functions(*, deferred: bool) -> str:
+    """`@note` and `@lap` do nothing unless the run is profiled. Calls compile faster than a branch for each node."""
+    code = Code()
+    given, profiled = Value(code, "%commands", I32, opaque=_COMMANDS), Value(code, "%profiled", BOOL)
+
+    def lap() -> list[Value]:
+        commands = Commands(code, wide_sizes=False, deferred=deferred, current=given)
+        code.emit(f"hal.buffer.store<%status : {BUFFER}>[{code.index(STATUS_NODE * I32.itemsize)}] value(%node : i32)")
+        tell_sink(code, LAP_BEGINS)
+        commands.submit()
+        tell_sink(code, LAP_ENDS)
+        return [commands.begin()]
+
+    [following] = code.branch(profiled, lap, lambda: [given])
+    body = "\n".join(code.lines)
+    return f"""
+util.func private @note(%status: {BUFFER}, %profiled: i1, %offset: index, %size: i64)
+    attributes {{inlining_policy = #util.inline.never}} {{
+  scf.if %profiled {{ hal.buffer.store<%status : {BUFFER}>[%offset] value(%size : i64) }}
+  util.return
+}}
+util.func private @lap(%commands: {_COMMANDS}, %status: {BUFFER}, %profiled: i1, %node: i32) -> {_COMMANDS}
+    attributes {{inlining_policy = #util.inline.never}} {{
+{body}
+  util.return {following} : {_COMMANDS}
+}}"""
+
+
+def tell_sink(code: Code, message: str) -> None:
+    code.emit(f'"hal.buffer_view.trace"() {{key = "{message}"}} : () -> ()')
+
+
 def loader(executable: str, variant: str, symbols: Mapping[str, str]) -> list[str]:
     """The lines that load an executable's kernels for `Commands.dispatch`. `symbols` has each one's export by name."""
     lines = [
@@ -73,13 +106,13 @@ def loader(executable: str, variant: str, symbols: Mapping[str, str]) -> list[st
 
 
 class Commands:
-    def __init__(self, code: Code, *, wide_sizes: bool, deferred: bool) -> None:
+    def __init__(self, code: Code, *, wide_sizes: bool, deferred: bool, current: Value | None = None) -> None:
         self._code, self._wide_sizes, self._deferred = code, wide_sizes, deferred
         self._device = code.pure(f"hal.devices.get {code.index(0)} : !hal.device", opaque="!hal.device")
         self._any_queue = code.constant(-1)
-        self.current = self._begin()
+        self.current = self.begin() if current is None else current
 
-    def _begin(self) -> Value:
+    def begin(self) -> Value:
         mode = '"None"' if self._deferred else "OneShot"
         options = f'mode({mode}) categories("Transfer|Dispatch") affinity({self._any_queue})'
         text = f"hal.command_buffer.create device({self._device} : !hal.device) {options} : {_COMMANDS}"
@@ -143,6 +176,15 @@ class Commands:
         )
         code.emit(f'util.status.check_ok {status}, "a kernel failed"')
 
+    def lap(self, status: Value, profiled: Value, node: int, sizes: Sequence[Value]) -> None:
+        code = self._code
+        for position, size in enumerate(sizes):
+            operands = f"{status}, {profiled}, {code.index(SIZES_OFFSET + 8 * position)}, {size}"
+            code.emit(f"util.call @note({operands}) : ({BUFFER}, i1, index, i64) -> ()")
+        operands = f"{self.current}, {status}, {profiled}, {code.constant(node, I32)}"
+        call = f"util.call @lap({operands}) : ({_COMMANDS}, {BUFFER}, i1, i32) -> {_COMMANDS}"
+        self.current = code.effect(call, opaque=_COMMANDS)
+
     def flush(self) -> None:
         self.submit()
-        self.current = self._begin()
+        self.current = self.begin()

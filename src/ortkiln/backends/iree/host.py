@@ -7,8 +7,16 @@ from dataclasses import dataclass
 
 from ortkiln.backends.codegen.mlir import Code, Value, names_of, types_of
 from ortkiln.backends.codegen.sizes import Sizes
-from ortkiln.backends.iree.commands import BUFFER, LIST, Commands, reserve_function
-from ortkiln.backends.iree.convention import CHECK_FAILED, SIZES_OFFSET, STATUS_SIGNALS, arrange_arguments
+from ortkiln.backends.iree.commands import BUFFER, LIST, Commands, lap_functions, reserve_function, tell_sink
+from ortkiln.backends.iree.convention import (
+    CHECK_FAILED,
+    EMPTY_LAP,
+    SIZES_OFFSET,
+    STATUS_PROFILED,
+    STATUS_SIGNALS,
+    Notes,
+    arrange_arguments,
+)
 from ortkiln.graph.core import BOOL, I32, I64
 from ortkiln.graph.dims import Dim
 from ortkiln.steps.records import (
@@ -35,6 +43,7 @@ from ortkiln.steps.records import (
 
 _STEPS_PER_BLOCK = 3072  # the allocator of registers also slows with the number of blocks
 _ITERATIONS_PER_SUBMISSION = 256  # bounds the memory of a long loop's commands; a power of two
+_EMPTY_LAPS = 3  # the first can find the driver asleep
 
 
 @dataclass(frozen=True)
@@ -47,15 +56,22 @@ class HostStyle:
     # If the driver has room for only so many kernels at once. It then gets commands only when they are submitted.
     most_queued: int | None = None
 
+    @property
+    def is_deferred(self) -> bool:
+        return self.most_queued is not None
 
-def print_host_program(steps: StepList, style: HostStyle) -> str:
-    """The function `main`, and what it calls."""
-    return "\n".join([reserve_function(style.memory_type, style.usage), _Printer(steps, style).text()])
+
+def print_host_program(steps: StepList, style: HostStyle, notes: Notes | None = None) -> str:
+    """The function `main`, and what it calls. With `notes`, it can time its nodes."""
+    laps = [lap_functions(deferred=style.is_deferred)] if notes else []
+    main = _Printer(steps, style, notes or {}).text()
+    return "\n".join([reserve_function(style.memory_type, style.usage), *laps, main])
 
 
 class _Printer:
-    def __init__(self, steps: StepList, style: HostStyle) -> None:
-        self._list, self._style = steps, style
+    def __init__(self, steps: StepList, style: HostStyle, notes: Notes) -> None:
+        self._list, self._style, self._notes = steps, style, notes
+        self._last_calls = {step.node: step for step in walk(steps.steps) if isinstance(step, Dispatch)}
         code = self._code = Code()
         self._size, guard = Sizes(code), steps.guard
 
@@ -76,8 +92,9 @@ class _Printer:
             threads=code.known[THREADS],
             most_iterations=code.known[MOST_ITERATIONS],
         )
-        self._commands = Commands(code, wide_sizes=style.wide_sizes, deferred=style.most_queued is not None)
+        self._commands = Commands(code, wide_sizes=style.wide_sizes, deferred=style.is_deferred)
         self._queued = 0  # at most so many kernels have been recorded since the last submission
+        self._profiled = self._is_set(STATUS_PROFILED) if notes else None
         self._returned: list[Value] = []
 
     def text(self) -> str:
@@ -86,6 +103,9 @@ class _Printer:
         for source, target, is_bound in self._list.updates:
             same = self._same(self._given[Buffer(Memory.INPUT, source)], self._given[Buffer(Memory.OUTPUT, target)])
             code.known[is_bound] = code.cast(same, I64)
+        if self._profiled is not None:
+            for _ in range(_EMPTY_LAPS):
+                self._commands.lap(self._given[STATUS_BUFFER], self._profiled, EMPTY_LAP, [])
         self._steps(self._list.steps)
         self._commands.submit()
 
@@ -131,6 +151,9 @@ class _Printer:
                 self._queued += 1
                 buffers = [self._buffer(buffer) for buffer in step.buffers]
                 commands.dispatch(step.kernel, self._sizes(step.grid), self._sizes(step.sizes), buffers)
+                if self._profiled is not None and step is self._last_calls[step.node]:
+                    dynamic = self._sizes([size for size in self._notes[step.node] if not isinstance(size, int)])
+                    commands.lap(self._given[STATUS_BUFFER], self._profiled, step.node, dynamic)
             case Copy():
                 source, target = self._buffer(step.source), self._buffer(step.target)
                 commands.copy(source, target, *self._sizes([step.length, step.offset]))
@@ -233,15 +256,13 @@ class _Printer:
         self._queued = queued
         code.known.update({size.outer: value for size, value in zip(step.varying, sizes, strict=True)})
 
-    def _let_signals_in(self) -> None:
+    def _is_set(self, word: int) -> Value:
         code, status = self._code, self._given[STATUS_BUFFER]
-        place = code.index(STATUS_SIGNALS * I32.itemsize)
+        return code.effect(f"hal.buffer.load<{status} : {BUFFER}>[{code.index(word * I32.itemsize)}] : i32", I32) > 0
 
-        def is_wanted() -> Value:
-            return code.effect(f"hal.buffer.load<{status} : {BUFFER}>[{place}] : i32", I32) > 0
-
+    def _let_signals_in(self) -> None:
         def call_sink() -> None:
-            code.emit('"hal.buffer_view.trace"() {key = "signals"} : () -> ()')
-            code.emit(f'cf.assert {is_wanted()}, "interrupted"')
+            tell_sink(self._code, "signals")
+            self._code.emit(f'cf.assert {self._is_set(STATUS_SIGNALS)}, "interrupted"')
 
-        code.branch(is_wanted(), call_sink)
+        self._code.branch(self._is_set(STATUS_SIGNALS), call_sink)

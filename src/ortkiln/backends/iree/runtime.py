@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from ortkiln.backends.interface import Allocate, RunFailure, SharedWeights, StoredProgram
-from ortkiln.backends.iree.convention import CHECK_FAILED, STATUS_LENGTH, STATUS_SIGNALS, arrange_arguments
+from ortkiln.backends.iree.convention import CHECK_FAILED, STATUS_PROFILED, STATUS_SIGNALS, arrange_arguments
 from ortkiln.backends.iree.device import Allocation, ContextBound, DeviceArray, HalDevice
 from ortkiln.backends.iree.extension import iree
+from ortkiln.backends.iree.laps import Laps
 from ortkiln.backends.iree.signals import SignalSink
 from ortkiln.backends.timeline import Invocation, Timeline
 from ortkiln.errors import InputError
@@ -57,8 +58,10 @@ class HostProgram(ContextBound):
             self._weights.push_ref(shared[key].buffer.hal)
         # Attributes are released in order. This one keeps the device open until the lists above have freed theirs.
         self._status_buffer = device.allocate_on_host(code.layout["status_bytes"])
-        self._status = self._status_buffer.map().asarray([STATUS_LENGTH], np.dtype(np.int32))
-        self._signals = SignalSink(self._status)
+        self._status = self._status_buffer.map().asarray([code.layout["status_bytes"] // 4], np.dtype(np.int32))
+        self._status[STATUS_PROFILED] = self._timeline is not None
+        self._laps = Laps(code.layout, self._status)
+        self._signals = SignalSink(self._status, self._laps.hear)
         self._machine = iree.VmContext(device.instance, [self._signals.hal_module(device.instance, device.hal), module])
         self._returned, self._reusable = code.layout["returned"], dict(code.layout["reusable"])
         self._stand_ins: dict[int, DeviceArray] = {}  # for the arguments that are not on the device, by position
@@ -104,7 +107,7 @@ class HostProgram(ContextBound):
                 self._deliver(DeviceArray(device, buffer, output.shape, output.dtype), output)
                 at += 1 + rank
             if self._timeline is not None:
-                self._timeline.append(Invocation(start, time.perf_counter(), list))
+                self._timeline.append(Invocation(start, time.perf_counter(), self._laps.take().copy))
 
     def _stand_in(self, position: int, like: Array | DeviceArray) -> DeviceArray:
         """Kept between runs, since allocating on a GPU is slow."""
@@ -152,8 +155,9 @@ class HostProgram(ContextBound):
         try:
             self._machine.invoke(self._main, arguments, results)
         except Exception as error:
-            self._signals.raise_caught()
             stopped = error
+            self._laps.take()
+        self._signals.raise_caught()
         if self._status[0]:  # a bad value that an earlier kernel found comes first
             raise RunFailure(int(self._status[0]) - 1)
         if stopped:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,9 @@ class SignalSink:
     exception before it reached a `try`, so a generator, which resumes inside one, catches it.
     """
 
-    def __init__(self, status: Array) -> None:
-        self._status = status
+    def __init__(self, status: Array, hear: Callable[[object], None]) -> None:
+        """`hear` gets the sink's arguments."""
+        self._status, self._hear = status, hear
         self._caught: list[BaseException] = []
         # `min` hands IREE's two arguments to the generator, with no Python function in between.
         self._call = partial(min)
@@ -29,20 +30,22 @@ class SignalSink:
         return iree.create_hal_module(instance, device, debug_sink=iree.HalModuleDebugSink(self._call))
 
     def raise_caught(self) -> None:
-        """After a failed run, raises what a handler has, if that was the cause."""
+        """After a run, raises what a handler has."""
         if self._caught:
             self._listen()
             raise self._caught.pop() from None
 
     def _listen(self) -> None:
-        next(listener := _catch_into(self._caught, self._status))
+        next(listener := _catch_into(self._caught, self._status, self._hear))
         self._call.keywords["key"] = listener.send
 
 
-def _catch_into(caught: list[BaseException], status: Array) -> Generator[int, object, None]:
+def _catch_into(
+    caught: list[BaseException], status: Array, hear: Callable[[object], None]
+) -> Generator[int, object, None]:
     try:
         while True:
-            yield 0
+            hear((yield 0))
     except GeneratorExit:
         return
     except BaseException as error:
