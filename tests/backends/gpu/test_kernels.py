@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_matches_reference, assert_same, cpu_session, normal, our_session, parse
 from ortkiln.backends.gpu import backend, targets
 from ortkiln.backends.gpu.discovery import list_gpus
-from ortkiln.backends.gpu.kernels import kernel, tiles
+from ortkiln.backends.gpu.kernels import kernel, products, tiles
 from ortkiln.backends.gpu.kernels.code import ThreadCode
 from ortkiln.graph.core import F16, F32
 
@@ -121,6 +121,36 @@ def test_padded_convolution_and_pooling(rng):
     )
 
     matches(model, {"x": normal(rng, 2, 5, 17, 19)}, tolerance=SUMS)
+
+
+def test_tall_tiles_load_runs_of_padded_channels(monkeypatch, rng):
+    monkeypatch.setattr(products, "_BUSY_TILES", 1)
+    model = parse(
+        """g (float[1, 13, 11, 12] x) => (float[1, 68, 13, 11] y) {
+            t = Transpose<perm = [0, 3, 1, 2]>(x)  y = Conv<pads = [1, 1, 1, 1]>(t, w)
+        }""",
+        w=normal(rng, 68, 12, 3, 3),
+    )
+    x = normal(rng, 1, 13, 11, 12)
+    x[0, 4, 4, 11] = np.inf  # which the end of the last slab repeats
+
+    matches(model, {"x": x}, tolerance=SUMS, cache=0)
+
+
+@pytest.mark.parametrize(("bits", "depth", "columns"), [(4, 40, 4099), (8, 64, 5), (4, 21, 3)])
+def test_one_row_reads_packed_weights_by_the_word(rng, bits, depth, columns):
+    blocks = -(-depth // 16)
+    model = parse(
+        f"""g (float[1, {depth}] a) => (float[1, {columns}] y) {{
+            y = com.microsoft.MatMulNBits<K = {depth}, N = {columns}, bits = {bits}, block_size = 16>(a, w, s, z, , b)
+        }}""",
+        w=rng.integers(0, 256, (columns, blocks, 2 * bits), np.uint8),
+        s=normal(rng, columns * blocks) / 2**bits,
+        z=rng.integers(0, 256, columns * -(-blocks * bits // 8), np.uint8),
+        b=normal(rng, columns),
+    )
+
+    matches(model, {"a": normal(rng, 1, depth)}, tolerance=SUMS)
 
 
 def test_quantized_weights_stay_packed(rng):

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ortkiln.backends.gpu.kernels import loops, products, scattering, sorting, tiles
+from ortkiln.backends.gpu.kernels import attention, block_products, loops, products, scattering, sorting
 from ortkiln.backends.gpu.kernels.kernel import GpuKernel
 from ortkiln.backends.gpu.targets import MOST_READS
 from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F16, F32, I32, I64, Tensor
-from ortkiln.graph.dims import Shape
-from ortkiln.graph.epilogue import NO_EPILOGUE, Epilogue
-from ortkiln.graph.fused import has_fused_type, softmax
+from ortkiln.graph.fused import has_fused_type
 from ortkiln.graph.indexing import beneath_views
 from ortkiln.graph.rewriting import prune
 from ortkiln.steps.kernels import (
@@ -43,23 +41,8 @@ def _fits(node: Tensor, precision: str) -> bool:
 
 
 def _with_precision(g: Graph, node: Tensor, precision: str) -> Tensor:
-    return g.like(node, node.args, node.get(fused.BlockDenseAttrs)._replace(precision=precision))
-
-
-def _attention(g: Graph, node: Tensor) -> Tensor:
-    """Three kernels. The scores and their masks stay float32 at any precision."""
-    q, k, v = node.args[:3]
-    batch = q.rank - 2
-
-    def dense(operands: Sequence[Tensor], epilogue: Epilogue) -> Tensor:
-        shape: Shape = (*q.shape[:-1], operands[1].shape[-1])
-        return g.node(fused.DENSE, operands, shape, F32, ops.ContractAttrs(batch, depth=1), epilogue)
-
-    keys = g.transpose(k, [*range(batch), batch + 1, batch])
-    weights = softmax(g, dense([q, keys, *node.extras], node.epilogue))
-    if node.get(fused.AttentionAttrs).zero_nan:
-        weights = g.where(g.equal(weights, weights), weights, 0)
-    return g.transpose(dense([weights, v], NO_EPILOGUE), node.get(fused.AttentionAttrs).order)
+    assert isinstance(node.attrs, (fused.BlockDenseAttrs, attention.RunningAttrs))
+    return g.like(node, node.args, node.attrs._replace(precision=precision))
 
 
 def _product(g: Graph, node: Tensor, precision: str) -> Tensor:
@@ -128,10 +111,10 @@ KERNELS: Kernels[str, GpuKernel] = by_operator(
     KernelSpec(sorting.MERGE, [sorting.merge]),
     KernelSpec(ops.CONTRACT, pack=_product),
     KernelSpec(fused.DENSE, accepts=_fits, pack=_product),
-    KernelSpec(products.PRODUCT, [products.thin_product, tiles.tiled_product]),
+    KernelSpec(products.PRODUCT, [products.thin_product, products.tiled_product]),
     KernelSpec(
         fused.BLOCK_DENSE,
-        [products.thin_product, tiles.tiled_product],
+        [block_products.thin_block_product, block_products.tiled_block_product],
         accepts=_fits,
         pack=_with_precision,
         stores=lambda node: read_in_order(*node.args[:4]),
@@ -139,5 +122,8 @@ KERNELS: Kernels[str, GpuKernel] = by_operator(
     ),
     KernelSpec(fused.SOFTMAX, [loops.softmax], accepts=_fits),
     KernelSpec(fused.NORMALIZE, [loops.normalize], accepts=_fits, rereads=broadcasts_extra),
-    KernelSpec(fused.ATTENTION, accepts=_fits, expand=_attention),
+    KernelSpec(fused.ATTENTION, accepts=lambda node, precision: len(node.args) < MOST_READS, expand=attention.expand),
+    KernelSpec(
+        attention.RUNNING_ATTENTION, [attention.thin_attention, attention.tiled_attention], pack=_with_precision
+    ),
 )

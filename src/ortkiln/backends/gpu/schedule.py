@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ortkiln.backends.gpu.kernels.attention import RUNNING_ATTENTION
 from ortkiln.backends.gpu.kernels.products import PRODUCT
 from ortkiln.backends.gpu.targets import MOST_READS
 from ortkiln.graph import fused
@@ -16,10 +17,10 @@ _CHEAP = 4  # a chain of up to this many simple operations costs less than a pas
 
 class GpuSchedule(Schedule):
     def _store_shared(self) -> list[Tensor]:
-        """Products, softmax and normalization read an element of their operands several times."""
+        """Products, attention, softmax and normalization read an element of their operands several times."""
         for node in self._nodes:
-            if node.op in (PRODUCT, fused.SOFTMAX, fused.NORMALIZE):
-                for operand in map(beneath_views, node.args if node.op is PRODUCT else node.args[:1]):
+            if node.op in (PRODUCT, RUNNING_ATTENTION, fused.SOFTMAX, fused.NORMALIZE):
+                for operand in map(beneath_views, node.args if node.op.products else node.args[:1]):
                     if not operand.is_constant and self._cost.get(operand, 0) > _CHEAP:
                         self.stored.add(operand)
         return super()._store_shared()

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ortkiln.backends.codegen.arithmetic import instruction
-from ortkiln.backends.codegen.mlir import Code, Scalar, Value
+from ortkiln.backends.codegen.mlir import Code, Scalar, Value, names_of, type_text
 from ortkiln.backends.codegen.sizes import Sizes
 from ortkiln.graph import dims, ops
 from ortkiln.graph.core import BOOL, I32
@@ -41,9 +41,16 @@ class ThreadCode(Code):
         return value
 
     def index(self, value: Value | int) -> Value:
-        if isinstance(value, Value):
-            return self.pure(f"arith.index_castui {value} : {value.type} to index", opaque="index")
-        return super().index(value)
+        if not isinstance(value, Value):
+            return super().index(value)
+        return (
+            value if value.opaque else self.pure(f"arith.index_castui {value} : {value.type} to index", opaque="index")
+        )
+
+    def displaced(self, base: Value, displacement: int) -> Value:
+        """An index. Added in int32, where it may wrap, the displacement could not become part of an instruction."""
+        wide = self.pure(f"arith.index_cast {base} : i32 to index", opaque="index")
+        return self.pure(f"arith.addi {wide}, {self.index(displacement)} : index", opaque="index")
 
     def hidden(self, x: Value, op: Op = ops.XOR) -> Value:
         """`x`, by way of `op` with the zero."""
@@ -118,6 +125,14 @@ class ThreadCode(Code):
             return [self.hidden(results[0], op), *results[1:]]
 
         return super().branch(condition, lambda: marked(then(), ops.OR), lambda: marked(otherwise(), ops.XOR))
+
+    def vector_of(self, values: Sequence[Value]) -> Value:
+        dtype, lanes = values[0].dtype, len(values)
+        return self.pure(f"vector.from_elements {names_of(values)} : {type_text(dtype, lanes)}", dtype, lanes)
+
+    def lanes_of(self, vector: Value) -> list[Value]:
+        types = f"{type_text(vector.dtype)} from {vector.type}"
+        return [self.pure(f"vector.extract {vector}[{at}] : {types}", vector.dtype) for at in range(vector.lanes)]
 
     def barrier(self) -> None:
         """Waits for the whole workgroup, and for what it has written to shared memory."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ortkiln.backends.codegen.expressions import CHOICE, LITERAL, LOAD, SIZE, Expression, Expressions
 from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilder
@@ -13,13 +14,14 @@ from ortkiln.backends.gpu.kernels import functions
 from ortkiln.backends.gpu.kernels.code import Indices, ThreadCode
 from ortkiln.backends.gpu.targets import MOST_BINDINGS, SHARED_BYTES, WORKGROUP_SIZE, GpuTarget
 from ortkiln.graph import dims, ops
-from ortkiln.graph.core import I32, I64, DType, Tensor
+from ortkiln.graph.core import BOOL, I32, I64, DType, Tensor
 from ortkiln.graph.dims import Atom, Dim, Shape
 from ortkiln.graph.indexing import ravel
 from ortkiln.graph.op import Op, OpKind
 from ortkiln.steps.calls import RESULT, BufferKey
 
 _GLOBAL, _SHARED = "#hal.descriptor_type<storage_buffer>", "#gpu.address_space<workgroup>"
+RUN = 4  # neighbouring elements that one instruction moves
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,12 @@ class DeviceMemref:
 
 
 HOST = Op("host", OpKind.LEAF)  # the int64 value of `dim`, which unlike an index may need all its bits
+SHARED = Op("shared", OpKind.LEAF)  # element `dim` of the shared memory `payload`
+
+
+def _is_run(offsets: Sequence[Dim]) -> bool:
+    """Every buffer begins at a multiple of 16 bytes, so such a run is aligned."""
+    return offsets[0] % RUN == 0 and list(offsets) == [offsets[0] + at for at in range(RUN)]
 
 
 class _Expressions(Expressions):
@@ -106,6 +114,10 @@ class GpuKernel(KernelBuilder):
         atom = self.symbol(high)
         self.code.known[atom] = value if isinstance(value, Value) else self.size(value)
         return atom.dim
+
+    def split(self, number: Dim, outer: int, inner: int) -> tuple[Dim, Dim]:
+        """The quotient and the remainder of a number below `outer * inner`, as symbols that know their bounds."""
+        return self.let(number // inner, outer - 1), self.let(number % inner, inner - 1)
 
     def _resolve(self, atom: Atom) -> Value | None:
         if atom in self.expressions.indirect:
@@ -177,6 +189,61 @@ class GpuKernel(KernelBuilder):
     def element(self, tensor: Tensor, index: Sequence[Dim]) -> Value:
         return self.value(self.expressions.element(tensor, tuple(index)))
 
+    def _place(self, memory: DeviceMemref, offset: Dim) -> Value:
+        if memory.space != _SHARED:
+            return self.size(offset)
+        displacement = dims.terms_of(offset).get((), 0)
+        return self.code.displaced(self.size(offset - displacement), displacement)
+
+    def load_all(self, memory: DeviceMemref, offsets: Sequence[Dim]) -> list[Value]:
+        """With one instruction for each run."""
+        values: list[Value] = []
+        for run in (offsets[at : at + RUN] for at in range(0, len(offsets), RUN)):
+            if _is_run(run) and memory.dtype != BOOL and memory.dtype.itemsize <= 4:
+                values += self.code.lanes_of(memory.load(self._place(memory, run[0]), RUN))
+            else:
+                values += [memory.load(self._place(memory, offset)) for offset in run]
+        return values
+
+    def store_all(self, memory: DeviceMemref, values: Mapping[Dim, Value]) -> None:
+        """By their offsets, with one instruction for each run."""
+        offsets = list(values)
+        for run in (offsets[at : at + RUN] for at in range(0, len(offsets), RUN)):
+            if _is_run(run):
+                memory.store(self.code.vector_of([values[offset] for offset in run]), self._place(memory, run[0]))
+            else:
+                for offset in run:
+                    memory.store(values[offset], self._place(memory, offset))
+
+    def fetch(self, run: Sequence[Expression]) -> None:
+        """Loads what four elements need, with one instruction wherever they read a run. `value` does the rest."""
+        first, known = run[0], self.code.known
+        if all(part in known for part in run):
+            return
+        alike = len(set(run)) == RUN and all(part.kind is first.kind and part not in known for part in run)
+        if alike and first.kind in (LOAD, SHARED) and all(part.payload is first.payload for part in run):
+            known.update(zip(run, self.load_all(self._memory(first), [part.dim for part in run]), strict=True))
+        elif alike and first.kind is CHOICE and all(part.dim == first.dim for part in run):
+            arms = [partial(self._fetched, arm) for arm in zip(*(part.args for part in run), strict=True)]
+            known.update(zip(run, self.code.branch(self.size.holds(first.dim), *arms), strict=True))
+        elif first.args and first.kind is not CHOICE and all(part.kind is first.kind for part in run):
+            if (key := tuple(run)) not in known:  # parts may be shared many times over
+                known[key] = True
+                for operands in zip(*(part.args for part in run), strict=True):
+                    self.fetch(operands)
+        else:
+            for part in run:
+                self.value(part)
+
+    def _fetched(self, run: Sequence[Expression]) -> list[Value]:
+        self.fetch(run)
+        return list(map(self.value, run))
+
+    def _memory(self, load: Expression) -> DeviceMemref:
+        memory: DeviceMemref = load.payload if load.kind is SHARED else self.buffer(load.payload, load.dtype)
+        assert memory.dtype == load.dtype
+        return memory
+
     def _emit(self, expression: Expression) -> Value:
         code, kind, dim = self.code, expression.kind, expression.dim
         if kind is LITERAL:
@@ -185,8 +252,8 @@ class GpuKernel(KernelBuilder):
             return code.cast(self.size(dim), I64)
         if kind is HOST:
             return self._wide(dim)
-        if kind is LOAD:
-            return self.buffer(expression.payload, expression.dtype).load(self.size(dim))
+        if kind in (LOAD, SHARED):
+            return self._memory(expression).load(self.size(dim))
         if kind is CHOICE:
             first, second = expression.args
             return code.branch(self.size.holds(dim), lambda: [self.value(first)], lambda: [self.value(second)])[0]
@@ -236,7 +303,7 @@ class GpuKernel(KernelBuilder):
             *(f"{memory.name} = memref.alloc() alignment = 16 : {memory.type}" for memory in self._shared),
         ]
         for position, (memory, read_only) in enumerate(self._bindings):
-            binding = f"binding({position}) alignment({memory.dtype.itemsize}){' flags(ReadOnly)' * read_only}"
+            binding = f"binding({position}) alignment(16){' flags(ReadOnly)' * read_only}"
             lines.append(
                 f"{memory.name} = hal.interface.binding.subspan {layout} {binding} : {memory.type}{{%unbounded}}"
             )

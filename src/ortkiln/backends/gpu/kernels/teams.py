@@ -22,13 +22,14 @@ _RADIX = 16
 class Team:
     """Teams are `interleaved` if neighbouring results read neighbouring elements; else their own threads do."""
 
-    def __init__(self, k: GpuKernel, count: Dim, terms: Dim, *, interleaved: bool = False) -> None:
+    def __init__(self, k: GpuKernel, count: Dim, terms: Dim, *, interleaved: bool = False, width: int = 1) -> None:
+        """`width` is the number of neighbouring elements that a thread reads at once."""
         self._k, self._count = k, count
         wanted = dims.estimate(terms) // _LEAST_SHARE
         if isinstance(terms, dims.Poly):
             wanted *= 2  # idle threads cost less than a long row does on few
         if interleaved:
-            wanted = min(wanted, WORKGROUP_SIZE // _LEAST_NEIGHBOURS)
+            wanted = min(wanted, WORKGROUP_SIZE // max(_LEAST_NEIGHBOURS // width, _LEAST_NEIGHBOURS // 2))
         if interleaved and isinstance(count, int):
             wanted = min(wanted, _BUSY // max(count, 1))
         self.size = min(1 << max(wanted, 1).bit_length() - 1, WORKGROUP_SIZE)

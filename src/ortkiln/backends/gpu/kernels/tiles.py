@@ -1,179 +1,237 @@
-"""The kernel for large products. A workgroup makes a square tile, from slabs of the operands in shared memory."""
+"""A workgroup's tile of a matrix product, summed in registers from slabs of the operands in shared memory.
+
+A slab is eight 32-bit words deep, and its *lines*, the rows or the columns of the tile, lie side by side.
+"""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from ortkiln.backends.codegen.expressions import LITERAL, Expression
+from ortkiln.backends.codegen.expressions import Expression
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.gpu import matrix_units
 from ortkiln.backends.gpu.kernels.functions import to_bfloat16_bits
-from ortkiln.backends.gpu.kernels.kernel import GpuKernel
-from ortkiln.backends.gpu.kernels.products import Product
+from ortkiln.backends.gpu.kernels.kernel import RUN, DeviceMemref, GpuKernel
 from ortkiln.backends.gpu.targets import WORKGROUP_SIZE
-from ortkiln.graph import dims, fused, ops
-from ortkiln.graph.core import F16, F32, Tensor
+from ortkiln.graph import dims, ops
+from ortkiln.graph.core import F16, F32, I32, DType
 from ortkiln.graph.dims import Dim
-from ortkiln.graph.indexing import unravel
 
-_SIDE, _SLAB = 64, matrix_units.DEPTH
-_HALF = _SIDE // 2
-_PITCH = _SIDE + 4  # keeps rows aligned, and spreads a column over the banks
-_I16 = np.dtype("i2")
+_WORDS = 8
 
 
-class _Tile:
-    """Each thread sums 8 x 4 elements, all in one half of the tile's rows."""
+class Operand(NamedTuple):
+    element: Callable[[Dim, Dim], Expression]  # of a line and a depth
+    first: Dim  # the tile's first line
+    lines: Dim  # Past them the last are repeated, and their sums are dropped.
+    depth: Dim  # Past it the elements count as 0.
 
-    def __init__(self, product: Product) -> None:
-        self.product, self.k = product, product.k
-        # It holds both slabs, and at the end half the tile at a time.
-        self.shared = self.k.shared(product.dtype, max(2 * _SLAB, _HALF) * _PITCH)
-        self.half = self.k.thread // (WORKGROUP_SIZE // 2)
 
-    def places(self) -> list[tuple[Dim, Dim]]:
-        """The row within its half, and the column, of each of this thread's sums."""
-        thread = self.k.thread
-        return [(thread // 16 % 4 * 8 + row, thread % 16 * 4 + column) for row in range(8) for column in range(4)]
+class WorkgroupTile:
+    """Each thread multiplies runs of four rows by runs of four columns."""
 
-    def fetch(self, operand: Expression) -> Value:
-        return self.product.widened(operand)
+    per_word = 1  # elements
+    _PADDING = 4  # keeps runs aligned, and spreads a line over the banks
 
-    def put(self, value: Value, side: int, line: Dim, depth: Dim) -> None:
-        """Stores an element of the left or the right slab, whose lines are rows or columns."""
-        self.shared.store(value, self.k.size((side * _SLAB + depth) * _PITCH + line))
+    def __init__(self, k: GpuKernel, dtype: DType, rows: int, columns: int) -> None:
+        self.k, self.dtype, self.rows, self.columns = k, dtype, rows, columns
+        self.slab_words = _WORDS * (rows + columns + 2 * self._PADDING)  # of both operands
+        self.places = self._places()  # the row and the column of each of this thread's sums
 
-    def multiply(self, sums: Sequence[Value]) -> list[Value]:
-        k, places = self.k, self.places()
+    def _places(self) -> list[tuple[Dim, Dim]]:
+        across = 16 if self.columns > self.rows and self.columns % 64 == 0 else 8
+        down, right = self.k.split(self.k.thread, WORKGROUP_SIZE // across, across)
 
-        def step(depth: Dim, *sums: Value) -> list[Value]:
-            rows, columns = (dict.fromkeys(lines) for lines in zip(*places, strict=True))
-            left = {row: self.shared.load(k.size(depth * _PITCH + self.half * _HALF + row)) for row in rows}
-            right = {column: self.shared.load(k.size((_SLAB + depth) * _PITCH + column)) for column in columns}
-            pairs = zip(places, sums, strict=True)
-            return [k.code.add_product(left[row], right[column], total) for (row, column), total in pairs]
+        def lines(own: Dim, threads: int, count: int) -> list[Dim]:
+            return [first + own * RUN + at for first in range(0, count, threads * RUN) for at in range(RUN)]
 
-        return k.loop(0, _SLAB, 1, step, sums)
+        rows = lines(down, WORKGROUP_SIZE // across, self.rows)
+        return [(row, column) for row in rows for column in lines(right, across, self.columns)]
 
-    def emit(self, group: Dim) -> None:
-        k, code, product = self.k, self.k.code, self.product
-        batch, *corner = map(k.let, unravel(group, _grid(product)))
-        top, left = (at * _SIDE for at in corner)
-        slabs = [
-            _Slab(self, lambda row, depth: product.left(batch, row, depth), top, product.rows),
-            _Slab(self, lambda column, depth: product.right(batch, column, depth), left, product.columns),
-        ]
-        count = len(self.places())
+    def zeros(self) -> list[Value]:
+        return [self.k.code.constant(0, self.dtype)] * len(self.places)
 
-        def step(start: Dim, *carried: Value) -> list[Value]:
-            """Multiplies the slabs that the step before has fetched, while the next ones are on their way."""
-            sums, fetched = list(carried[:count]), iter(carried[count:])
-            for side, slab in enumerate(slabs):
-                for line, depth in slab.places:
-                    self.put(next(fetched), side, line, depth)
+    def offset(self, side: int, line: Dim, word: Dim) -> Dim:
+        """Within a pair of slabs, whose left one is side 0."""
+        left, right = self.rows + self._PADDING, self.columns + self._PADDING
+        return (_WORDS * left + word * right if side else word * left) + line
+
+    def word(self, elements: Sequence[Value]) -> Value:
+        return self.k.code.bitcast(self.k.apply(ops.CAST, self.dtype, elements), I32)
+
+    def _multiply_slabs(self, shared: DeviceMemref, start: Dim, sums: Sequence[Value]) -> list[Value]:
+        k = self.k
+
+        def operands(side: int, word: Dim) -> dict[Dim, Value]:
+            lines = list(dict.fromkeys(place[side] for place in self.places))
+            words = k.load_all(shared, [start + self.offset(side, line, word) for line in lines])
+            return {line: k.code.bitcast(bits, self.dtype) for line, bits in zip(lines, words, strict=True)}
+
+        totals = list(sums)
+        for word in range(_WORDS):  # unrolled, so that a compiler can load ahead
+            left, right = operands(0, word), operands(1, word)
+            pairs = zip(self.places, totals, strict=True)
+            totals = [k.code.add_product(left[row], right[column], total) for (row, column), total in pairs]
+        return totals
+
+    def multiply(
+        self, shared: DeviceMemref, left: Operand, right: Operand, depth: Dim, sums: Sequence[Value]
+    ) -> list[Value]:
+        """Adds the operands' product to `sums`. With room for two pairs of slabs, a step needs only one barrier."""
+        k, code = self.k, self.k.code
+        assert shared.length
+        pairs = min(shared.length // self.slab_words, 2)
+        slabs = [_Slab(self, 0, left), _Slab(self, 1, right)]
+
+        def step(number: Dim, *before: Value) -> list[Value]:
+            """Multiplies the slabs of the step before, while its own are on their way."""
+            fetched = [slab.fetch(number) for slab in slabs]
+            own = k.let(number % pairs, pairs - 1)
+            earlier = (pairs - 1 - own) * self.slab_words
+            sums = code.branch(
+                k.size(number) > 0, lambda: self._multiply_slabs(shared, earlier, before), lambda: before
+            )
+            if pairs == 1:
+                code.barrier()
+            for slab, elements in zip(slabs, fetched, strict=True):
+                slab.put(shared, own * self.slab_words, number, elements)
             code.barrier()
-            ahead = [value for slab in slabs for value in slab.fetch(start)]
-            sums = code.branch(k.size(start) > 0, lambda: self.multiply(sums), lambda: sums)
+            return sums
+
+        return k.loop(0, dims.ceil_div(depth, _WORDS * self.per_word) + 1, 1, step, sums)
+
+    def hand_out(self, shared: DeviceMemref, sums: Sequence[Value], write: Callable[[Value, Dim, Dim], None]) -> None:
+        """Calls `write(sum, row, column)` for the whole tile, a band of rows at a time.
+
+        The sums pass through shared memory, so that an epilogue is written once and neighbours store neighbours.
+        """
+        k, code, pitch = self.k, self.k.code, self.columns + RUN
+        assert shared.length
+        height = min(1 << (shared.length // pitch).bit_length() - 1, self.rows)
+        bands: dict[Dim, dict[Dim, Value]] = defaultdict(dict)
+        for (row, column), total in zip(self.places, sums, strict=True):
+            bands[row // height][row % height * pitch + column] = code.bitcast(total, I32)
+
+        def one_band(band: Dim) -> None:
+            def one_element(start: Dim) -> None:
+                row, column = k.split(start + k.thread, height, self.columns)
+                write(code.bitcast(shared.load(k.size(row * pitch + column)), self.dtype), band * height + row, column)
+
+            for own, words in bands.items():
+                k.when(dims.equal(own, band), partial(k.store_all, shared, words))
             code.barrier()
-            return sums + ahead
+            k.loop(0, height * self.columns, WORKGROUP_SIZE, one_element)
+            code.barrier()
 
-        nothing = self.fetch(k.expressions.make(LITERAL, product.dtype, payload=0))
-        zeros = [code.constant(0, product.dtype)] * count + [nothing] * sum(len(slab.places) for slab in slabs)
-        sums = k.loop(0, product.depth + _SLAB, _SLAB, step, zeros)[:count]
-        k.loop(0, 2, 1, lambda half: self._finish(sums, half, batch, top + half * _HALF, left))
-
-    def _finish(self, sums: Sequence[Value], half: Dim, batch: Dim, top: Dim, left: Dim) -> None:
-        """Through shared memory, so that the epilogue is written once and neighbours store neighbouring elements."""
-        k, product = self.k, self.product
-
-        def hand_in() -> None:
-            for (row, column), total in zip(self.places(), sums, strict=True):
-                self.shared.store(total, k.size(row * _PITCH + column))
-
-        def one_element(start: Dim) -> None:
-            down, right = start + k.thread // _SIDE, k.thread % _SIDE
-            row, column = k.let(top + down), k.let(left + right)
-            inside = dims.all_of(dims.less(row, product.rows), dims.less(column, product.columns))
-            k.when(inside, lambda: product.write(self.shared.load(k.size(down * _PITCH + right)), batch, row, column))
-
-        k.when(dims.equal(self.half, half), hand_in)
-        k.code.barrier()
-        k.loop(0, _HALF, WORKGROUP_SIZE // _SIDE, one_element)
-        k.code.barrier()
+        k.loop(0, self.rows // height, 1, one_band)
 
 
 class _Slab:
-    """A thread's share in fetching one operand. Neighbouring threads read along whichever axis is contiguous."""
+    """A thread's share in fetching one operand: runs along whichever axis is contiguous."""
 
-    def __init__(self, tile: _Tile, element: Callable[[Dim, Dim], Expression], first: Dim, lines: Dim) -> None:
-        self._tile, self._element = tile, element
-        k, anywhere = tile.k, tile.k.symbol().dim
-        numbers = [k.thread + start for start in range(0, _SIDE * _SLAB, WORKGROUP_SIZE)]
-        if k.is_contiguous(lambda line: element(line, anywhere)):
-            self.places = [(number % _SIDE, number // _SIDE) for number in numbers]
-        else:
-            self.places = [(number // _SLAB, number % _SLAB) for number in numbers]
-        # Past the edge the last line is repeated, and its sums are dropped.
-        wanted = dict.fromkeys(line for line, _ in self.places)
-        self._lines = {line: k.let(dims.minimum(first + line, lines - 1)) for line in wanted}
+    def __init__(self, tile: WorkgroupTile, side: int, operand: Operand) -> None:
+        self._tile, self._side, self._operand = tile, side, operand
+        k, anywhere, lines = tile.k, tile.k.symbol().dim, (tile.rows, tile.columns)[side]
+        along_lines = k.is_contiguous(lambda line: operand.element(line, anywhere))
+        self._runs: list[list[tuple[Dim, Dim]]] = []  # of lines and depths within the slab
+        shares = lines * _WORDS // RUN  # Spare threads repeat the first ones.
+        for start in range(0, shares, WORKGROUP_SIZE):
+            share = (start + k.thread) % shares
+            if along_lines:
+                word, run = k.split(share, _WORDS, lines // RUN)
+                depths = [word * tile.per_word + at for at in range(tile.per_word)]
+                self._runs += [[(run * RUN + at, depth) for at in range(RUN)] for depth in depths]
+            else:
+                line, run = k.split(share, lines, _WORDS // RUN)
+                depths = [(run * tile.per_word + at) * RUN for at in range(tile.per_word)]
+                self._runs += [[(line, depth + at) for at in range(RUN)] for depth in depths]
+        self._lines = [self._within([operand.first + line for line, _ in run], operand.lines) for run in self._runs]
 
-    def fetch(self, start: Dim) -> list[Value]:
-        k, end = self._tile.k, self._tile.product.depth
-        wanted = dict.fromkeys(depth for _, depth in self.places)
-        depths = {depth: k.let(dims.minimum(start + depth, end - 1)) for depth in wanted}
-        values = []
-        for line, depth in self.places:
-            value = self._tile.fetch(self._element(self._lines[line], depths[depth]))
-            values.append(value if end % _SLAB == 0 else k.code.where(k.size(start + depth) < k.size(end), value, 0))
-        return values
+    def _within(self, run: Sequence[Dim], count: Dim) -> list[Dim]:
+        """The positions, held below `count`. A run moves as a whole if it can, and so remains one."""
+        k = self._tile.k
+        if run[0] != run[1] and count % RUN == 0:
+            first = k.let(dims.minimum(run[0] // RUN, count // RUN - 1)) * RUN
+            return [first + at for at in range(RUN)]
+        held = {at: k.let(dims.minimum(at, count - 1)) for at in dict.fromkeys(run)}
+        return [held[at] for at in run]
+
+    def fetch(self, number: Dim) -> dict[tuple[Dim, Dim], Expression]:
+        """Starts the loads for that slab. Whatever is computed from them would wait, and is left to `put`."""
+        start, elements = number * _WORDS * self._tile.per_word, dict[tuple[Dim, Dim], Expression]()
+        for run, lines in zip(self._runs, self._lines, strict=True):
+            depths = self._within([start + depth for _, depth in run], self._operand.depth)
+            expressions = list(map(self._operand.element, lines, depths))
+            self._tile.k.fetch(expressions)
+            elements.update(zip(run, expressions, strict=True))
+        return elements
+
+    def put(self, shared: DeviceMemref, start: Dim, number: Dim, elements: dict[tuple[Dim, Dim], Expression]) -> None:
+        tile, k, end = self._tile, self._tile.k, self._operand.depth
+        deep, words = _WORDS * tile.per_word, defaultdict[Dim, list[Value]](list)
+        for (line, depth), element in elements.items():
+            value = k.value(element)
+            if end % deep != 0:
+                value = k.code.where(k.size(number * deep + depth) < k.size(end), value, 0)
+            words[start + tile.offset(self._side, line, depth // tile.per_word)].append(value)
+        k.store_all(shared, {offset: tile.word(parts) for offset, parts in words.items()})
 
 
-class _MatrixTile(_Tile):
-    """The slabs hold the bits of 16-bit floats, and each subgroup multiplies blocks of them with one instruction."""
+class _MatrixTile(WorkgroupTile):
+    """Each subgroup multiplies blocks of rounded operands, with one instruction for each pair."""
 
-    _SLAB_PITCH = _SLAB + 8
+    _PADDING = 8  # the lanes of a subgroup read eight lines at each of four depths
 
-    def __init__(self, product: Product, precision: str) -> None:
-        super().__init__(product)
-        k, self._precision = self.k, precision
+    def __init__(self, k: GpuKernel, precision: str, rows: int, columns: int) -> None:
         assert k.target.matrix_unit
-        self._unit, lanes = k.target.matrix_unit, k.target.subgroup_size
-        self._slabs = k.shared(_I16, 2 * _SIDE * self._SLAB_PITCH)
-        self._lane = k.let(k.thread % lanes, lanes - 1)
-        across = WORKGROUP_SIZE // 2 // lanes  # the subgroups that share a half
-        width = _SIDE // across
-        self._tops = range(0, _HALF, matrix_units.ROWS)
-        self._lefts = [k.thread // lanes % across * width + at for at in range(0, width, self._unit.columns)]
+        self._precision, self._unit, self.per_word = precision, k.target.matrix_unit, 2
+        lanes = k.target.subgroup_size
+        across = WORKGROUP_SIZE // 2 // lanes  # the subgroups that share a half of the rows
+        subgroup, self._lane = k.split(k.thread, 2 * across, lanes)
+        down, right = k.split(subgroup, 2, across)
+        height, width = rows // 2, columns // across
+        self._tops = [down * height + at for at in range(0, height, matrix_units.ROWS)]
+        self._lefts = [right * width + at for at in range(0, width, self._unit.columns)]
+        super().__init__(k, F32, rows, columns)
 
-    def places(self) -> list[tuple[Dim, Dim]]:
+    def _places(self) -> list[tuple[Dim, Dim]]:
         own = self._unit.sums(self._lane)
         return [(top + row, left + column) for top in self._tops for left in self._lefts for row, column in own]
 
-    def fetch(self, operand: Expression) -> Value:
-        k = self.k
+    def word(self, elements: Sequence[Value]) -> Value:
+        k, code = self.k, self.k.code
         if self._precision == "bf16":
-            return to_bfloat16_bits(super().fetch(operand))
-        return k.code.bitcast(k.apply(ops.CAST, F16, [k.value(operand)]), _I16)
+            halves = [to_bfloat16_bits(k.apply(ops.CAST, F32, [x])) for x in elements]
+        else:
+            halves = [k.apply(ops.CAST, F16, [x]) for x in elements]
+        low, high = (code.cast(code.bitcast(half, np.uint16), I32) for half in halves)
+        return low | (high << 16)
 
-    def _offset(self, side: int, line: Dim, depth: Dim) -> Value:
-        return self.k.size((side * _SIDE + line) * self._SLAB_PITCH + depth)
+    def _multiply_slabs(self, shared: DeviceMemref, start: Dim, sums: Sequence[Value]) -> list[Value]:
+        k = self.k
 
-    def put(self, value: Value, side: int, line: Dim, depth: Dim) -> None:
-        self._slabs.store(value, self._offset(side, line, depth))
-
-    def multiply(self, sums: Sequence[Value]) -> list[Value]:
         def block(side: int, first: Dim, layout: matrix_units.Layout) -> list[Value]:
-            return [self._slabs.load(self._offset(side, first + line, depth)) for line, depth in layout(self._lane)]
+            places = layout(self._lane)[:: self.per_word]
+            offsets = [start + self.offset(side, first + line, depth // self.per_word) for line, depth in places]
+            return [k.code.cast(half, np.int16) for word in k.load_all(shared, offsets) for half in (word, word >> 16)]
 
-        lefts = [block(0, self.half * _HALF + top, self._unit.left) for top in self._tops]
+        lefts = [block(0, top, self._unit.left) for top in self._tops]
         rights = [block(1, left, self._unit.right) for left in self._lefts]
         count, results = len(self._unit.sums(0)), list[Value]()
         for a in lefts:
             for b in rights:
-                results += multiply_blocks(self.k, self._precision, a, b, sums[len(results) : len(results) + count])
+                results += multiply_blocks(k, self._precision, a, b, sums[len(results) : len(results) + count])
         return results
+
+
+def make_tile(k: GpuKernel, dtype: DType, precision: str, rows: int, columns: int) -> WorkgroupTile:
+    """`rows` is 64 or 128, and `columns` a multiple of 32."""
+    return WorkgroupTile(k, dtype, rows, columns) if precision == "exact" else _MatrixTile(k, precision, rows, columns)
 
 
 def multiply_blocks(
@@ -196,15 +254,3 @@ def multiply_blocks(
     )
     positions = (f"{at // 2}, {at % 2}" if unit.paired else at for at in range(len(sums)))
     return [code.pure(f"vector.extract {result}[{position}] : f32 from {z.type}", F32) for position in positions]
-
-
-def _grid(product: Product) -> dims.Shape:
-    return product.batches, dims.ceil_div(product.rows, _SIDE), dims.ceil_div(product.columns, _SIDE)
-
-
-def tiled_product(k: GpuKernel, node: Tensor) -> None:
-    assert isinstance(node.attrs, (ops.ContractAttrs, fused.BlockDenseAttrs))
-    product, precision = Product(k, node), node.attrs.precision
-    if product.is_thin != 1:
-        tile = _Tile(product) if precision == "exact" else _MatrixTile(product, precision)
-        k.launch((1 - product.is_thin) * dims.product(_grid(product)), tile.emit)
