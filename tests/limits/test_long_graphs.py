@@ -65,3 +65,14 @@ def test_a_rank_past_the_limit_is_declined():
     shape = ", ".join("1" * (MAX_RANK + 1))
 
     assert "rank" in declines(parse(f"g (float[{shape}] x) => (float[{shape}] y) {{ y = Neg(x) }}"))["Neg"]
+
+
+@pytest.mark.usefixtures("iree_runtime")
+def test_a_product_with_many_residuals_stays_within_the_buffers_of_a_kernel(rng):
+    names = [f"r{at}" for at in range(40)]
+    inputs = ", ".join(f"float[3, 8] {name}" for name in ["x", *names])
+    model = parse(
+        f"g ({inputs}) => (float[3, 8] y) {{ p = MatMul(x, w)  y = Sum(p, {', '.join(names)}) }}", w=normal(rng, 8, 8)
+    )
+
+    assert_matches_reference(model, {name: normal(rng, 3, 8) for name in ["x", *names]})

@@ -16,6 +16,7 @@ from ortkiln.graph.op import Op
 from ortkiln.graph.rewriting import Uses, prune, rewrite
 
 _MOST_STEPS = 48
+_MOST_EXTRAS = 20  # that are in memory. IREE's runtime gives a kernel 32 buffers at most.
 
 
 def fuse_epilogues(g: Graph) -> None:
@@ -64,12 +65,15 @@ def _chain(
 ) -> list[Tensor]:
     """The most steps after `start` of which only the last is used by anything else."""
     chain, length, ends_in_bytes = [start], 1, False
-    pending, open_uses = sorted(users[start]), uses[start]
+    pending, open_uses, extras = sorted(users[start]), uses[start], set(start.extras)
     while pending and len(chain) <= _MOST_STEPS:
         node = nodes[heapq.heappop(pending)]
         if node is chain[-1]:
             continue
         if not node.op.is_elementwise or node.shape != start.shape or node in taken:
+            break
+        extras.update(arg for arg in node.args if arg not in chain)
+        if sum(not extra.is_literal for extra in extras) > _MOST_EXTRAS:
             break
         open_uses -= sum(arg in chain for arg in node.args)
         chain.append(node)
