@@ -50,6 +50,26 @@ def test_hidden_keys_count_only_where_they_are_not_finite(rng, masking):
     assert plan.fusions["Attention"] == 1
 
 
+def test_weights_that_are_zeroed_for_nan_still_pass_on_a_nan_in_the_values(rng):
+    model = parse(
+        """g (float[2, Q, 16] q, float[2, K, 16] k, float[2, K, 16] v, float[2, 1, K] mask) => (float[] y) {
+            keys = Transpose<perm=[0, 2, 1]>(k)  scores = MatMul(q, keys)  masked = Add(scores, mask)
+            weights = Softmax(masked)  is_nan = IsNaN(weights)  zeroed = Where(is_nan, zero, weights)
+            y = MatMul(zeroed, v)
+        }""",
+        zero=np.float32(0),
+    )
+
+    def spoiled(queries):
+        """The first sequence has a key of NaN, and the second is all padding."""
+        feed = padded(rng, queries, 0) | {"k": normal(rng, 2, KEYS, 16)}
+        feed["k"][0, 9], feed["mask"][1] = np.nan, -np.inf
+        feed["v"][0, 9, 3], feed["v"][1, 150, 12] = np.nan, np.inf
+        return feed
+
+    assert assert_matches_reference(model, spoiled(1), spoiled(65)).fusions["Attention"] == 1
+
+
 def test_a_mask_that_looks_at_the_scores_hides_no_block_unseen(rng):
     model = masked(
         "Where(shown, strong, hidden)", "is_strong = Greater(scores, zero)  strong = Where(is_strong, scores, hidden)"

@@ -17,7 +17,7 @@ from ortkiln.backends.codegen.memory import Memref
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.transcendental import exp_nonpositive
 from ortkiln.backends.cpu.kernels.attention_masks import replaces_scores
-from ortkiln.backends.cpu.kernels.attention_query import merge_segments, segments_of, shift_for
+from ortkiln.backends.cpu.kernels.attention_query import merge_segments, segments_of, shift_for, without_weights
 from ortkiln.backends.cpu.kernels.dots import accumulate_dot
 from ortkiln.backends.cpu.kernels.kernel import CpuKernel
 from ortkiln.backends.cpu.kernels.microkernel import Axis, accumulate, scalar_readers
@@ -315,13 +315,16 @@ class _Attention:
     def _write(self, first: Value, sums: list[Value]) -> None:
         """Divides by the sums, and transposes into the result."""
         k, code, width = self.k, self.k.code, self.width
-        scales = [1 / total for total in sums]
+        scales, zero_nan = [1 / total for total in sums], self.node.get(fused.AttentionAttrs).zero_nan
         # No visible key gives NaN, but no key at all gives 0.
-        keeps = [total > 0 if self.node.get(fused.AttentionAttrs).zero_nan else k.size(self.keys) > 0 for total in sums]
+        keeps = [total > 0 if zero_nan else k.size(self.keys) > 0 for total in sums]
+        if zero_nan:
+            code.branch(code.any(~reduce(operator.and_, keeps)), self._stage_unweighted)
 
         def divide(row: Value) -> None:
+            other = self.scores.load(row) if zero_nan else 0
             parts = zip(self._row(self.totals, row), scales, keeps, strict=True)
-            self._set_row(self.totals, row, [code.where(keep, total * scale, 0) for total, scale, keep in parts])
+            self._set_row(self.totals, row, [code.where(keep, total * scale, other) for total, scale, keep in parts])
 
         code.loop(0, self.value_head, 1, divide)
         offset, part = self._result_offset(self.feature.dim + k.lane.dim), k.symbol()
@@ -342,6 +345,15 @@ class _Attention:
             k.vector_loop(self.feature, self.value_head, some_features)
 
         k.loop(part, 0, len(sums) * k.lanes, one_part, step=k.lanes)
+
+    def _stage_unweighted(self) -> None:
+        """Leaves in `scores` the result of a query whose weights are all 0."""
+        k, at = self.k, self.feature
+
+        def some_features() -> None:
+            self.scores.store(without_weights(k, self.node, self.batch_index, at.dim), k.size(at.dim))
+
+        k.vector_loop(at, self.value_head, some_features)
 
 
 def _as_words(low: Value, high: Value) -> Value:

@@ -201,12 +201,33 @@ def merge_segments(k: CpuKernel, node: Tensor, segments: Tensor, batch: Shape, q
 
     sums, *totals = k.loop(segment, 0, count, add, [code.constant(0, F32, lanes)] * len(places))
     weight, attrs = k.fold_lanes(ops.ADD, sums), node.get(fused.AttentionAttrs)
+
+    def write(feature: Dim, value: Value) -> None:
+        index = (*batch, query, feature + k.lane.dim)
+        k.store(k.buffer(RESULT, F32), ravel([index[axis] for axis in attrs.order], node.shape), value)
+
+    def weighted() -> None:
+        for at, total in zip(places[1:], totals, strict=True):
+            write(at, total * (1 / weight))
+
+    def unweighted() -> None:
+        k.vector_loop(at := k.symbol(), width, lambda: write(at.dim, without_weights(k, node, batch, at.dim)))
+
     # No visible key gives NaN, but no key at all gives 0.
-    keep = weight > 0 if attrs.zero_nan else count > 0
-    for at, total in zip(places[1:], totals, strict=True):
-        index = (*batch, query, at + k.lane.dim)
-        offset = ravel([index[axis] for axis in attrs.order], node.shape)
-        k.store(k.buffer(RESULT, F32), offset, code.where(keep, total * (1 / weight), 0))
+    code.branch(weight > 0 if attrs.zero_nan else count > 0, weighted, unweighted)
+
+
+def without_weights(k: CpuKernel, node: Tensor, batch: Shape, feature: Dim) -> Value:
+    """A vector of the result of a query whose weights are all 0. It is NaN where a value is not finite."""
+    code, values, key = k.code, node.args[2], k.symbol()
+    element = k.expressions.element(values, (*batch, key.dim, feature + k.lane.dim))
+
+    def add(total: Value) -> list[Value]:
+        x = k.vector(element)
+        parts = [x] if x.dtype == F32 else [code.bitcast(half, F32) for half in (x << 16, x & -(2**16))]  # bfloat16
+        return [sum((part * 0 for part in parts), total)]
+
+    return k.loop(key, 0, k.size(values.shape[-2]), add, [code.constant(0, F32, k.lanes)])[0]
 
 
 def shift_for(top: Value) -> Value:
