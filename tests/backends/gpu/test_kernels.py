@@ -303,6 +303,40 @@ def test_a_type_that_the_target_lacks_is_declined():
     assert "float64, which this device lacks" in decline.reason
 
 
+def emulated_exchange(k):
+    """What a shuffle does, by way of shared memory."""
+
+    def exchange(x, distance, lanes):
+        assert distance < lanes
+        board, thread = k.shared(x.dtype, targets.WORKGROUP_SIZE), k.size(k.thread)
+        board.store(x, thread)
+        k.code.barrier()
+        return board.load(thread ^ distance)
+
+    return exchange
+
+
+@pytest.mark.parametrize("lanes", [32, 64])
+def test_teams_join_within_subgroups_first(monkeypatch, rng, lanes):
+    start = kernel.GpuKernel.__init__
+
+    def start_with_shuffles(k, target, stored):
+        start(k, dataclasses.replace(target, subgroup_size=lanes), stored)
+        k.code.exchange = emulated_exchange(k)
+
+    monkeypatch.setattr(targets.GpuTarget, "has_shuffles", property(lambda target: target.driver == "vulkan"))
+    monkeypatch.setattr(kernel.GpuKernel, "__init__", start_with_shuffles)
+    model = parse(
+        """g (float[70, 600] x, int32[9, 40] n) => (float[70, 1] rows, float[1, 600] columns, int32[9, 1] top) {
+            rows = ReduceSum(x, last)  columns = ReduceMin(x, first)  top = ReduceMax(n, last)
+        }""",
+        first=[0],
+        last=[1],
+    )
+
+    matches(model, {"x": normal(rng, 70, 600), "n": rng.integers(-999, 999, (9, 40), "i4")}, tolerance=SUMS, cache=0)
+
+
 def emulated_instruction(k, precision, a, b, sums):
     """What a matrix unit does, by way of shared memory."""
     unit, lanes = k.target.matrix_unit, k.target.subgroup_size

@@ -17,6 +17,7 @@ TARGETS = [
     ("cuda", "sm_90", "bf16"),
     ("hip", "gfx942", "fp16"),
     ("hip", "gfx1100", "bf16"),
+    ("hip", "gfx1030", "exact"),
     ("vulkan", None, "exact"),
     ("metal", None, "exact"),
 ]
@@ -68,10 +69,14 @@ def test_models_compile_whole(rng, tmp_path, monkeypatch, make, driver, arch, pr
     attributes = {attribute.name: attribute.s for attribute in node.attribute}
     assert node.op_type == "EPContext"
     assert attributes["hardware_architecture"].decode().startswith(f"iree-{driver} {arch or ''}")
+    if driver == "hip":  # shuffles and matrix units count on it
+        lanes = re.findall(rb"\.wavefront_size(.)", attributes["ep_cache_context"])
+        assert set(map(ord, lanes)) == {targets.find_target(driver, arch).subgroup_size}
     if driver == "cuda":
         ptx = attributes["ep_cache_context"].decode("latin-1")
         assert set(re.findall(r"\.target (\w+)", ptx)) == {"sm_89" if arch == "sm_90" else arch}
         assert ptx.count(".entry") == ptx.count(f".maxntid {targets.WORKGROUP_SIZE}, 1, 1")
+        assert "shfl.sync.bfly" in ptx
         assert ("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32" in ptx) == (precision == "bf16")
 
 

@@ -86,7 +86,8 @@ def _describe(target: GpuTarget) -> str:
     widths = "|".join(["int32", "fp32", *sorted(target.features)])
     storage = "|".join(f"b{bits}" for bits in (8, 16, 32, 64) if str(bits) in widths)
     limits = (
-        f"compute = {widths}, storage = {storage}, subgroup = none, subgroup_size_choices = [{target.subgroup_size}], "
+        f"compute = {widths}, storage = {storage}, subgroup = {'shuffle' if target.has_shuffles else 'none'}, "
+        f"subgroup_size_choices = [{target.subgroup_size}], "
         f"max_workgroup_sizes = [{WORKGROUP_SIZE}, 1, 1], max_thread_count_per_workgroup = {WORKGROUP_SIZE}, "
         f"max_workgroup_memory_bytes = {SHARED_BYTES}, max_workgroup_counts = {[MOST_WORKGROUPS] * 3}"
     )

@@ -51,6 +51,11 @@ class GpuTarget:
     def is_spirv(self) -> bool:
         return self.driver in ("vulkan", "metal")
 
+    @property
+    def has_shuffles(self) -> bool:
+        """Vulkan promises neither them nor a subgroup's size."""
+        return not self.is_spirv
+
     def holds(self, dtype: DType) -> bool:
         return dtype.itemsize == 4 or f"{'fp' if dtype.kind == 'f' else 'int'}{8 * dtype.itemsize}" in self.features
 

@@ -134,6 +134,12 @@ class ThreadCode(Code):
         types = f"{type_text(vector.dtype)} from {vector.type}"
         return [self.pure(f"vector.extract {vector}[{at}] : {types}", vector.dtype) for at in range(vector.lanes)]
 
+    def exchange(self, x: Value, distance: int, lanes: int) -> Value:
+        """`x` of the lane whose number differs by the bit `distance`. All of a subgroup's `lanes` must take part."""
+        operands, name = f"{x}, {self.constant(distance)}, {self.constant(lanes)}", self.fresh_name()
+        self.emit(f"{name}, {name}_valid = gpu.shuffle xor {operands} : {x.type}")
+        return Value(self, name, x.dtype)
+
     def barrier(self) -> None:
         """Waits for the whole workgroup, and for what it has written to shared memory."""
         self.emit("gpu.barrier memfence [#gpu.address_space<workgroup>]")

@@ -294,7 +294,7 @@ class GpuKernel(KernelBuilder):
         assert len(self._bindings) <= MOST_BINDINGS
         assert self.shared_bytes <= SHARED_BYTES
         layout = f"layout({self.layout})"
-        # Only matrix units depend on it, and a Vulkan device would refuse a size that it lacks.
+        # Only matrix units and shuffles depend on it, and a Vulkan device would refuse a size that it lacks.
         subgroup = "" if self.target.is_spirv else f" subgroup_size = {self.target.subgroup_size}"
         lines = [
             "() attributes {translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline "

@@ -67,6 +67,13 @@ class Team:
 
     def join(self, kind: Op, value: Value) -> Value:
         """The reduction of the members' values, for each of them."""
+        code, target, joined = self._k.code, self._k.target, 1
+        if target.has_shuffles and value.dtype.itemsize == 4:
+            while joined < self.size and joined * self._stride < target.subgroup_size:
+                value = code.combine(kind, value, code.exchange(value, joined * self._stride, target.subgroup_size))
+                joined *= 2
+        if joined > 1:
+            return value if joined == self.size else self._gather(kind, value, 0, self.size, joined)
         distinct = self.size
         while distinct > 1:
             left = max(distinct // _RADIX, 1)
