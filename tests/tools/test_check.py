@@ -350,3 +350,21 @@ def test_a_refusal_names_the_input_to_give():
 
     with pytest.raises(ortkiln.InputError, match="Give 'table' yourself, as in --input table=FILE"):
         ortkiln.check(model)
+
+
+@pytest.mark.parametrize(("factor", "ok"), [(1.5, True), (3, False)])
+def test_a_model_may_differ_about_as_much_as_the_cpu_provider_does_from_itself(monkeypatch, factor, ok):
+    reference = Engines.reference
+
+    def scaled(engines, model, error):
+        runner = reference(engines, model)
+        run = runner.session.run
+        runner.session.run = lambda *arguments: [output * np.float32(1 + error) for output in run(*arguments)]
+        return runner
+
+    monkeypatch.setattr(Engines, "reference", lambda self, model: scaled(self, model, 0 if self.optimizes else 0.01))
+    monkeypatch.setattr(Engines, "ours", lambda self, model, **_: scaled(self, model, 0.01 * factor))
+
+    report = ortkiln.check(chain())
+
+    assert (report.ok, "amplifies rounding" in report.note) == (ok, ok)

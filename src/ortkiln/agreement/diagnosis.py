@@ -13,11 +13,14 @@ from ortkiln.agreement.quantization import find_quantizers, nudged_outputs, spli
 from ortkiln.agreement.submodels import Submodel, Workspace
 from ortkiln.agreement.trials import Trials
 from ortkiln.engines.engines import Engines
+from ortkiln.errors import Error
 from ortkiln.models.model import Model
 from ortkiln.models.values import Values
 
 # Two draws of the same noise differ, and one flipped step in a small model may meet none in the nudged run.
 _NOISE_MARGIN, _NOISE_FLOOR = 3, 2e-2
+_OWN_MARGIN = 2
+_MOST_NOISE = 0.25  # Past that, outputs have too little in common to be called the same.
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ def diagnose(
         trials = Trials(replace(engines, options={**engines.options, "cache_dir": folder}), workspace, tolerance)
         if find_quantizers(whole):
             return _diagnose_quantized(whole, expected, results, trials, locate)
+        if actual and (note := _blame_conditioning(whole, expected, results, trials)):
+            return Diagnosis(only_rounding=True, note=note)
         rulings = {ruling.name: ruling for ruling in trials.rulings(whole, actual, expected)} if actual else {}
         excused = {name for name, ruling in rulings.items() if ruling.we_are_right}
         differing = sorted((result for result in results if result.problem), key=lambda result: -result.error)
@@ -55,6 +60,22 @@ def diagnose(
         if locate and not divergence:
             notes.append("The search for the wrong node did not meet the fault again.")
         return Diagnosis(divergence=divergence, note=" ".join(notes) or None)
+
+
+def _blame_conditioning(whole: Submodel, expected: Values, results: Sequence[Comparison], trials: Trials) -> str | None:
+    """A note, if the CPU provider cannot agree with itself either, and differs about as much."""
+    try:
+        plain = replace(trials, engines=replace(trials.engines, optimizes=False)).reference(whole)
+    except Error:
+        return None
+    pairs = [(r, compare(r.name, plain[r.name], expected[r.name], trials.tolerance)) for r in results if r.problem]
+    if not all(own.problem and ours.error <= min(_OWN_MARGIN * own.error, _MOST_NOISE) for ours, own in pairs):
+        return None
+    ours, own = max(pairs, key=lambda pair: pair[0].error)
+    return (
+        f"The model amplifies rounding errors. {ours.name!r} is off by {ours.error:.1e}, and turning its optimizations "
+        f"off moves the CPU provider's own result by {own.error:.1e}."
+    )
 
 
 def _diagnose_quantized(

@@ -59,8 +59,10 @@ def find_divergence(whole: Submodel, trials: Trials, wrong: Comparison) -> Diver
         start, harm = located
         culprit = search.steps[start - 1]
         if not (isolated := search.isolate(culprit)):
+            if found:  # Where every rounding matters, each further round would only name the next node.
+                break
             problem = f"its own result is within tolerance, but later nodes amplify the difference: {_spelled(harm)}"
-            found = found or replace(search.blame(culprit, search.part, problem), is_amplified=True)
+            found = replace(search.blame(culprit, search.part, problem), is_amplified=True)
         elif not trials.is_excused(isolated[0]):
             inner = _look_inside(culprit, whole, trials) if is_playable(culprit) else None
             return inner or search.blame(culprit, isolated[0], _spelled(isolated[1]))

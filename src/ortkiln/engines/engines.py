@@ -73,6 +73,7 @@ class Engines:
     sample_inputs: Mapping[str, Any] = field(default_factory=dict)  # on which `fastest` compares
     config: Mapping[str, str] = field(default_factory=dict)
     export_keys: Mapping[str, str] = field(default_factory=dict)  # with which a vendor's provider writes a model
+    optimizes: bool = True  # whether ONNX Runtime rewrites the graph
     serves: bool = False  # whether runs are for their answers; others time or check our code, so they wait for it
     profile_prefix: Path | None = None  # if given, ONNX Runtime's profiler writes there
     progress: Progress = lambda message: None
@@ -237,6 +238,8 @@ class Engines:
         settings = ort.SessionOptions()
         settings.intra_op_num_threads = self.threads
         settings.log_severity_level = log_level
+        if not self.optimizes:
+            settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if self.common.parallel_execution:
             settings.execution_mode = ort.ExecutionMode.ORT_PARALLEL
             settings.inter_op_num_threads = self.common.inter_threads
