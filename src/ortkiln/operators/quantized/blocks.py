@@ -13,7 +13,7 @@ from ortkiln.operators.rule import MICROSOFT, Family, Node
 lowers = Family()
 
 _INT8_ACCURACY = 4
-_LARGEST_ROUNDED_BLOCK = 256  # the CPU provider multiplies larger ones in float32
+_LARGEST_ROUNDED_BLOCK = 256  # larger ones are multiplied in float32
 
 
 @lowers("MatMulNBits", versions=(1,), domain=MICROSOFT)
