@@ -17,7 +17,7 @@ from library_programs import PROGRAMS
 
 from ortkiln import ModelReport, Report
 
-_ROUNDS = 3
+_ROUNDS = 9
 _TOLERANCE = 1e-3  # These libraries give scores, samples and unit vectors.
 
 
@@ -36,8 +36,14 @@ def ask(process):
 
 
 def race(plain, ours):
-    """The median seconds of each, in alternating rounds."""
-    return map(statistics.median, zip(*((ask(plain), ask(ours)) for _ in range(_ROUNDS)), strict=True))
+    """The seconds of each, in alternating rounds."""
+    return [(ask(plain), ask(ours)) for _ in range(_ROUNDS)]
+
+
+def describe(rounds):
+    before, after = (statistics.median(side) * 1e3 for side in zip(*rounds, strict=True))
+    low, middle, high = statistics.quantiles([plain / ours for plain, ours in rounds])
+    return f"{before:.1f} ms without ortkiln, {after:.1f} ms with it: {middle:.2f}x (quartiles {low:.2f}, {high:.2f})"
 
 
 def check(name, folder, is_timed):
@@ -51,8 +57,7 @@ def check(name, folder, is_timed):
             is_same = agree(json.loads(ours.stdout.readline()), expected)
             print(f"{name}: {'the same results' if is_same else 'OTHER RESULTS'}")
             if is_timed:
-                before, after = race(plain, ours)
-                print(f"{before * 1e3:.1f} ms without ortkiln, {after * 1e3:.1f} ms with it: {before / after:.2f}x")
+                print(describe(race(plain, ours)))
     rows = Report(ModelReport(**row) for row in json.loads(report.read_text()))
     print(rows, end="\n\n", flush=True)
     # Which engine is faster depends on the machine. That each model agreed and was timed does not.
