@@ -28,6 +28,7 @@ from ortkiln.backends.gpu.targets import WORKGROUP_SIZE
 from ortkiln.graph import dims
 
 ARCHITECTURES = ("sm_80", "sm_90")
+PRECISIONS = ("exact", "tf32", "fp16")
 
 
 class HotKernel(NamedTuple):
@@ -59,7 +60,7 @@ def hot_kernels() -> Iterator[HotKernel]:
         )
 
     yield product("Product", "tiled_product", 128, 768, 768)
-    yield from (product("Product", "tiled_product", 2048, 2048, 2048, precision) for precision in ("exact", "fp16"))
+    yield from (product("Product", "tiled_product", 2048, 2048, 2048, precision) for precision in PRECISIONS)
     yield product("Product", "thin_product", 1, 2048, 2048)
     yield HotKernel(
         "3x3 convolution, 16 x 56 x 56 x 64",
@@ -71,7 +72,7 @@ def hot_kernels() -> Iterator[HotKernel]:
     )
     yield int4("thin_block_product", 1, 2048, 4096)
     yield int4("tiled_block_product", 1024, 2048, 4096)
-    yield from (attention(64), attention(128), attention(128, "fp16"))
+    yield from (attention(64), *(attention(128, precision) for precision in PRECISIONS))
     yield HotKernel("Softmax, 2048 x 1024", "softmax", "y = Softmax(x)", {"x": (2048, 1024)}, 0)
 
 

@@ -15,7 +15,7 @@ from ortkiln.fleet import find_targets, split_list
 from ortkiln.parsers import SWITCH, between, look_up, one_of, parse_bytes, parse_folder, parse_path, parse_switch
 
 MAX_THREADS = 256
-ROUNDING = {"fp16": "float16", "bf16": "bfloat16"}  # by a value of `precision`
+ROUNDING = {"fp16": "float16", "bf16": "bfloat16", "tf32": "float16"}  # by `precision`; TF32 has that mantissa
 TRUST_VARIABLE = "ORTKILN_LOAD_COMPILED"
 _LIBRARIES = {"win32": "IREECompiler.dll", "darwin": "libIREECompiler.dylib"}
 COMPILER_LIBRARY = _LIBRARIES.get(sys.platform, "libIREECompiler.so")
@@ -86,9 +86,11 @@ class Options(OptionSet):
     """The most threads of ORT's pool that work on one run: 1 to 256. `intra_op_num_threads` sizes that pool.
     Default: The session entry `session.intra_op_num_threads`, else the cores that the process may use.
     With `session.intra_op_thread_affinities`, the whole pool."""
-    precision: str = option("exact", one_of("exact", "bf16", "fp16"), Affects.ANSWERS, kept=True, rounds=ROUNDING)
-    """`bf16` or `fp16` rounds the operands of matrix products to that type. Sums and normalization stay float32.
-    [Each back end](backends.md#precision) has its own needs."""
+    precision: str = option(
+        "exact", one_of("exact", "bf16", "fp16", "tf32"), Affects.ANSWERS, kept=True, rounds=ROUNDING
+    )
+    """`bf16`, `fp16` or `tf32` rounds the operands of matrix products to that type. Sums and normalization stay
+    float32. [Each back end](backends.md#precision) has its own needs."""
     winograd: bool = option(True, parse_switch, Affects.ANSWERS, kept=True)
     """`0` computes all of a CPU's 3x3 convolutions directly, which is slower. By default Winograd's method is used
     where it keeps the answer. It rounds somewhat more coarsely than a direct sum: ResNet-50 stays within 1e-6."""

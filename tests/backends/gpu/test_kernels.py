@@ -339,7 +339,7 @@ def test_teams_join_within_subgroups_first(monkeypatch, rng, lanes):
 
 def emulated_instruction(k, precision, a, b, sums):
     """What a matrix unit does, by way of shared memory."""
-    unit, lanes = k.target.matrix_unit, k.target.subgroup_size
+    unit, lanes = k.target.matrix_units[precision], k.target.subgroup_size
     board = vars(k).get("board") or vars(k).setdefault("board", k.shared(a[0].dtype, 4 * 512))
     lane, start = k.thread % lanes, k.thread // lanes * 512
     for side, values, layout in [(0, a, unit.left), (256, b, unit.right)]:
@@ -349,6 +349,8 @@ def emulated_instruction(k, precision, a, b, sums):
 
     def read(offset):
         bits = board.load(k.size(start + offset))
+        if precision == "tf32":
+            return k.code.bitcast(bits & -(2**13), F32)
         if precision == "fp16":
             return k.code.cast(k.code.bitcast(bits, F16), F32)
         return k.code.bitcast(k.code.cast(bits, "i4") << 16, F32)
@@ -360,24 +362,42 @@ def emulated_instruction(k, precision, a, b, sums):
 
     places = unit.sums(lane)
     sides = list(zip((0, 256), zip(*places, strict=True), strict=True))
-    sums = k.code.loop(0, k.argument(0) + 16, 1, step, sums)  # Unrolled, it takes a driver half a minute.
+    sums = k.code.loop(
+        0, k.argument(0) + 8 * unit.per_word, 1, step, sums
+    )  # Unrolled, it takes a driver half a minute.
     k.code.barrier()
     return sums
 
 
-@pytest.mark.parametrize(("driver", "arch", "precision"), [("cuda", "sm_80", "fp16"), ("hip", "gfx942", "bf16")])
-def test_tiles_for_matrix_units_sum_in_float32(monkeypatch, rng, driver, arch, precision):
+def emulate_matrix_units(monkeypatch, driver, arch):
     real = targets.find_target(driver, arch)
-    traits = {name: getattr(real, name) for name in ("matrix_unit", "subgroup_size", "precisions")}
+    traits = {name: getattr(real, name) for name in ("matrix_units", "subgroup_size")}
     monkeypatch.setattr(backend, "find_target", lambda *name: dataclasses.replace(targets.find_target(*name), **traits))
     monkeypatch.setattr(tiles, "multiply_blocks", emulated_instruction)
     monkeypatch.setattr(kernel, "SHARED_BYTES", 2**15)
     monkeypatch.setattr("ortkiln.backends.gpu.library.SHARED_BYTES", 2**15)
+
+
+@pytest.mark.parametrize(
+    ("driver", "arch", "precision"), [("cuda", "sm_80", "fp16"), ("cuda", "sm_80", "tf32"), ("hip", "gfx942", "bf16")]
+)
+def test_tiles_for_matrix_units_sum_in_float32(monkeypatch, rng, driver, arch, precision):
+    emulate_matrix_units(monkeypatch, driver, arch)
     # The operands are exact in 16 bits. Neither the sums nor the mask are.
     w, x = (rng.integers(-100, 100, shape).astype(np.float32) for shape in [(40, 70), (67, 40)])
     mask = np.where(rng.random(70) < 0.3, np.finfo(np.float32).min, 0).astype(np.float32)
     model = parse("g (float[67, 40] x) => (float[67, 70] y) { p = MatMul(x, w)  y = Add(p, mask) }", w=w, mask=mask)
 
-    [y] = our_session(model, driver="vulkan", precision=precision, cache=0).run(None, {"x": x * (1 + 2**-13)})
+    [y] = our_session(model, driver="vulkan", precision=precision, cache=0).run(None, {"x": x * (1 - 2**-13)})
 
     np.testing.assert_array_equal(y, x @ w + mask)
+
+
+def test_attention_runs_on_matrix_units(monkeypatch, rng):
+    emulate_matrix_units(monkeypatch, "hip", "gfx942")
+    model = parse("g (float[1, 1, 70, 24] x) => (float[1, 1, 70, 24] y) { y = Attention<is_causal = 1>(x, x, x) }", 23)
+    feed = {"x": normal(rng, 1, 1, 70, 24)}
+
+    [y] = our_session(model, driver="vulkan", precision="fp16", cache=0).run(None, feed)
+
+    assert 1e-5 < abs(y - cpu_session(model).run(None, feed)[0]).max() < 5e-3

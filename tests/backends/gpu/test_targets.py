@@ -14,6 +14,7 @@ from ortkiln.options import Options
 
 TARGETS = [
     ("cuda", "sm_80", "exact"),
+    ("cuda", "sm_80", "tf32"),
     ("cuda", "sm_90", "bf16"),
     ("hip", "gfx942", "fp16"),
     ("hip", "gfx1100", "bf16"),
@@ -78,6 +79,7 @@ def test_models_compile_whole(rng, tmp_path, monkeypatch, make, driver, arch, pr
         assert ptx.count(".entry") == ptx.count(f".maxntid {targets.WORKGROUP_SIZE}, 1, 1")
         assert "shfl.sync.bfly" in ptx
         assert ("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32" in ptx) == (precision == "bf16")
+        assert ("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32" in ptx) == (precision == "tf32")
 
 
 def test_a_cuda_kernel_is_not_given_the_shared_memory_of_others(rng, tmp_path):
@@ -146,11 +148,12 @@ def test_precision_stays_exact_without_a_matrix_unit():
 @pytest.mark.parametrize("arch", ["sm_80", "gfx942", "gfx1100", "gfx1201"])
 def test_the_lanes_of_a_matrix_unit_cover_its_blocks(arch):
     target = targets.find_target("cuda" if arch.startswith("sm") else "hip", arch)
-    unit, rows, depth = target.matrix_unit, matrix_units.ROWS, matrix_units.DEPTH
+    rows = matrix_units.ROWS
 
     def places(layout):
         return sorted(place for lane in range(target.subgroup_size) for place in layout(lane))
 
-    assert set(places(unit.left)) == set(np.ndindex(rows, depth))
-    assert set(places(unit.right)) == set(np.ndindex(unit.columns, depth))
-    assert places(unit.sums) == list(np.ndindex(rows, unit.columns))
+    for unit in target.matrix_units.values():
+        assert set(places(unit.left)) == set(np.ndindex(rows, 8 * unit.per_word))
+        assert set(places(unit.right)) == set(np.ndindex(unit.columns, 8 * unit.per_word))
+        assert places(unit.sums) == list(np.ndindex(rows, unit.columns))

@@ -1,9 +1,9 @@
-"""The instructions with which a subgroup multiplies small 16-bit matrices and sums in float32."""
+"""The instructions with which a subgroup multiplies small matrices of short floats and sums in float32."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from ortkiln.graph.dims import Dim
@@ -11,7 +11,8 @@ from ortkiln.graph.dims import Dim
 # Where the elements that a lane holds lie in a matrix, in the order of its registers.
 Layout: TypeAlias = Callable[[Dim], list[tuple[Dim, Dim]]]
 
-ROWS = DEPTH = 16  # of every instruction here
+ROWS = 16  # of every instruction here
+DEPTH = 16  # of those for 16-bit floats: eight words, as for TF32
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class MatrixUnit:
     left: Layout  # a row and a depth
     right: Layout  # a column and a depth
     sums: Layout  # a row and a column
-    paired: bool = False  # whether the operation takes its vectors as rows of two
+    paired: bool = False  # whether the operation takes an operand as rows of a word, and the sums as rows of two
+    per_word: int = 2  # elements
 
 
 def _runs(length: int) -> Layout:
@@ -53,6 +55,13 @@ AMPERE = MatrixUnit(
     right=_pairs((0, 0), (0, 8)),
     sums=_pairs((0, 0), (8, 0)),
     paired=True,
+)
+AMPERE_TF32 = replace(
+    AMPERE,
+    properties="mmaShape = [16, 8, 8], tf32Enabled",
+    left=lambda lane: [(lane // 4 + down, lane % 4 + right) for right in (0, 4) for down in (0, 8)],
+    right=lambda lane: [(lane // 4, lane % 4 + right) for right in (0, 4)],
+    per_word=1,
 )
 CDNA = MatrixUnit("amdgpu.mfma", f"{_SQUARE}, blocks = 1 : i32", 16, _runs(4), _runs(4), _transposed(_runs(4)))
 RDNA3 = MatrixUnit("amdgpu.wmma", _SQUARE, 16, _runs(16), _runs(16), _alternate_rows)

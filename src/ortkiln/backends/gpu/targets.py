@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Set
-from dataclasses import dataclass
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
 
 from ortkiln.backends.gpu import matrix_units
 from ortkiln.backends.gpu.convention import MOST_ELEMENTS
@@ -44,8 +44,7 @@ class GpuTarget:
     arch: str  # as the compiler knows it
     features: frozenset[str] = frozenset(FEATURES)
     subgroup_size: int = 32
-    matrix_unit: MatrixUnit | None = None
-    precisions: tuple[str, ...] = ()  # those that the matrix unit has
+    matrix_units: Mapping[str, MatrixUnit] = field(default_factory=dict, hash=False)  # by the option `precision`
 
     @property
     def is_spirv(self) -> bool:
@@ -55,6 +54,10 @@ class GpuTarget:
     def has_shuffles(self) -> bool:
         """Vulkan promises neither them nor a subgroup's size."""
         return not self.is_spirv
+
+    @property
+    def precisions(self) -> tuple[str, ...]:
+        return tuple(self.matrix_units)
 
     def holds(self, dtype: DType) -> bool:
         return dtype.itemsize == 4 or f"{'fp' if dtype.kind == 'f' else 'int'}{8 * dtype.itemsize}" in self.features
@@ -94,7 +97,8 @@ def _cuda(name: str) -> GpuTarget | None:
     arch = f"sm_{max(older for older in _PTX if older <= number)}"
     if number < 80:
         return GpuTarget("cuda", f"sm_{number}", arch)
-    return GpuTarget("cuda", f"sm_{number}", arch, matrix_unit=matrix_units.AMPERE, precisions=("fp16", "bf16"))
+    units = {"fp16": matrix_units.AMPERE, "bf16": matrix_units.AMPERE, "tf32": matrix_units.AMPERE_TF32}
+    return GpuTarget("cuda", f"sm_{number}", arch, matrix_units=units)
 
 
 def _hip(name: str) -> GpuTarget | None:
@@ -102,9 +106,9 @@ def _hip(name: str) -> GpuTarget | None:
     if name not in _HIP:
         return None
     unit = _HIP[name]
-    precisions = () if unit is None else ("fp16",) if name == "gfx908" else ("fp16", "bf16")
+    units = dict.fromkeys(("fp16",) if name == "gfx908" else ("fp16", "bf16"), unit) if unit else {}
     lanes = 64 if unit is matrix_units.CDNA else 32
-    return GpuTarget("hip", name, name, subgroup_size=lanes, matrix_unit=unit, precisions=precisions)
+    return GpuTarget("hip", name, name, subgroup_size=lanes, matrix_units=units)
 
 
 def _vulkan(name: str) -> GpuTarget | None:

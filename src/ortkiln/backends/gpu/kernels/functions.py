@@ -77,6 +77,13 @@ def to_bfloat16_bits(x: Value) -> Value:
     return code.cast(code.where((bits & 0x7FFFFFFF) > 255 << 23, 0x7FC0, rounded), np.int16)
 
 
+def to_tf32_bits(x: Value) -> Value:
+    """A matrix unit would cut off the last 13 bits, which biases sums and may make an infinity of a NaN."""
+    code, bits = x.code, bits_of(x)
+    rounded = (bits + 0xFFF + ((bits >> 13) & 1)) & -(2**13)
+    return code.where((bits & 0x7FFFFFFF) > 255 << 23, 0x7FC00000, rounded)
+
+
 def _divide(a: Value, b: Value) -> Value:
     """A shader's quotient may be 2.5 ulp off, so that 6 / 3 rounds down to 1. Its exact remainder corrects it."""
     code, quotient = a.code, a / b

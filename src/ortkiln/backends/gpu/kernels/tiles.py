@@ -15,7 +15,7 @@ import numpy as np
 from ortkiln.backends.codegen.expressions import Expression
 from ortkiln.backends.codegen.mlir import Value
 from ortkiln.backends.gpu import matrix_units
-from ortkiln.backends.gpu.kernels.functions import to_bfloat16_bits
+from ortkiln.backends.gpu.kernels.functions import to_bfloat16_bits, to_tf32_bits
 from ortkiln.backends.gpu.kernels.kernel import RUN, DeviceMemref, GpuKernel
 from ortkiln.backends.gpu.targets import WORKGROUP_SIZE
 from ortkiln.graph import dims, ops
@@ -188,9 +188,8 @@ class _MatrixTile(WorkgroupTile):
     _PADDING = 8  # the lanes of a subgroup read eight lines at each of four depths
 
     def __init__(self, k: GpuKernel, precision: str, rows: int, columns: int) -> None:
-        assert k.target.matrix_unit
-        self._precision, self._unit, self.per_word = precision, k.target.matrix_unit, 2
-        lanes = k.target.subgroup_size
+        self._precision, self._unit = precision, k.target.matrix_units[precision]
+        self.per_word, lanes = self._unit.per_word, k.target.subgroup_size
         across = WORKGROUP_SIZE // 2 // lanes  # the subgroups that share a half of the rows
         subgroup, self._lane = k.split(k.thread, 2 * across, lanes)
         down, right = k.split(subgroup, 2, across)
@@ -205,6 +204,8 @@ class _MatrixTile(WorkgroupTile):
 
     def word(self, elements: Sequence[Value]) -> Value:
         k, code = self.k, self.k.code
+        if self._precision == "tf32":
+            return to_tf32_bits(k.apply(ops.CAST, F32, elements))
         if self._precision == "bf16":
             halves = [to_bfloat16_bits(k.apply(ops.CAST, F32, [x])) for x in elements]
         else:
@@ -218,7 +219,10 @@ class _MatrixTile(WorkgroupTile):
         def block(side: int, first: Dim, layout: matrix_units.Layout) -> list[Value]:
             places = layout(self._lane)[:: self.per_word]
             offsets = [start + self.offset(side, first + line, depth // self.per_word) for line, depth in places]
-            return [k.code.cast(half, np.int16) for word in k.load_all(shared, offsets) for half in (word, word >> 16)]
+            words = k.load_all(shared, offsets)
+            if self.per_word == 1:
+                return words
+            return [k.code.cast(half, np.int16) for word in words for half in (word, word >> 16)]
 
         lefts = [block(0, top, self._unit.left) for top in self._tops]
         rights = [block(1, left, self._unit.right) for left in self._lefts]
@@ -238,17 +242,16 @@ def multiply_blocks(
     k: GpuKernel, precision: str, a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]
 ) -> list[Value]:
     """One instruction of the matrix unit, on what this lane holds of each block."""
-    code, unit = k.code, k.target.matrix_unit
-    assert unit
+    code, unit = k.code, k.target.matrix_units[precision]
 
-    def vector(values: Sequence[Value], element: str) -> Value:
-        shape = f"{len(values) // 2}x2" if unit.paired else len(values)
+    def vector(values: Sequence[Value], element: str, row: int) -> Value:
+        shape = f"{len(values) // row}x{row}" if unit.paired else len(values)
         held, wanted = f"vector<{shape}x{values[0].type}>", f"vector<{shape}x{element}>"
         made = code.pure(f"vector.from_elements {', '.join(map(str, values))} : {held}", opaque=held)
         return made if held == wanted else code.pure(f"arith.bitcast {made} : {held} to {wanted}", opaque=wanted)
 
-    element = "f16" if precision == "fp16" else "bf16"
-    x, y, z = vector(a, element), vector(b, element), vector(sums, "f32")
+    element = {"fp16": "f16", "bf16": "bf16", "tf32": "f32"}[precision]
+    x, y, z = vector(a, element, unit.per_word), vector(b, element, unit.per_word), vector(sums, "f32", 2)
     result = code.effect(
         f'"{unit.operation}"({x}, {y}, {z}) <{{{unit.properties}}}> : ({x.type}, {y.type}, {z.type}) -> {z.type}'
     )
