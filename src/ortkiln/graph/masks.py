@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph
@@ -12,8 +12,11 @@ from ortkiln.graph.indexing import underlying
 from ortkiln.graph.op import Op
 
 
-def with_comparisons(g: Graph, node: Tensor) -> Tensor:
-    """Moves a mask that only compares rows with columns into the epilogue. Stored, it would grow with their product."""
+def with_masks_inlined(g: Graph, node: Tensor, is_cheap: Callable[[Tensor], bool]) -> Tensor:
+    """Moves masks that are worked out from rows and columns into the epilogue. Stored, they grow with their product.
+
+    `is_cheap` chooses them. In one that it accepts, every matrix must be an elementwise step.
+    """
     extras: list[Tensor] = []
     steps: list[Tensor] = []
 
@@ -33,7 +36,7 @@ def with_comparisons(g: Graph, node: Tensor) -> Tensor:
     def operand(extra: Tensor) -> Tensor:
         source = underlying(extra)
         has_same_axes = [size for size in source.shape if size != 1] == [size for size in extra.shape if size != 1]
-        if has_same_axes and is_matrix(source) and _only_compares(source):
+        if has_same_axes and is_matrix(source) and is_cheap(source):
             return inline(source, extra)
         extras.append(extra)
         return extra
@@ -47,8 +50,3 @@ def with_comparisons(g: Graph, node: Tensor) -> Tensor:
 
 def is_matrix(x: Tensor) -> bool:
     return x.rank > 1 and 1 not in x.shape[-2:]
-
-
-def _only_compares(x: Tensor, depth: int = 2) -> bool:
-    is_test = x.op.is_comparison or x.op is ops.AND
-    return not is_matrix(x) or (is_test and depth > 0 and all(_only_compares(arg, depth - 1) for arg in x.args))

@@ -65,16 +65,15 @@ def test_masks_nan_and_infinities_count_as_in_a_stored_softmax(rng, schedules, c
 @pytest.mark.parametrize(
     "node",
     [
-        "Attention<q_num_heads = 2, kv_num_heads = 2, is_causal = 1>(x, x, x)",
-        "com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(x, x, x)",
+        "Attention<q_num_heads = 2, kv_num_heads = 2, is_causal = 1>(x, x, x, , , , count)",
+        "com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(x, x, x, , last)",
         "com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>(x, x, x, , , last, total)",
     ],
 )
 def test_memory_grows_linearly_with_the_sequence(tmp_path, schedules, node):
     outputs = "y, keys, values" if "Group" in node else "y"
-    model = parse(
-        f"g (float[1, T, 32] x, int32[1] last, int32 total) => (float[1, T, 32] y) {{ {outputs} = {node} }}", opset=23
-    )
+    inputs = "float[1, T, 32] x, int64[1] count, int32[1] last, int32 total"
+    model = parse(f"g ({inputs}) => (float[1, T, 32] y) {{ {outputs} = {node} }}", opset=24)
 
     ortkiln.compile(model, tmp_path / "compiled.onnx", "iree-cuda", target_arch="sm_80")
 

@@ -10,16 +10,21 @@ from ortkiln.backends.cpu.kernels.attention_query import with_segments
 from ortkiln.graph import ops
 from ortkiln.graph.builder import Graph, scalar_value
 from ortkiln.graph.core import Tensor
-from ortkiln.graph.masks import is_matrix, with_comparisons
+from ortkiln.graph.masks import is_matrix, with_masks_inlined
 from ortkiln.steps.kernels import read_with_strides
 
 
 def pack(g: Graph, node: Tensor, lanes: int) -> Tensor:
     """The same node, with the extras' last two axes swapped, so that they too are contiguous along the queries."""
-    node = with_comparisons(g, node)
+    node = with_masks_inlined(g, node, _only_compares)
     extras = [g.reshape(extra, (1,) * (2 - extra.rank) + extra.shape) for extra in node.extras]
     extras = [g.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) for x in extras]
     return with_segments(g, g.like(node, [*node.args[:3], *extras]), lanes)
+
+
+def _only_compares(x: Tensor, depth: int = 2) -> bool:
+    is_test = x.op.is_comparison or x.op is ops.AND
+    return not is_matrix(x) or (is_test and depth > 0 and all(_only_compares(arg, depth - 1) for arg in x.args))
 
 
 def stores(node: Tensor) -> Iterator[Tensor]:

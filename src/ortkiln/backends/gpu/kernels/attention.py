@@ -23,7 +23,7 @@ from ortkiln.graph.builder import Graph
 from ortkiln.graph.core import F32, I32, Tensor
 from ortkiln.graph.dims import Dim, Shape
 from ortkiln.graph.indexing import ravel, unravel
-from ortkiln.graph.masks import with_comparisons
+from ortkiln.graph.masks import is_matrix, with_masks_inlined
 from ortkiln.graph.op import Op, OpKind
 
 _QUERIES, _KEYS, _MOST_FEATURES = 64, 32, 128  # of a block
@@ -46,7 +46,7 @@ RUNNING_ATTENTION = Op(
 
 
 def expand(g: Graph, node: Tensor) -> Tensor:
-    if len((inlined := with_comparisons(g, node)).args) < MOST_READS:
+    if len((inlined := with_masks_inlined(g, node, _is_cheap)).args) < MOST_READS:
         node = inlined
     (q, k, v), (zero_nan, order, _) = node.args[:3], node.get(fused.AttentionAttrs)
     batch, queries = q.rank - 2, q.shape[-2]
@@ -66,6 +66,11 @@ def expand(g: Graph, node: Tensor) -> Tensor:
         weights = g.where(g.equal(weights, weights), weights, 0)
     attrs = RunningAttrs(zero_nan, order)
     return g.node(RUNNING_ATTENTION, [q, k, v, weights, *node.extras], node.shape, F32, attrs, node.epilogue)
+
+
+def _is_cheap(mask: Tensor, depth: int = 4) -> bool:
+    is_simple = mask.op.is_elementwise and mask.op.cost <= 1 and depth > 0
+    return not is_matrix(mask) or (is_simple and all(_is_cheap(arg, depth - 1) for arg in mask.args))
 
 
 def _store(k: GpuKernel, node: Tensor, value: Value, index: Shape) -> None:
