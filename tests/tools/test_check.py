@@ -230,6 +230,17 @@ def test_float64_reaches_into_loops_and_past_operators_that_lack_it():
     assert "ortkiln is the more exact" in report.note
 
 
+@pytest.mark.parametrize(("spread", "spike", "ok"), [(1.001, 1, True), (1, 1.3, False)])
+def test_the_cpu_providers_small_errors_do_not_cover_one_wrong_element(monkeypatch, spread, spike, ok):
+    x = np.full(2**16, -14, np.float32)
+    y = spread / (1 + np.exp(-x))
+    y[5] *= spike
+    answering = load_model(parse("g (float[N] x) => (float[N] y) { y = Identity(w) }", w=y))
+    monkeypatch.setattr(Engines, "ours", lambda engines, model, **_: engines.reference(answering))
+
+    assert ortkiln.check(parse("g (float[N] x) => (float[N] y) { y = Sigmoid(x) }"), {"x": x}).ok == ok
+
+
 def test_float64_rules_against_a_fault(sabotage):
     sabotage(swap("Sigmoid", "Softsign"))
 
@@ -352,8 +363,8 @@ def test_a_refusal_names_the_input_to_give():
         ortkiln.check(model)
 
 
-@pytest.mark.parametrize(("factor", "ok"), [(1.5, True), (3, False)])
-def test_a_model_may_differ_about_as_much_as_the_cpu_provider_does_from_itself(monkeypatch, factor, ok):
+@pytest.mark.parametrize(("own", "ours", "ok"), [(0.01, 0.015, True), (0.01, 0.03, False), (np.nan, 0.03, False)])
+def test_a_model_may_differ_about_as_much_as_the_cpu_provider_does_from_itself(monkeypatch, own, ours, ok):
     reference = Engines.reference
 
     def scaled(engines, model, error):
@@ -362,8 +373,8 @@ def test_a_model_may_differ_about_as_much_as_the_cpu_provider_does_from_itself(m
         runner.session.run = lambda *arguments: [output * np.float32(1 + error) for output in run(*arguments)]
         return runner
 
-    monkeypatch.setattr(Engines, "reference", lambda self, model: scaled(self, model, 0 if self.optimizes else 0.01))
-    monkeypatch.setattr(Engines, "ours", lambda self, model, **_: scaled(self, model, 0.01 * factor))
+    monkeypatch.setattr(Engines, "reference", lambda self, model: scaled(self, model, 0 if self.optimizes else own))
+    monkeypatch.setattr(Engines, "ours", lambda self, model, **_: scaled(self, model, ours))
 
     report = ortkiln.check(chain())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -69,6 +70,8 @@ def _blame_conditioning(whole: Submodel, expected: Values, results: Sequence[Com
     except Error:
         return None
     pairs = [(r, compare(r.name, plain[r.name], expected[r.name], trials.tolerance)) for r in results if r.problem]
+    if not all(math.isfinite(own.error) for _, own in pairs):  # A NaN or another shape says nothing about noise.
+        return None
     if not all(own.problem and ours.error <= min(_OWN_MARGIN * own.error, _MOST_NOISE) for ours, own in pairs):
         return None
     ours, own = max(pairs, key=lambda pair: pair[0].error)

@@ -66,7 +66,9 @@ def referee(
     for name in ours:
         truth = _rounded_like(exact[name], theirs[name])
         we, they = (compare(name, side[name], truth, tolerance) for side in (ours, theirs))
-        is_closer = bool(they.problem) and we.error <= min(they.error, _SLACK * tolerance.floats)
+        # Element by element too, or the CPU provider's small errors everywhere would cover a gross one of ours.
+        is_near = not compare(name, ours[name], truth, Tolerance(_SLACK * tolerance.floats, steps=1)).problem
+        is_closer = bool(they.problem) and is_near and we.error <= min(they.error, _SLACK * tolerance.floats)
         rulings.append(Ruling(name, we.error, they.error, is_closer or not we.problem))
     return rulings
 
