@@ -61,3 +61,14 @@ def test_generated_inputs_repeat_and_survive_a_file(tmp_path):
 def test_mistakes_are_named(given, dims, message):
     with pytest.raises(InputError, match=message):
         complete_inputs(DECODER, given, dims)
+
+
+def test_a_number_fills_an_optional_input_in_its_type():
+    [x] = complete_inputs(signature("optional(float[2]) x"), {"x": 1}, {}).values()
+
+    assert (x.dtype, x.tolist()) == (np.float32, [1, 1])
+
+
+def test_a_map_must_be_given():
+    with pytest.raises(InputError, match="'m', which is a map"):
+        complete_inputs(signature("map(int64, float[]) m"), {}, {})

@@ -1,6 +1,7 @@
 """Reads the arguments of the form NAME=VALUE."""
 
 import ast
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,16 +13,20 @@ from ortkiln.models.paths import expand_user
 from ortkiln.models.values import Values
 
 _ASSIGNING_FLAGS = ("--option", "--dim", "--input")
+_LISTING_FLAGS = (*_ASSIGNING_FLAGS, "--target-cpu", "--target-arch")
+_ITEMS = re.compile(r"(?!-[a-z-])[\w.,+-]+")  # and no flag
 _OPEN_LIST = re.compile(r"[^=]+= *\[.*,")
 
 
 def join_assignments(arguments: Sequence[str]) -> list[str]:
-    """Undoes the shell's splitting of `--dim batch = 2` and `--input x=[1, 2]`."""
+    """Undoes the shell's splitting of `--dim batch = 2`, `--input x=[1, 2]` and `--target-cpu fleet, aarch64`."""
     joined: list[str] = []
     for argument in arguments:
         in_value = len(joined) > 1 and joined[-2] in _ASSIGNING_FLAGS and not argument.startswith("--")
         is_unfinished = in_value and (joined[-1].endswith("=") or _OPEN_LIST.fullmatch(joined[-1]))
-        if is_unfinished or (in_value and argument.startswith("=")):
+        in_list = len(joined) > 1 and joined[-2] in _LISTING_FLAGS and joined[-1].endswith(",")
+        is_item = in_list and _ITEMS.fullmatch(argument) and not os.path.lexists(argument)
+        if is_unfinished or is_item or (in_value and argument.startswith("=")):
             joined[-1] += argument
         else:
             joined.append(argument)

@@ -78,6 +78,8 @@ def _dtype(kind: onnx.TypeProto) -> np.dtype[Any]:
 
 
 def _as_declared(name: str, value: Any, kind: onnx.TypeProto) -> Any:
+    if kind.HasField("optional_type") and value is not None:
+        return _as_declared(name, value, kind.optional_type.elem_type)
     return as_tensor(name, value, _dtype(kind)) if kind.HasField("tensor_type") else value
 
 
@@ -133,6 +135,8 @@ class _Generator:
             return [self.value(name, kind.sequence_type.elem_type) for _ in range(_SEQUENCE_ITEMS)]
         if kind.HasField("optional_type"):
             return self.value(name, kind.optional_type.elem_type)
+        if kind.HasField("map_type"):
+            raise InputError(f"cannot generate input {name!r}, which is a map; give it from Python")
         if not kind.tensor_type.HasField("shape"):
             raise InputError(f"cannot generate input {name!r}, which has no declared shape; give it")
         shape = self.shape(kind)
