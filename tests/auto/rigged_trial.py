@@ -21,7 +21,7 @@ def open_faulty(recipe, options, *arguments, **keywords):
 
     def run_faulty(*arguments):
         EFFECTS.get(FAULT, int)()
-        return [output + np.float32(FAULT == "wrong") for output in run(*arguments)]
+        return [output * np.float32(1 + (FAULT == "scaled")) + (FAULT == "wrong") for output in run(*arguments)]
 
     session.run = run if options is None else run_faulty
     return session

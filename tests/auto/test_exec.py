@@ -58,6 +58,18 @@ def test_a_python_that_lacks_ortkiln_is_unharmed(tmp_path):
     assert (printed.stdout, printed.stderr) == ("imported\n", "")
 
 
+def test_a_program_that_calls_enable_itself_is_in_the_report(path, tmp_path):
+    script = "import ortkiln; ortkiln.enable(); import onnxruntime; onnxruntime.InferenceSession('model.onnx')"
+
+    run(*EXEC, "--report", "report.json", sys.executable, "-c", script, cwd=tmp_path)
+
+    assert [row["model"] for row in json.loads((tmp_path / "report.json").read_text())] == [str(path)]
+
+
+def test_it_needs_no_standard_error():
+    run("sh", "-c", 'exec "$@" 2>&-', "sh", *EXEC, "sh", "-c", "exit 7", status=7)
+
+
 def test_options_reach_the_program(tmp_path):
     script = "import os; os.chdir('/'); import onnxruntime, ortkiln.auto.control as c; p = c._docket.policy; "
     flags = ("--wait", "--capture", "in", "--option", "Cache-Dir", "=", "here")
@@ -106,6 +118,7 @@ print("senders", signal.sigwaitinfo([signal.SIGINT]).si_pid, signal.sigtimedwait
     ("arguments", "status", "message"),
     [
         ([], 2, "a command is missing"),
+        (["--", "", "app.py"], 2, "a command is missing"),
         (["--option", "thread=2", "true"], 2, "did you mean 'threads'"),
         (["--option", "threads", "true"], 2, "NAME=VALUE"),
         (["--report", "/absent/report.json", "true"], 2, "cannot write the report"),

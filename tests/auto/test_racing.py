@@ -1,5 +1,8 @@
 """The clock is a stand-in, so that these hold on a loaded machine."""
 
+import itertools
+import time
+
 import pytest
 
 from ortkiln.auto import racing
@@ -21,3 +24,9 @@ def test_rounds_go_on_until_enough_are_calm_and_the_fastest_counts(monkeypatch, 
 
     assert (len(rounds) // 2, lap.was_calm) == expected
     assert lap.speedup == pytest.approx(1.5, 1e-5)
+
+
+def test_a_round_ends_although_its_runs_take_no_processor_time():
+    runs, ticks = [], itertools.count(step=1e-3)
+    racing._time_round(lambda: runs.append(time.sleep(0.05)), lambda: next(ticks))
+    assert 1 <= len(runs) <= 2

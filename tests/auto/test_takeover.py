@@ -84,7 +84,8 @@ def test_a_session_serves_during_its_trial_and_moves_under_eight_threads(path, j
             stop.set()
 
     assert [each.result() for each in calls] == [None] * 8
-    assert (jury.trials, loser()) == (1, None)
+    assert jury.trials == 1
+    eventually(lambda: loser() is None)
     eventually(lambda: ortkiln.report() == ((str(path), "ortkiln", "it agrees and is faster", 2, 0),))
 
 
@@ -234,6 +235,30 @@ def test_sessions_that_cannot_be_copied_are_left_alone(path, x, tmp_path):
 
     for row, words in zip(ortkiln.report(), ("before ortkiln.enable", "program's memory", "profiled"), strict=True):
         assert row.engine == "onnxruntime" and words in row.reason
+
+
+def test_a_model_from_a_pipe_reaches_the_program(dense, x):
+    reader, writer = os.pipe()
+    with os.fdopen(reader, "rb"):
+        with os.fdopen(writer, "wb") as file:
+            file.write(dense.SerializeToString())
+        ortkiln.enable(wait=True)
+        doubles(InferenceSession(f"/dev/fd/{reader}"), x)
+    assert reason() == "its model is not a regular file"
+
+
+def test_set_seed_keeps_a_random_model_on_onnx_runtime(path, x, jury, monkeypatch):
+    monkeypatch.setattr(ort, "set_seed", (seeds := []).append)  # The real one would seed the other tests.
+    jury.verdict = jury.verdict._replace(is_random=True)
+    for _ in range(2):
+        restart(wait=True)
+        ort.set_seed(7)
+        assert not is_ours(doubles(InferenceSession(path), x))
+        assert "seeded" in reason()
+    restart(wait=True)
+    assert is_ours(InferenceSession(path))
+    assert seeds == [7, 7]
+    ortkiln.disable()
 
 
 def test_the_sample_is_a_copy_from_before_the_run(path, x, jury):

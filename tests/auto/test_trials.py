@@ -1,5 +1,6 @@
 """Real trials, each in its own process."""
 
+import queue
 import sys
 from pathlib import Path
 
@@ -60,6 +61,33 @@ def test_a_random_model_is_judged_by_speed(attempt, x):
     ortkiln.disable()
     assert not is_ours(attempt("none", parse(text.replace("Like", "Like<seed=1.0>"), w=w).SerializeToString(), x))
     assert "seeded" in reason()
+
+
+def test_the_steady_outputs_of_a_random_model_are_compared(attempt, x):
+    text = "g (float[b, 4] x) => (float[b, 4] r, float[b, 4] y) { r = RandomNormalLike(x)  y = MatMul(x, w) }"
+    assert not is_ours(attempt("wrong", parse(text, w=np.eye(4, dtype="f4")).SerializeToString(), x))
+    assert reason() == "its output 'y' differs on ortkiln"
+
+
+@pytest.mark.parametrize("fault", ["none", "scaled"])
+def test_a_warm_up_on_zeros_does_not_let_a_fault_through(attempt, path, x, fault):
+    assert is_ours(attempt(fault, path, np.zeros_like(x))) == (fault == "none")
+    assert fault == "none" or reason() == "its output 'y' differs on ortkiln"
+
+
+def test_a_bad_asynchronous_request_is_not_held_against_the_model(path, x):
+    ortkiln.enable(wait=True)
+    options, errors = ort.SessionOptions(), queue.Queue()
+    options.intra_op_num_threads = 2
+    session = ort.InferenceSession(path, options)
+    session.run_async(None, {"x": x[:, :2].copy()}, lambda results, data, error: errors.put(error), None)
+    assert errors.get(timeout=60) and "refuses the inputs" in reason()
+
+    restart()
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 2
+    ort.InferenceSession(path, options)
+    assert reason() == "it has not run yet"
 
 
 def test_a_short_script_leaves_a_verdict_and_no_input_on_the_disk(path, x, tmp_path, monkeypatch):

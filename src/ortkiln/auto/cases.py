@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 from ortkiln.auto.recipes import Recipe
 from ortkiln.auto.reports import OURS, THEIRS, ModelReport
 from ortkiln.auto.samples import MemoryLog, size_class
-from ortkiln.auto.verdicts import Ledger, Usage
+from ortkiln.auto.verdicts import SEEDED, Ledger, Usage
 from ortkiln.errors import BackendUnavailable, Error
 
 if TYPE_CHECKING:
@@ -95,14 +95,18 @@ class Case:
         if self.policy.capture and self._runs < _FIRST_LOOKS:
             return False
         has_lost = self._runs >= _FIRST_LOOKS and self._sizes <= self._tried and self.verdict.objection(self._sizes)
-        return bool(self.verdict.problem or (has_lost and not self.is_in_trial))
+        return bool(self._problem or (has_lost and not self.is_in_trial))
+
+    @property
+    def _problem(self) -> str | None:
+        return self.verdict.problem or (SEEDED if self.verdict.is_random and self._docket.is_seeded else None)
 
     @property
     def starts_on_ours(self) -> bool:
         """Whether we won, and this program runs the model enough to repay our longer start."""
         verdict, usage = self.verdict, self._usage
         sizes = self._sizes or (usage.sizes if usage else ())
-        if self.is_over or verdict.objection(sizes) or not self.ledger.has_code(verdict):
+        if self.is_over or self._problem or verdict.objection(sizes) or not self.ledger.has_code(verdict):
             return False
         known = [each.seconds for each in (usage, self._sessions and self._usage_now) if each]
         if self.policy.wait or not known:
@@ -209,7 +213,7 @@ class Case:
         verdict = self.verdict
         if self._engine == OURS:
             return "it is random, so only its speed was judged" if verdict.is_random else "it agrees and is faster"
-        if problem := self._failure or verdict.problem:
+        if problem := self._failure or self._problem:
             return problem
         if self.is_in_trial:
             return "its trial goes on in the background"
@@ -224,7 +228,7 @@ class Case:
         return "ortkiln is faster, but the program has not run long enough to repay loading it"
 
     def _needs(self, size: str) -> bool:
-        if self._failure or self.verdict.problem or size in self._tried:
+        if self._failure or self._problem or size in self._tried:
             return False
         if self._log is None:
             return self._docket.count_trials() < _MOST_TRIALS
@@ -256,7 +260,7 @@ class Case:
         sizes = self._sizes & self.verdict.laps.keys()
         if self.is_over or not sizes:
             return not self.is_over and self._engine == OURS
-        return not self.verdict.objection(sizes)
+        return not (self._problem or self.verdict.objection(sizes))
 
     def _settle(self) -> None:
         """The case's thread. It holds no seat while it waits, so that the program can free its sessions."""

@@ -31,7 +31,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
     except Error as error:
         _fail(str(error), _ERROR)
     try:
-        if flags.report or sys.stderr.isatty():
+        if flags.report or os.isatty(2):
             _exit_as(_run_and_report(flags.command, settings, flags.report))
         for number in _numbers(_IGNORED_BY_PYTHON):
             signal.signal(number, signal.SIG_DFL)
@@ -56,7 +56,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     flags = parser.parse_args(_join_options(arguments))
     flags.command = flags.command[flags.command[:1] == ["--"] :]
-    if not flags.command:
+    if not any(flags.command[:1]):
         parser.error("a command is missing, as in `ortkiln exec -- python app.py`")
     if flags.report and (os.path.isdir(flags.report) or not os.access(os.path.dirname(flags.report) or ".", os.W_OK)):  # noqa: PTH112, PTH120
         parser.error(f"cannot write the report to {flags.report!r}")
@@ -104,7 +104,7 @@ def _run_and_report(command: list[str], settings: dict[str, Any], file: str | No
         report = Report.collect(Path(folder))
     if file:
         Path(file).write_text(json.dumps([row._asdict() for row in report], indent=2) + "\n")
-    if sys.stderr.isatty():
+    if os.isatty(2):
         print(f"\n{report}", *[] if report else ["The program's Python must have ortkiln installed."], file=sys.stderr)
     return status
 

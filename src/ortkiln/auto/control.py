@@ -7,6 +7,7 @@ import os
 from contextlib import ExitStack
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 from ortkiln.auto.cases import describe
 from ortkiln.auto.docket import Docket
@@ -28,7 +29,7 @@ def enable(*, wait: bool = False, capture: str | os.PathLike[str] | None = None,
 
     With `wait`, a run waits for its trial. `capture` is a folder for the first inputs. The rest are provider options.
     """
-    _enable(Policy.parse(options, wait=wait, capture=capture))
+    _enable(Policy.parse(options, wait, capture, _exec_settings().get("reports")))
 
 
 def disable() -> None:
@@ -48,8 +49,12 @@ def report() -> Report:
 
 def enable_for_exec() -> None:
     """The program's own `enable` or `disable` wins."""
-    if not _was_asked and (text := os.environ.get(VARIABLE)):
-        _enable(Policy.parse(**json.loads(text)))
+    if not _was_asked and (settings := _exec_settings()):
+        _enable(Policy.parse(**settings))
+
+
+def _exec_settings() -> Any:
+    return json.loads(os.environ.get(VARIABLE) or "{}")
 
 
 def _enable(policy: Policy) -> None:
@@ -57,7 +62,7 @@ def _enable(policy: Policy) -> None:
     with _lock:
         _was_asked = True
         if _docket and _docket.is_open:
-            _docket.policy = policy._replace(reports=_docket.policy.reports)
+            _docket.policy = policy
             return
         docket = _docket = Docket(policy)
     # Outside the lock, for which an import in another thread may be waiting.

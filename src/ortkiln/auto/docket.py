@@ -21,6 +21,7 @@ class Docket:
 
     def __init__(self, policy: Policy) -> None:
         self.policy, self.is_open, self.is_disabled = policy, True, False
+        self.is_seeded = False  # whether the program has called `set_seed`
         self._cases: list[Case] = []
         self._current: dict[tuple[object, ...], Case] = {}
         self._left_alone: dict[ModelReport, None] = {}

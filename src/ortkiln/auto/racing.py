@@ -79,8 +79,8 @@ def time_both(theirs: Callable[[], object], ours: Callable[[], object]) -> Lap:
 
 def _time_round(run: Callable[[], object], clock: Callable[[], float] = time.perf_counter) -> _Round:
     time.sleep(_PAUSE_SECONDS)
-    waited, marks = _seconds_waiting(), [clock()]
-    while marks[-1] - marks[0] < _ROUND_SECONDS:
+    waited, deadline, marks = _seconds_waiting(), time.perf_counter() + _ROUND_SECONDS, [clock()]
+    while len(marks) < 2 or time.perf_counter() < deadline:  # A thread's own clock stands still while it waits.
         run()
         marks.append(clock())
     is_calm = _seconds_waiting() - waited < _MOST_WAITING * (marks[-1] - marks[0])

@@ -11,6 +11,7 @@ from typing import Any
 
 _LENGTH = struct.Struct("Q")
 _GLANCE = 64  # elements
+BLANK = " blank"
 
 
 def size_class(feeds: Mapping[str, Any]) -> str:
@@ -22,7 +23,7 @@ def size_class(feeds: Mapping[str, Any]) -> str:
     counts = [getattr(value, "size", None) or (len(value) if isinstance(value, list | dict) else 0) for value in values]
     glances = [value.flat[:: value.size // _GLANCE + 1] for value in values if getattr(value, "ndim", 0)]
     is_blank = all((glance == glance[:1]).all() for glance in glances)
-    return " ".join(str((count.bit_length() + 1) // 2) for count in counts) + (" blank" if is_blank else "")
+    return " ".join(str((count.bit_length() + 1) // 2) for count in counts) + (BLANK if is_blank else "")
 
 
 class MemoryLog:

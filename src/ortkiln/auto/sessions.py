@@ -33,6 +33,7 @@ def patch(docket: Docket, undo: ExitStack) -> None:
     wrap(undo, ort.IOBinding, "__init__", _create_binding)
     wrap(undo, SessionIOBinding, "__init__", _create_native_binding)
     wrap(undo, ort, "get_available_providers", _list_providers)
+    wrap(undo, ort, "set_seed", partial(_set_seed, docket))
 
 
 def _create_session(
@@ -110,6 +111,11 @@ def _create_native_binding(create: Callable[..., None], binding: Any, session: A
         native = _bound_sessions[binding] = session.native
         session = native.session
     create(binding, session)
+
+
+def _set_seed(docket: Docket, original: Callable[[int], None], seed: int) -> None:
+    original(seed)
+    docket.is_seeded = True
 
 
 def _list_providers(original: Callable[[], list[str]]) -> list[str]:

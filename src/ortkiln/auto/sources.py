@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ortkiln.artifacts.archive import digest
-from ortkiln.errors import ModelError
+from ortkiln.errors import BackendUnavailable, ModelError
 
 _MOST_HASHED = 2**24  # bytes. A larger file is known by its stamp, as reading it would slow each start.
 _MOST_DESCRIPTORS = 256  # A program with more open files may need the rest of its limit.
@@ -28,6 +28,8 @@ class ModelSource:
         else:
             self._model = path = Path(model).absolute()
             self.folder = path.parent
+            if not path.is_file():  # What we read from a pipe would be lost to the program.
+                raise BackendUnavailable("its model is not a regular file")
             with path.open("rb") as file:
                 self._status = os.fstat(file.fileno())
                 is_small = self._status.st_size <= _MOST_HASHED

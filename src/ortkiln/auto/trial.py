@@ -102,7 +102,7 @@ def _work(writer: Connection, stage: Stage, job: TrialJob, samples: Samples, ver
 def _compare(job: TrialJob, samples: Samples, verdict: Verdict) -> Verdict:
     from ortkiln.auto.judging import compare_answers
 
-    return compare_answers(job, [feeds for _, feeds in samples], verdict)
+    return compare_answers(job, samples, verdict)
 
 
 def _rehearse(job: TrialJob, samples: Samples, verdict: Verdict) -> Verdict:

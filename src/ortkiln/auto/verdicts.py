@@ -23,6 +23,7 @@ _LEAST_SPEEDUP = 1.05  # over all sizes together
 _NOISE = 0.97  # Below this, we are slower on a size.
 _MOST_RACES = 3  # on one size
 _CLOSE = (0.4, 1.3)  # speedups that a busy machine may have got the wrong way round
+SEEDED = "a switch would restart its seeded random numbers"
 _PROCESSOR_FIELDS = ("model name", "flags", "cache size", "CPU part", "Features")
 
 
