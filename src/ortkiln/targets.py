@@ -42,6 +42,13 @@ class InstructionSet:
     def plus(self, *dots: Dot) -> InstructionSet:
         return replace(self, dots=self.dots.union(dots))
 
+    @property
+    def byte_dot(self) -> Dot:
+        """The best for products of bytes. x86's own saturates at 16 bits, so without VNNI they are widened."""
+        if Dot.UINT8_INT8 in self.dots:
+            return Dot.UINT8_INT8
+        return Dot.INT16 if Dot.INT16 in self.dots else Dot.INT8
+
     def tile_rows(self, vectors: int) -> int:
         """As many as leave a register for each loaded vector and one for a broadcast."""
         return min((self.registers - vectors - 1) // vectors, MOST_ROWS)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ortkiln.graph import ops, storage
 from ortkiln.graph.builder import Graph
-from ortkiln.graph.core import BOOL, I32, U8, Tensor, require
+from ortkiln.graph.core import BOOL, I8, I32, U8, Tensor, require
 from ortkiln.graph.source import ElementType
 from ortkiln.operators.rule import Family, Node
 
@@ -32,7 +32,8 @@ def cast_like(g: Graph, x: Tensor, _: Tensor, *, node: Node, saturate: int = 1, 
         unused = 8 - storage.bit_width(target)
         return g.bitcast(g.cast(whole, U8) << unused, dtype) >> unused
     if x.dtype.kind == "f" and dtype == np.uint64:
-        x = g.where(x >= 2.0**64, 0, x)  # as the CPU provider does on x86
+        # For these the CPU provider gives 0 on x86 and all ones on Arm, as a cast to int8 does.
+        return g.where(x >= 2.0**64, g.cast(g.cast(x, I8), dtype), g.cast(x, dtype))
     return g.cast(x, dtype)
 
 

@@ -56,7 +56,8 @@ def _saturate(g: Graph, x: Tensor, dtype: DType) -> Tensor:
     if x.dtype == dtype:
         return x
     limits = np.iinfo(dtype)
-    return g.where(x >= float(limits.max), limits.max, g.cast(g.maximum(x, float(limits.min)), dtype))
+    bounded = g.where(x > float(limits.min), x, float(limits.min))
+    return g.where(x >= float(limits.max), limits.max, g.cast(bounded, dtype))
 
 
 def _total(kind: Op, g: Graph, x: Tensor, axes: Sequence[int]) -> Tensor:

@@ -23,7 +23,7 @@ def assert_mostly(loop, instruction, share):
 
 
 @pytest.mark.parametrize(
-    ("target", "instruction"), [("aarch64", None), ("aarch64-dot", "sdot"), ("aarch64-i8mm", "usmmla")]
+    ("target", "instruction"), [("aarch64", ("smull", "sadalp")), ("aarch64-dot", "sdot"), ("aarch64-i8mm", "usmmla")]
 )
 def test_products_of_bytes_are_exact(driver, rng, tmp_path, target, instruction):
     model = parse(
@@ -47,8 +47,7 @@ def test_products_of_bytes_are_exact(driver, rng, tmp_path, target, instruction)
     for rows in (1, 3, 23):
         feeds = {"a": rng.choice(np.uint8([0, 255]), (rows, 301)), "image": rng.integers(0, 256, (1, 3, rows, 9), "u1")}
         assert_same(arm.run(feeds), here.run(None, feeds))
-    if instruction:
-        assert_mostly(arm.densest_loop(instruction, tmp_path), instruction, 0.5)
+    assert_mostly(arm.densest_loop(instruction, tmp_path), instruction, 0.5)
 
 
 def test_bf16_rounds_the_operands_and_sums_in_float32(driver, rng, tmp_path):
@@ -89,3 +88,19 @@ def test_4_bit_weights_give_what_they_give_here(driver, rng, tmp_path, target, i
         feeds = {"a": normal(rng, rows, 64)}
         assert_same(arm.run(feeds), here.run(None, feeds), (1e-4, 1e-3))
     assert any(text.startswith(instruction) for text in arm.densest_loop(instruction, tmp_path))
+
+
+def test_floats_that_do_not_fit_an_integer_saturate_as_in_the_cpu_provider_for_arm(driver):
+    model = parse(
+        """g (float[N] x) => (int32[N] a, uint64[N] b, int8[N] c) {
+            a = Cast<to=6>(x)  b = Cast<to=13>(x)  c = Cast<to=3>(x)
+        }"""
+    )
+
+    results = ArmSession(driver, model, "aarch64").run({"x": np.float32([np.nan, np.inf, -np.inf, -1.5, 300])})
+
+    assert [y.tolist() for y in results] == [
+        [0, 2**31 - 1, -(2**31), -1, 300],
+        [0, 2**64 - 1, 0, 0, 300],
+        [0, -1, 0, -1, 44],
+    ]

@@ -26,8 +26,7 @@ def choose_dot(node: Tensor, isa: InstructionSet, *, bfloat16: bool) -> Dot:
         unfolds = not is_viewed and dims.estimate(a.size) > dims.estimate(beneath_views(a).size)
         pays = b.is_constant and (not unfolds or dims.estimate(b.shape[-1]) >= _LEAST_COLUMNS)
         return Dot.BFLOAT16 if bfloat16 and pays and Dot.BFLOAT16 in isa.dots else Dot.FLOAT
-    # x86's own product of bytes saturates at 16 bits, so without VNNI they are widened, or go to `paired_dense`.
-    return next((dot for dot in (Dot.UINT8_INT8, Dot.INT8) if dot in isa.dots), Dot.INT16)
+    return isa.byte_dot
 
 
 def convert_operands(g: Graph, node: Tensor, dot: Dot) -> Tensor:

@@ -8,6 +8,7 @@ from ortkiln.backends.codegen.mlir import Code, Value, type_text
 from ortkiln.graph.core import F32, I8, I32, DType
 from ortkiln.targets import NEON, Dot, InstructionSet
 
+_I16 = np.dtype(np.int16)
 _ARM_DOTS = {Dot.INT8: "sdot", Dot.UINT8_INT8: "usdot", Dot.BFLOAT16: "bfdot"}
 _ARM_MATRICES = {Dot.UINT8_INT8: "usmmla", Dot.BFLOAT16: "bfmmla"}
 
@@ -32,7 +33,7 @@ def intrinsic(code: Code, name: str, like: Value, *args: Value) -> Value:
 
 
 def has_instruction(isa: InstructionSet, dot: Dot) -> bool:
-    return dot in isa.dots
+    return dot in isa.dots or (isa.name == NEON.name and dot is Dot.INT8)  # see `_widening_dot`
 
 
 def spread_word(code: Code, isa: InstructionSet, dot: Dot, word: Value) -> Value:
@@ -40,9 +41,35 @@ def spread_word(code: Code, isa: InstructionSet, dot: Dot, word: Value) -> Value
     if isa.name == NEON.name and dot is not Dot.FLOAT and has_instruction(isa, dot):
         empty = code.pure("llvm.mlir.poison : vector<4xi32>", I32, 4)
         first = code.pure(f"llvm.insertelement {word}, {empty}[{code.constant(0)} : i64] : {empty.type}", I32, 4)
-        held = code.pure(f'llvm.inline_asm "", "=w,0" {first} : ({first.type}) -> {first.type}', I32, 4)
+        held = _held(code, first)
         return code.shuffle(held, held, [0] * 4)
     return code.spread(word, isa.lanes)
+
+
+def _held(code: Code, words: Value, *, in_order: bool = False) -> Value:
+    """The same vector of Arm, in a register, of whose origin LLVM knows nothing."""
+    text = f'"", "=w,0" {words} : ({words.type}) -> {words.type}'
+    if in_order:
+        return code.effect(f"llvm.inline_asm has_side_effects {text}", words.dtype, words.lanes)
+    return code.pure(f"llvm.inline_asm {text}", words.dtype, words.lanes)
+
+
+def _widening_dot(code: Code, total: Value, a: Value, b: Value) -> Value:
+    """`sdot` for plain NEON, which multiplies 8 bytes at once, and adds neighbouring products to the sums."""
+
+    def pairs(words: Value) -> list[Value]:
+        """The first two bytes of each word, and the last two."""
+        halves = retyped(code, words, _I16)
+        both = retyped(code, _held(code, code.shuffle(halves, halves, [0, 2, 4, 6, 1, 3, 5, 7])), I8)
+        return [code.shuffle(both, both, range(at, at + 8)) for at in (0, 8)]
+
+    for left, right in zip(pairs(a), pairs(b), strict=True):
+        # LLVM would multiply far ahead, and spill the sums.
+        products = _held(
+            code, intrinsic(code, "aarch64.neon.smull", Value(code, "", _I16, 8), left, right), in_order=True
+        )
+        total = _held(code, total + intrinsic(code, "aarch64.neon.saddlp", total, products), in_order=True)
+    return total
 
 
 def accumulate_dot(code: Code, isa: InstructionSet, dot: Dot, total: Value, a: Value, b: Value) -> Value:
@@ -52,6 +79,8 @@ def accumulate_dot(code: Code, isa: InstructionSet, dot: Dot, total: Value, a: V
     a, b = code.bitcast(a, I32), code.bitcast(b, I32)
     if not has_instruction(isa, dot):
         return spelled_out(code, dot, total, a, b)
+    if dot not in isa.dots:
+        return _widening_dot(code, total, a, b)
     parts = [reinterpret(code, words, dot.element, dot.group) for words in (a, b)]
     bits = 32 * total.lanes
     if dot is Dot.INT16:
@@ -79,7 +108,7 @@ def accumulate_matrix(code: Code, isa: InstructionSet, dot: Dot, total: Value, a
 def multiply_pairs(code: Code, unsigned: Value, signed: Value) -> Value:
     """x86's products of the bytes in two vectors of words. Neighbours are added, and saturate at 16 bits."""
     name = "x86.avx512.pmaddubs.w.512" if signed.lanes == 16 else "x86.avx2.pmadd.ub.sw"
-    like = Value(code, "", np.dtype(np.int16), 2 * signed.lanes)
+    like = Value(code, "", _I16, 2 * signed.lanes)
     return intrinsic(code, name, like, retyped(code, unsigned, I8), retyped(code, signed, I8))
 
 

@@ -12,6 +12,7 @@ from ortkiln.backends.codegen.kernel_builder import MOST_ARGUMENTS, KernelBuilde
 from ortkiln.backends.codegen.memory import POINTER, Memref
 from ortkiln.backends.codegen.mlir import Code, Value
 from ortkiln.backends.codegen.sizes import Sizes
+from ortkiln.backends.cpu.kernels.saturation import saturating_cast
 from ortkiln.backends.cpu.subroutines import BEGIN, END
 from ortkiln.graph import dims, ops
 from ortkiln.graph.core import BOOL, I32, I64, DType, Tensor
@@ -237,6 +238,13 @@ class CpuKernel(KernelBuilder):
 
     def apply(self, op: Op, dtype: DType, args: Sequence[Value]) -> Value:
         code = self.code
+        if (
+            op is ops.CAST
+            and self.target.architecture == "aarch64"
+            and args[0].dtype.kind == "f"
+            and dtype.kind in "iu"
+        ):
+            return saturating_cast(code, args[0], dtype)
         if op in (ops.CAST, ops.BITCAST):
             return code.cast(args[0], dtype) if op is ops.CAST else code.bitcast(args[0], dtype)
         if op in (ops.SELECT, MULTIPLY_ADD):

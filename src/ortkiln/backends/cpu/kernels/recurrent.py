@@ -49,7 +49,7 @@ def pack(g: Graph, node: Tensor, isa: InstructionSet) -> Tensor:
     weights, dot = given.weights, Dot.FLOAT
     sides, size, _ = map(dims.static, weights.shape)
     if given.scales is not None:
-        dot = next((dot for dot in (Dot.UINT8_INT8, Dot.INT8) if dot in isa.dots), Dot.INT16)
+        dot = isa.byte_dot
         centered = g.cast(weights, I32)
         if given.zeros is not None:
             centered = centered - g.reshape(g.cast(given.zeros, I32), (sides, 1, 1))
