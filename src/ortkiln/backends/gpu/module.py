@@ -27,10 +27,10 @@ _FLAGS = (
     "--iree-metal-compile-to-metallib=false",  # which needs Xcode; the driver compiles the source instead
     "--verify=false",
 )
-_STYLE = HostStyle("DeviceLocal", "Transfer|DispatchStorage", wide_sizes=False)
+_STYLE = HostStyle("DeviceLocal", "Transfer|DispatchStorage", wide_sizes=False, keeps_commands=True)
 # IREE's Metal driver has 128 KiB for the kernels' bindings, at up to 256 bytes each, and reuses them only at a moment
 # when none of its command buffers is alive. One outlives its signal a little, so there is room for two submissions.
-_METAL_STYLE = replace(_STYLE, most_queued=256)
+_METAL_STYLE = replace(_STYLE, most_queued=256, keeps_commands=False)
 
 
 def compile_program(

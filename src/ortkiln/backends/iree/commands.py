@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ortkiln.backends.codegen.mlir import Code, Value
-from ortkiln.backends.iree.convention import LAP_BEGINS, LAP_ENDS, SIZES_OFFSET, STATUS_NODE
+from ortkiln.backends.iree.convention import LAP_BEGINS, LAP_ENDS, REPLAY, SIZES_OFFSET, STATUS_NODE
 from ortkiln.graph.core import BOOL, I32
 
 BUFFER, LIST = "!hal.buffer", "!util.list<!hal.buffer>"
 _COMMANDS, _FENCE = "!hal.command_buffer", "!hal.fence"
+_HAS_GROWN = "@has_grown : i32"  # whether a slot was replaced since `Commands.recording` last looked
 
 
 def reserve_function(memory_type: str, usage: str) -> str:
@@ -20,6 +21,7 @@ def reserve_function(memory_type: str, usage: str) -> str:
     """
     # The types differ, because IREE merges two parameters of one type when some call passes one value for both.
     return f"""
+util.global private mutable @has_grown = 0 : i32
 util.func private @reserve(%slots: {LIST}, %slot: index, %size: i64, %shift: i32)
     attributes {{inlining_policy = #util.inline.never}} {{
   %zero = arith.constant 0 : index
@@ -47,17 +49,26 @@ util.func private @reserve(%slots: {LIST}, %slot: index, %size: i64, %shift: i32
   %new = hal.allocator.allocate<%allocator : !hal.allocator> affinity(%any) type(%type) usage(%usage)
       : {BUFFER}{{%room}}
   util.list.set %slots[%slot], %new : {LIST}
+  %true = arith.constant 1 : i32
+  util.global.store %true, {_HAS_GROWN}
   util.return
 }}"""
 
 
-def lap_functions(*, deferred: bool) -> str:
+def replay_function() -> str:
+    code = Code()
+    given = Value(code, "%commands", I32, opaque=_COMMANDS)
+    Commands(code, wide_sizes=False, reusable=True, current=given).execute()
+    return "\n".join([f"util.func public @{REPLAY}({given}: {_COMMANDS}) {{", *code.lines, "util.return }"])
+
+
+def lap_functions(*, reusable: bool) -> str:
     """`@note` and `@lap` do nothing unless the run is profiled. Calls compile faster than a branch for each node."""
     code = Code()
     given, profiled = Value(code, "%commands", I32, opaque=_COMMANDS), Value(code, "%profiled", BOOL)
 
     def lap() -> list[Value]:
-        commands = Commands(code, wide_sizes=False, deferred=deferred, current=given)
+        commands = Commands(code, wide_sizes=False, reusable=reusable, current=given)
         code.emit(f"hal.buffer.store<%status : {BUFFER}>[{code.index(STATUS_NODE * I32.itemsize)}] value(%node : i32)")
         tell_sink(code, LAP_BEGINS)
         commands.submit()
@@ -106,14 +117,14 @@ def loader(executable: str, variant: str, symbols: Mapping[str, str]) -> list[st
 
 
 class Commands:
-    def __init__(self, code: Code, *, wide_sizes: bool, deferred: bool, current: Value | None = None) -> None:
-        self._code, self._wide_sizes, self._deferred = code, wide_sizes, deferred
+    def __init__(self, code: Code, *, wide_sizes: bool, reusable: bool, current: Value | None = None) -> None:
+        self._code, self._wide_sizes, self._reusable = code, wide_sizes, reusable
         self._device = code.pure(f"hal.devices.get {code.index(0)} : !hal.device", opaque="!hal.device")
         self._any_queue = code.constant(-1)
         self.current = self.begin() if current is None else current
 
     def begin(self) -> Value:
-        mode = '"None"' if self._deferred else "OneShot"
+        mode = '"None"' if self._reusable else "OneShot"
         options = f'mode({mode}) categories("Transfer|Dispatch") affinity({self._any_queue})'
         text = f"hal.command_buffer.create device({self._device} : !hal.device) {options} : {_COMMANDS}"
         return self._code.effect(text, opaque=_COMMANDS)
@@ -163,8 +174,11 @@ class Commands:
 
     def submit(self) -> None:
         """Runs what has been recorded, and waits for it."""
-        code, device = self._code, f"{self._device} : !hal.device"
         self._record("finalize")
+        self.execute()
+
+    def execute(self) -> None:
+        code, device = self._code, f"{self._device} : !hal.device"
         nothing = code.pure(f"util.null : {_FENCE}", opaque=_FENCE)
         done = code.effect(f'hal.fence.create device({device}) flags("None") : {_FENCE}', opaque=_FENCE)
         code.emit(
@@ -175,6 +189,12 @@ class Commands:
             f'hal.fence.await until([{done}]) timeout_millis({code.constant(-1, I32)}) flags("None") : i32'
         )
         code.emit(f'util.status.check_ok {status}, "a kernel failed"')
+
+    def recording(self) -> list[Value]:
+        """The submitted commands, and whether a slot has grown."""
+        has_grown = self._code.effect(f"util.global.load {_HAS_GROWN}", I32)
+        self._code.emit(f"util.global.store {self._code.constant(0, I32)}, {_HAS_GROWN}")
+        return [self.current, has_grown]
 
     def lap(self, status: Value, profiled: Value, node: int, sizes: Sequence[Value]) -> None:
         code = self._code

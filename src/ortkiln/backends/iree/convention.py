@@ -1,6 +1,8 @@
 """How a host program is called. Compiled models hold such programs, so this is part of their format.
 
 `main` takes what `arrange_arguments` lists. For each `Output` step it returns a buffer and the sizes of its axes.
+A program that has the function `REPLAY` then returns its commands, which that function submits again, and whether one
+of its slots has grown.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ T = TypeVar("T")
 # By a node's number, what a profile tells of it: the bytes that it moves, its depth, its operations, and its shape.
 Notes: TypeAlias = Mapping[int, Sequence[Dim]]
 
+REPLAY = "replay"
 CHECK_FAILED = "check failed:"  # an assertion's message, before the failure's position
 # The status is memory that the host and the device both reach. It starts with two int32, or four with notes:
 # - a failure's position plus 1;

@@ -7,7 +7,15 @@ from dataclasses import dataclass
 
 from ortkiln.backends.codegen.mlir import Code, Value, names_of, types_of
 from ortkiln.backends.codegen.sizes import Sizes
-from ortkiln.backends.iree.commands import BUFFER, LIST, Commands, lap_functions, reserve_function, tell_sink
+from ortkiln.backends.iree.commands import (
+    BUFFER,
+    LIST,
+    Commands,
+    lap_functions,
+    replay_function,
+    reserve_function,
+    tell_sink,
+)
 from ortkiln.backends.iree.convention import (
     CHECK_FAILED,
     EMPTY_LAP,
@@ -55,17 +63,23 @@ class HostStyle:
     wide_sizes: bool  # whether a kernel takes a size in two words, or in one
     # If the driver has room for only so many kernels at once. It then gets commands only when they are submitted.
     most_queued: int | None = None
+    keeps_commands: bool = False  # whether the caller may keep a run's commands, to submit them again
 
-    @property
-    def is_deferred(self) -> bool:
-        return self.most_queued is not None
+    def can_replay(self, steps: StepList) -> bool:
+        """Reads and loops submit on the way, and their commands may follow the data."""
+        return self.keeps_commands and not any(isinstance(step, Read | Loop) for step in walk(steps.steps))
+
+    def is_reusable(self, steps: StepList) -> bool:
+        """Metal defers only commands that could be submitted twice."""
+        return self.most_queued is not None or self.can_replay(steps)
 
 
 def print_host_program(steps: StepList, style: HostStyle, notes: Notes | None = None) -> str:
     """The function `main`, and what it calls. With `notes`, it can time its nodes."""
-    laps = [lap_functions(deferred=style.is_deferred)] if notes else []
+    laps = [lap_functions(reusable=style.is_reusable(steps))] if notes else []
+    replay = [replay_function()] if style.can_replay(steps) else []
     main = _Printer(steps, style, notes or {}).text()
-    return "\n".join([reserve_function(style.memory_type, style.usage), *laps, main])
+    return "\n".join([reserve_function(style.memory_type, style.usage), *laps, *replay, main])
 
 
 class _Printer:
@@ -92,7 +106,7 @@ class _Printer:
             threads=code.known[THREADS],
             most_iterations=code.known[MOST_ITERATIONS],
         )
-        self._commands = Commands(code, wide_sizes=style.wide_sizes, deferred=style.is_deferred)
+        self._commands = Commands(code, wide_sizes=style.wide_sizes, reusable=style.is_reusable(steps))
         self._queued = 0  # at most so many kernels have been recorded since the last submission
         self._profiled = self._is_set(STATUS_PROFILED) if notes else None
         self._returned: list[Value] = []
@@ -108,6 +122,8 @@ class _Printer:
                 self._commands.lap(self._given[STATUS_BUFFER], self._profiled, EMPTY_LAP, [])
         self._steps(self._list.steps)
         self._commands.submit()
+        if self._style.can_replay(self._list):
+            self._returned += self._commands.recording()
 
         arguments = ", ".join(f"{value}: {value.type}" for value in self._arguments)
         types = types_of(self._returned)

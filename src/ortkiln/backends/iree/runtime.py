@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from ortkiln.backends.interface import Allocate, RunFailure, SharedWeights, StoredProgram
-from ortkiln.backends.iree.convention import CHECK_FAILED, STATUS_PROFILED, STATUS_SIGNALS, arrange_arguments
+from ortkiln.backends.iree.convention import CHECK_FAILED, REPLAY, STATUS_PROFILED, STATUS_SIGNALS, arrange_arguments
 from ortkiln.backends.iree.device import Allocation, ContextBound, DeviceArray, HalDevice
 from ortkiln.backends.iree.extension import iree
 from ortkiln.backends.iree.laps import Laps
+from ortkiln.backends.iree.recordings import Recordings
 from ortkiln.backends.iree.signals import SignalSink
 from ortkiln.backends.timeline import Invocation, Timeline
 from ortkiln.errors import InputError
@@ -51,6 +52,8 @@ class HostProgram(ContextBound):
         device = self._device
         module = iree.VmModule.copy_buffer(device.instance, code.module)
         self._main = module.lookup_function("main")
+        self._replay = module.lookup_function(REPLAY) if self._timeline is None else None
+        self._recordings = Recordings(self._context)
         self._weights, self._slots = iree.VmVariantList(len(code.weights)), iree.VmVariantList(0)
         for key, weight in zip(constant_keys(code.weights), code.weights, strict=True):
             if key not in shared:
@@ -133,16 +136,27 @@ class HostProgram(ContextBound):
             self._device.download(result, output)
 
     def _invoke(self, tensors: Sequence[DeviceArray], sizes: Sequence[int]) -> Any:
+        buffers = [tensor.buffer for tensor in tensors]
+        if recording := self._recordings.find(buffers, sizes):
+            (arguments := iree.VmVariantList(1)).push_ref(recording.commands)
+            self._call(self._replay, arguments)
+            return recording.results
+        results = self._call(self._main, self._list_arguments(buffers, sizes))
+        if self._replay:
+            self._recordings.keep(buffers, sizes, results)
+        return results
+
+    def _list_arguments(self, buffers: Sequence[Allocation], sizes: Sequence[int]) -> Any:
         listed = arrange_arguments(
             weights=self._weights,
             slots=self._slots,
             status=self._status_buffer,
-            tensors=[tensor.buffer.hal for tensor in tensors],
+            tensors=[buffer.hal for buffer in buffers],
             sizes=sizes,
             threads=self._device.threads,
             most_iterations=self._device.most_iterations,
         )
-        arguments, results = iree.VmVariantList(len(listed)), iree.VmVariantList(0)
+        arguments = iree.VmVariantList(len(listed))
         for argument in listed:
             if isinstance(argument, int):
                 arguments.push_int(argument)
@@ -150,10 +164,13 @@ class HostProgram(ContextBound):
                 arguments.push_list(argument)
             else:
                 arguments.push_ref(argument)
+        return arguments
+
+    def _call(self, function: Any, arguments: Any) -> Any:
         self._status[0], self._status[STATUS_SIGNALS] = 0, threading.current_thread() is threading.main_thread()
-        stopped = None
+        results, stopped = iree.VmVariantList(0), None
         try:
-            self._machine.invoke(self._main, arguments, results)
+            self._machine.invoke(function, arguments, results)
         except Exception as error:
             stopped = error
             self._laps.take()
