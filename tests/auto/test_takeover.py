@@ -18,6 +18,7 @@ from onnxruntime import InferenceSession
 import ortkiln
 from helpers import normal, parse
 from ortkiln.auto.verdicts import Lap
+from provider.support import run_script
 from takeovers import eventually, is_ours, reason, restart
 
 pytestmark = pytest.mark.usefixtures("jury")
@@ -405,3 +406,23 @@ def test_a_bad_option_is_refused_at_once(options, message):
 def test_the_report_is_a_table_that_spells_out_control_characters():
     report = ortkiln.Report([ortkiln.ModelReport("/a/b\x1b.onnx", "ortkiln", "it agrees", 1.5, 2e-7)])
     assert str(report).splitlines()[1].split("  ") == ["b\\x1b.onnx", "ortkiln", "1.50x", "", "2.0e-07", "it agrees"]
+
+
+def test_the_takeover_s_device_is_found_by_no_search_and_runs_no_session_that_a_policy_gives_it(path, tmp_path):
+    (other := tmp_path / "script").mkdir()
+    script = """
+        from ortkiln.auto.recipes import SessionRecipe
+        from ortkiln.auto.sources import ModelSource
+        ortkiln.enable()
+        ours = SessionRecipe(ModelSource(PATH, None)).open({})
+        from ortkiln.provider import hooks
+        assert len(hooks._kernels) == 1
+        assert not any("iree.driver" in device.device.metadata for device in ort.get_ep_devices())
+
+        settings = ort.SessionOptions()
+        settings.set_provider_selection_policy(ort.OrtExecutionProviderDevicePolicy.PREFER_CPU)
+        session = ort.InferenceSession(PATH, settings)
+        assert (session.run(None, {"x": np.ones((3, 4), "f4")})[0] == 2).all()
+        assert len(hooks._kernels) == 1 and session.get_providers() == ["CPUExecutionProvider"]
+    """
+    run_script(script.replace("PATH", repr(str(path))), other)

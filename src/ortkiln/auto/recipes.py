@@ -10,11 +10,9 @@ from typing import Any, NamedTuple, Protocol
 from ortkiln.auto.patches import MethodCall
 from ortkiln.auto.sources import ModelSource
 from ortkiln.errors import BackendUnavailable, ModelError
-from ortkiln.provider.registration import register_as
+from ortkiln.provider.registration import TAKEOVER_ENTRY, TAKEOVER_NAME, register_as
 
 CPU = "CPUExecutionProvider"
-# The program may yet register the library as IREE, and a name can be registered only once.
-PROVIDER = "ortkiln"
 FOLDER_ENTRY = "session.model_external_initializers_file_folder_path"
 FATAL, _SEQUENTIAL = 4, 0
 _WITHOUT_EFFECT = ("log", "profile_file_prefix", "optimized_model_filepath")  # on answers and speed
@@ -103,9 +101,10 @@ class SessionRecipe(NamedTuple):
         if isinstance(model, bytes) and not any(FOLDER_ENTRY in call.arguments for call in self.calls):
             settings.add_session_config_entry(FOLDER_ENTRY, str(self.source.folder))
         if options is not None:
-            register_as(PROVIDER)
-            device = next(device for device in ort.get_ep_devices() if device.ep_name == PROVIDER)  # the CPU
-            settings.add_provider_for_devices([device], dict(options))
+            register_as(TAKEOVER_NAME)
+            devices = [device for device in ort.get_ep_devices() if device.ep_name == TAKEOVER_NAME]
+            settings.add_provider_for_devices(devices, dict(options))
+            settings.add_session_config_entry(TAKEOVER_ENTRY, "1")
             settings.log_severity_level = FATAL  # Our warnings are none of the program's business.
         keywords = {"disabled_optimizers": self.disabled_optimizers, "enable_fallback": 0, "read_config_from_model": 0}
         session = ort.InferenceSession(model, settings, [CPU] if options is None else None, **keywords)

@@ -16,10 +16,11 @@ from ortkiln.auto.bindings import RecordingBinding, SessionIOBinding
 from ortkiln.auto.cases import Case, describe
 from ortkiln.auto.docket import Docket
 from ortkiln.auto.patches import MethodCall, record_calls, wrap
-from ortkiln.auto.recipes import CPU, PROVIDER, SessionRecipe
+from ortkiln.auto.recipes import CPU, SessionRecipe
 from ortkiln.auto.sources import name_of
 from ortkiln.auto.switch import NativeSession, Switch
 from ortkiln.errors import BackendUnavailable
+from ortkiln.provider.registration import TAKEOVER_NAME
 
 _IDLE = ("AzureExecutionProvider", "ortkiln.memory")  # They take no node of an ordinary model.
 _bound_sessions = WeakKeyDictionary[Any, NativeSession]()  # A native binding points into the session that made it.
@@ -32,7 +33,7 @@ def patch(docket: Docket, undo: ExitStack) -> None:
     wrap(undo, ort.InferenceSession, "_create_inference_session", partial(_create_session, docket, histories))
     wrap(undo, ort.IOBinding, "__init__", _create_binding)
     wrap(undo, SessionIOBinding, "__init__", _create_native_binding)
-    wrap(undo, ort, "get_available_providers", _list_providers)
+    wrap(undo, ort, "get_available_providers", lambda original: _without_ours(original()))
     wrap(undo, ort, "set_seed", partial(_set_seed, docket))
 
 
@@ -62,6 +63,8 @@ def _create_session(
 
     if not (case and _start_on_ours(session, case, recipe, providers)):
         as_usual()
+        session._providers = _without_ours(session._providers)  # A device policy may have picked it.
+        session._provider_options.pop(TAKEOVER_NAME, None)
         if (first := _first_at_work(session._providers)) != CPU:
             docket.leave_alone(name_of(model), f"it runs on {first}")
         elif not case:
@@ -118,8 +121,5 @@ def _set_seed(docket: Docket, original: Callable[[int], None], seed: int) -> Non
     docket.is_seeded = True
 
 
-def _list_providers(original: Callable[[], list[str]]) -> list[str]:
-    """Without those that only we registered, which a program might put first."""
-    names = original()
-    hidden = {PROVIDER} if "IREE" in names else {PROVIDER, "ortkiln.memory"}
-    return [name for name in names if name not in hidden]
+def _without_ours(providers: list[str]) -> list[str]:
+    return [name for name in providers if name != TAKEOVER_NAME]

@@ -20,7 +20,7 @@ from ortkiln.engines.runner import one_line
 from ortkiln.engines.vendors import VENDORS
 from ortkiln.errors import BackendUnavailable
 from ortkiln.models.paths import expand_user
-from ortkiln.provider.registration import register
+from ortkiln.provider.registration import TAKEOVER_NAME, register
 
 # Plugins are packaged as the module onnxruntime_ep_NAME. These are not named as their providers are.
 _PACKAGES = {"dml": "directml", "nvtensorrtrtx": "nv_tensorrt_rtx"}
@@ -115,7 +115,8 @@ def _plugin_module(wanted: str) -> str:
 def _plugin_devices() -> list[ort.OrtEpDevice]:
     """ONNX Runtime 1.24 gives no device a library path, and counts only built-in providers as available."""
     available = ort.get_available_providers()
-    return [d for d in ort.get_ep_devices() if "library_path" in d.ep_metadata or d.ep_name not in available]
+    devices = [device for device in ort.get_ep_devices() if device.ep_name != TAKEOVER_NAME]
+    return [device for device in devices if "library_path" in device.ep_metadata or device.ep_name not in available]
 
 
 def _of_first_provider(devices: list[ort.OrtEpDevice]) -> InstalledProvider:

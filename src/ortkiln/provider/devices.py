@@ -11,7 +11,7 @@ from ortkiln.native import Pointer, address_of, ffi, shim
 from ortkiln.provider.api import api, check, encode, ep_api, get, make_pairs
 from ortkiln.provider.memory import Home
 from ortkiln.provider.ranking import OfferedDevice, rank_devices
-from ortkiln.provider.registration import is_mlx
+from ortkiln.provider.registration import TAKEOVER_NAME, is_mlx
 
 # Programs written for onnxruntime-ep-iree make "gpu" tensors on CPU devices too. A device that has an allocator gets
 # its inputs and outputs copied at each run, so those allocators belong to devices of another factory.
@@ -24,7 +24,7 @@ _homes: dict[int, Home] = {}  # by the address of an OrtMemoryInfo
 
 def find_factories(name: str) -> list[Pointer]:
     """The provider takes the name under which its library is registered."""
-    return [_factory(name)] if is_mlx(name) else [_factory(name), _factory(_MEMORY_NAME)]
+    return [_factory(name)] if is_mlx(name) or name == TAKEOVER_NAME else [_factory(name), _factory(_MEMORY_NAME)]
 
 
 def create_devices(factory: Pointer, name: str, capacity: int) -> list[Pointer]:
@@ -32,6 +32,8 @@ def create_devices(factory: Pointer, name: str, capacity: int) -> list[Pointer]:
     if name == _MEMORY_NAME:
         numbers = range(len(rank_devices([], capacity)))
         return [_create_device(factory, _hardware(number, None), {}, _memory_info(number, None)) for number in numbers]
+    if name == TAKEOVER_NAME:  # The program has not asked for it: no GPU driver starts, and no search finds it.
+        return [_create_device(factory, _hardware(0, OfferedDevice("local-task"), is_listed=False), {}, None)]
     devices = []
     for number, device in enumerate([OfferedDevice("mlx")] if is_mlx(name) else rank_devices(_find_gpus(), capacity)):
         memory_info = device.gpu and _memory_info(number, (device.driver, device.gpu.index))
@@ -72,11 +74,11 @@ def _factory(name: str) -> Pointer:
 
 
 @cache
-def _hardware(number: int, device: OfferedDevice | None) -> Pointer:
+def _hardware(number: int, device: OfferedDevice | None, *, is_listed: bool = True) -> Pointer:
     # ONNX Runtime's policies take any device of the type GPU, even a rasteriser. Ours are used only when asked for.
     kind = shim.OrtHardwareDeviceType_CPU
-    identity = (shim.KILN_VENDOR_ID, number, b"IREE") if device else (0, number, b"ortkiln")
-    with make_pairs(_metadata(number, device) if device else {}) as metadata:
+    identity = (shim.KILN_VENDOR_ID, number, b"IREE") if device and is_listed else (0, number, b"ortkiln")
+    with make_pairs(_metadata(number, device) if device and is_listed else {}) as metadata:
         hardware = get("void*", ep_api.CreateHardwareDevice, kind, *identity, metadata)
     if device:
         _offered[address_of(hardware)] = device

@@ -16,6 +16,7 @@ from ortkiln.native import Pointer, address_of, ffi, shim
 from ortkiln.provider import devices, memory
 from ortkiln.provider.api import api, decode, encode
 from ortkiln.provider.interrupts import raise_in
+from ortkiln.provider.registration import TAKEOVER_ENTRY, TAKEOVER_NAME
 
 if TYPE_CHECKING:
     from ortkiln.provider.kernel import PartitionKernel
@@ -54,6 +55,8 @@ def create_provider(provider: int, name: Pointer, hardware: Pointer, session_opt
         settings = read_settings(devices.read_device(hardware), entries, request, logger)
     _providers[provider] = Provider(decode(name), settings, Contexts(entries, request.archives), request)
     _homes[provider] = memory.find_home(settings)
+    # A device policy may pick the takeover's device for a session that no trial has judged.
+    _providers[provider].is_idle = decode(name) == TAKEOVER_NAME and TAKEOVER_ENTRY not in entries
 
 
 def claim(provider: int, graph: Pointer, support: Pointer, layout_asked: bool) -> None:

@@ -42,6 +42,7 @@ class Provider:
         self.report, self._only_graphs = request.report, request.only_graphs
         self.kernels: dict[str, PartitionKernel] = {}  # by the name of the fused node
         self.compatibility: Pointer = None  # a C string, once the session has written EPContext nodes
+        self.is_idle = False  # whether it claims nothing
         self.weight_bytes = 0  # of all offers
         self._name, self._settings, self._contexts = name, settings, contexts
         self._claims: dict[frozenset[int], Claim | Error] = {}  # in the latest offer, by node ids
@@ -55,6 +56,8 @@ class Provider:
 
     def claim(self, graph: Pointer, support: Pointer, layout_asked: bool) -> None:
         """Plans and compiles an offered graph, and claims its partitions. `support` is a KilnSupport."""
+        if self.is_idle:
+            return
         # Any session made of a compiler's options would write to the compiled model's path.
         supplied = self._supplied or SuppliedWeights(support.session_options, readable=not self._settings.exports)
         self._supplied = supplied

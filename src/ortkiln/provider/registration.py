@@ -11,6 +11,9 @@ from ortkiln.forks import registering
 from ortkiln.library import get_library_path
 
 _EP_NAME = "IREE"
+# `enable()` registers the library under this name, since the program may yet register it as IREE.
+TAKEOVER_NAME = "ortkiln"
+TAKEOVER_ENTRY = "ortkiln.takeover"  # That provider claims nodes only in sessions that have this entry.
 MLX_NAME = "MLXExecutionProvider"
 INSTALL_MLX = "pip install 'ortkiln[mlx]'"
 _NAMES = {"iree": _EP_NAME, "mlx": MLX_NAME, MLX_NAME.lower(): MLX_NAME}
