@@ -11,7 +11,6 @@ from ortkiln.backends.gpu.discovery import GpuInfo, find_gpu
 from ortkiln.backends.gpu.targets import MOST_BINDINGS, MOST_READS, find_target, parse_target, vulkan_name
 from ortkiln.backends.gpu.vulkan import vulkan_features
 from ortkiln.backends.interface import Compiled, Executable, Program, SharedWeights, StoredProgram
-from ortkiln.backends.iree.extension import RUNTIME
 from ortkiln.backends.timeline import Timeline
 from ortkiln.errors import BackendUnavailable
 from ortkiln.graph import dims, ops
@@ -48,6 +47,8 @@ class GpuBackend:
 
     @property
     def identity(self) -> Mapping[str, str]:
+        from ortkiln.backends.iree.extension import RUNTIME  # A CPU session imports this module, and needs no IREE.
+
         return {"backend": f"iree-{self.target.driver}", "target": self.target.name, "runtime": RUNTIME}
 
     @property
