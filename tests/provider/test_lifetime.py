@@ -99,3 +99,14 @@ def test_the_process_exits_cleanly_with_live_sessions(tmp_path):
     """
 
     assert run_script(script, tmp_path).stderr == ""
+
+
+def test_the_provider_s_modules_refuse_an_import_before_registration(tmp_path):
+    script = """
+        import pytest
+        with pytest.raises(ImportError, match="register"):
+            import ortkiln.provider.hooks
+        ortkiln.register()
+        assert_works(open_session())
+    """
+    run_script(script, tmp_path)

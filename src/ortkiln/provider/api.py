@@ -14,6 +14,8 @@ from ortkiln.native import Pointer, ffi, shim
 Function: TypeAlias = Callable[..., Pointer]  # a C function that returns an OrtStatus
 
 api = shim.kiln_api
+if not api:  # Tools such as pydoc import every module.
+    raise ImportError(f"{__name__} needs ortkiln.register() first")
 ep_api = ffi.cast("OrtEpApi*", api.GetEpApi())
 _LOG_FILE = "ortkiln\0".encode("utf-16-le" if os.name == "nt" else "ascii")  # a path, which is wide on Windows
 
