@@ -2,7 +2,9 @@
 
 import gc
 import itertools
+import multiprocessing
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 import pytest
@@ -60,6 +62,17 @@ def holdings():
 def test_500_sessions_are_right_and_leave_nothing_behind(rng, driver):
     if driver == "mlx":
         pytest.importorskip("mlx.core", reason="MLX is not installed: pip install 'ortkiln[mlx]'")
+    # In a new process, since this one's resident memory also grows by touching pages that other tests have freed.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as other:
+        (held, *_, still_held), resident = zip(*other.submit(serve_500, rng, driver).result(), strict=True)
+
+    assert all(amount is None or amount <= held[kind] for kind, amount in still_held.items()), (held, still_held)
+    # A leak shows in every round, whereas the allocator takes a new arena only now and then.
+    assert min(after - before for before, after in itertools.pairwise(resident)) < 100 * 7000, resident
+
+
+def serve_500(rng, driver):
+    """What is held, and the resident bytes, after each hundred sessions but the first."""
     cases = [(model, feed, cpu_session(model).run(None, feed)) for model, feed in one_node_models(rng)]
     turns = itertools.cycle(cases)
 
@@ -68,9 +81,4 @@ def test_500_sessions_are_right_and_leave_nothing_behind(rng, driver):
             assert_same(our_session(model, driver=driver).run(None, feed), expected, (1e-4, 1e-4))
         return holdings(), psutil.Process().memory_info().rss
 
-    _, *rounds = (serve_100() for _ in range(5))
-    (held, _, _, still_held), resident = zip(*rounds, strict=True)
-
-    assert all(amount is None or amount <= held[kind] for kind, amount in still_held.items()), (held, still_held)
-    # A leak shows in every round, whereas the allocator takes a new arena only now and then.
-    assert min(after - before for before, after in itertools.pairwise(resident)) < 100 * 7000, resident
+    return [serve_100() for _ in range(5)][1:]

@@ -28,6 +28,7 @@ def clean(tmp_path):
     return {
         **dict.fromkeys(["winograd", "enable_inplace_outputs", "cache", "load_compiled", "background_compile"], "0"),
         **dict.fromkeys(["save_intermediates", "enable_ep_context_cache", "threads", "device_id"], "1"),
+        "progress": "0",
         **dict.fromkeys(["extern_kernel_path", "cache_dir"], str(tmp_path)),
         "precision": "bf16",
         "target_cpu": "aarch64",

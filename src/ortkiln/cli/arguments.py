@@ -18,10 +18,11 @@ ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX fil
 Backend = Annotated[str, typer.Option("--backend", metavar="NAME", help=BACKEND_HELP)]
 TargetCpu = Annotated[
     str | None,
-    typer.Option("--target-cpu", metavar="NAMES", help="Processors, such as x86-64-v3,aarch64, or fleet for the usual set."),
+    typer.Option("--target-cpu", metavar="NAMES", help="Processors, as in x86-64-v3,aarch64; fleet is the usual set."),
 ]
 TargetArch = Annotated[
-    str | None, typer.Option("--target-arch", metavar="NAMES", help="GPUs to compile for, such as sm_80,sm_89 or gfx1100.")
+    str | None,
+    typer.Option("--target-arch", metavar="NAMES", help="GPUs to compile for, such as sm_80,sm_89 or gfx1100."),
 ]
 Options = Annotated[
     list[str] | None, typer.Option("--option", metavar="NAME=VALUE", help="A provider option. May be repeated.")
