@@ -52,6 +52,7 @@ SUITES = {
 EXPECTED_FAILURES = {
     "do_not_fit_an_integer.*double": "the CPU provider's int32 of such a float64 depends on its position",
     "does_not_fit_uint32": "it expects the conversion of x86",
+    "round_twice": "the CPU provider rounds an int64 twice on its way to float32",
     "clip_treats_nan": "the CPU provider's Clip gives NaN for a bound that is NaN",
     "4_bit_weights.*(dot|i8mm)-4": "the CPU provider rounds the activations in another way",
     "give_subnormal_weights": "the CPU provider's Softmax gives 0 for subnormal results",
