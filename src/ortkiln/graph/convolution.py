@@ -60,6 +60,11 @@ def as_convolution(taps: Tensor) -> Convolution | None:
     return _recognize(taps.args[0], taps.get(ops.TransposeAttrs).perm) if taps.op is ops.TRANSPOSE else None
 
 
+def as_any_convolution(taps: Tensor) -> Convolution | None:
+    """Also of an image with one channel."""
+    return _of_one_channel(taps) if taps.op is ops.RESHAPE else as_convolution(taps)
+
+
 def _of_one_channel(taps: Tensor) -> Convolution | None:
     """Moving a single channel to the end is a reshape."""
     [used], channel = taps.args, taps.rank // 2
@@ -84,7 +89,7 @@ def zero_padded(taps: Tensor, *, grouped: bool = False) -> tuple[Tensor, Slide, 
 
     An image with one spatial axis is a single line.
     """
-    convolution = _of_one_channel(taps) if taps.op is ops.RESHAPE else as_convolution(taps)
+    convolution = as_any_convolution(taps)
     if not convolution or not convolution.is_standard(grouped=grouped):
         return None
     image, (axes, steps, dilations) = convolution.image, convolution.attrs

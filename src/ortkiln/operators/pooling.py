@@ -21,6 +21,7 @@ from ortkiln.operators.windows import Sweep
 lowers = Family()
 
 _LOWEST = float(np.finfo(F32).min)
+_MOST_JOINT_TAPS = 25  # The maximum of a larger window is taken along one axis after another.
 
 
 class Pooling:
@@ -144,7 +145,13 @@ def _plain_max(g: Graph, pool: Pooling) -> Tensor:
     """The CPU provider's scalar kernel passes over NaN. Its vector kernels lose or keep it by position; we keep it."""
     scalar = pool.rank == 1 or pool.sweeps[-1].stride > 2
     x = g.where(pool.x > _LOWEST, pool.x, _LOWEST) if scalar else pool.x
-    return pool.fold(ops.MAX, pool.taps(x, _LOWEST))
+    taps = dims.estimate(dims.product(sweep.kernel for sweep in pool.sweeps))
+    if taps <= _MOST_JOINT_TAPS or any(sweep.stride > 1 for sweep in pool.sweeps):
+        return pool.fold(ops.MAX, pool.taps(x, _LOWEST))
+    for axis, sweep in enumerate(pool.sweeps):
+        sweeps = [sweep if at == axis else Sweep(1, 1, 1, 0, size, 0) for at, size in enumerate(x.shape[1:-1])]
+        x = pool.fold(ops.MAX, windows.slide(g, x, sweeps, _LOWEST))
+    return x
 
 
 def _first_taps(g: Graph, pool: Pooling) -> Tensor:

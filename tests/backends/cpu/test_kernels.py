@@ -120,3 +120,30 @@ def test_kernels_compile_for_other_architectures(name, monkeypatch, request):
     [module] = modules
     machine = module[module.index(b"\x7fELF") + 18]
     assert machine == {"aarch64": 183, "riscv64": 243}[find_target(name).architecture]
+
+
+@pytest.mark.parametrize(
+    ("queries", "vectors", "perm"),
+    [("2, 40", "M, 40", [1, 0]), ("1, 3, 40", "70, 40", [1, 0]), ("2, 1, 40", "2, M, 40", [0, 2, 1])],
+)
+def test_a_few_queries_meet_many_vectors_that_come_at_run_time(rng, queries, vectors, perm):
+    model = parse(
+        f"""g (float[{queries}] q, float[{vectors}] v) => (float[] y, float[] z) {{
+            t = Transpose <perm = {perm}> (v)  y = MatMul(q, t)  n = Neg(q)  p = MatMul(n, t)  z = Relu(p)
+        }}"""
+    )
+
+    def feed(count):
+        return {
+            name: normal(rng, *map(int, shape.replace("M", str(count)).split(",")))
+            for name, shape in [("q", queries), ("v", vectors)]
+        }
+
+    assert_matches_reference(model, feed(70), feed(1), feed(0))
+
+
+@pytest.mark.parametrize("op", ["ReduceSum", "ReduceMax"])
+def test_a_long_fold_takes_several_vectors_of_results(rng, op):
+    model = parse(f"g (float[N, M, 192] x) => (float[] y) {{ y = {op}(x, axes) }}", axes=[1])
+
+    assert_matches_reference(model, *({"x": normal(rng, *shape, 192)} for shape in [(3, 70), (1, 1), (0, 5)]))

@@ -79,7 +79,7 @@ def test_scales_that_change_along_the_depth_stay_in_floats(rng):
     assert assert_matches_reference(model, q=rng.integers(0, 256, (3, 6), np.uint8)).fusions == {"Dense": 1}
 
 
-@pytest.mark.parametrize("channels", [3, 8])
+@pytest.mark.parametrize("channels", [1, 3, 8])
 def test_a_byte_convolution_of_an_input_image_copies_the_image_and_not_its_windows(rng, monkeypatch, channels):
     model = parse(
         f"""g (uint8[N, {channels}, H, W] x) => (int32[N, 5, P, Q] y) {{

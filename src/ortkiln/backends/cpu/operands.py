@@ -8,7 +8,7 @@ from typing import Any
 
 from ortkiln.graph import dims, fused, ops, storage
 from ortkiln.graph.builder import Graph, replaced
-from ortkiln.graph.convolution import as_convolution
+from ortkiln.graph.convolution import Convolution, as_any_convolution
 from ortkiln.graph.core import F32, I8, I32, U8, Tensor
 from ortkiln.graph.indexing import beneath_views, ravel, source_index
 from ortkiln.graph.source import ElementType
@@ -22,7 +22,7 @@ def choose_dot(node: Tensor, isa: InstructionSet, *, bfloat16: bool) -> Dot:
     a, b = node.args[:2]
     if a.dtype == F32:
         # Only weights are worth it, as they are converted once. Copying windows out takes many columns to pay.
-        is_viewed = _is_in_words(a, Dot.BFLOAT16) or (a.shape[-1] != 1 and _windows_of(a) is not None)
+        is_viewed = _is_in_words(a, Dot.BFLOAT16) or (a.shape[-1] != 1 and _whole_convolution(a) is not None)
         unfolds = not is_viewed and dims.estimate(a.size) > dims.estimate(beneath_views(a).size)
         pays = b.is_constant and (not unfolds or dims.estimate(b.shape[-1]) >= _LEAST_COLUMNS)
         return Dot.BFLOAT16 if bfloat16 and pays and Dot.BFLOAT16 in isa.dots else Dot.FLOAT
@@ -90,17 +90,18 @@ def _left_operand(
     """A convolution's windows stay a view wherever they can, if need be of a copy of the image."""
     if missing == 0 and _is_contiguous(a):
         return g.beneath_views(a, convert)
-    windows = _windows_of(a)
-    [x] = [a] if windows is None else windows.args
+    convolution = _whole_convolution(a)
+    x = convolution.image if convolution else a
     padded = g.pad(convert(x), [0] * x.rank, [0] * (x.rank - 1) + [missing])
-    if dot and windows is not None and dims.bounds(x.shape[-1])[1] <= _FEW_CHANNELS:
+    if dot and convolution and dims.bounds(x.shape[-1])[1] <= _FEW_CHANNELS:
         stored = _planes_of_words(g, padded, dot)
     else:
         stored = g.node(ops.CAST, [padded], padded.shape, padded.dtype)  # no view, so it is stored as it stands
-    if windows is None:
+    if convolution is None:
         return stored
+    windows = convolution.windows
     shape = replaced(windows.shape, x.rank - 1, stored.shape[-1])
-    return g.transpose(g.node(ops.WINDOW, [stored], shape, stored.dtype, windows.attrs), a.get(ops.TransposeAttrs).perm)
+    return g.transpose(g.node(ops.WINDOW, [stored], shape, stored.dtype, windows.attrs), convolution.perm)
 
 
 def _planes_of_words(g: Graph, image: Tensor, dot: Dot) -> Tensor:
@@ -112,10 +113,10 @@ def _planes_of_words(g: Graph, image: Tensor, dot: Dot) -> Tensor:
     return g.move_axis(g.reshape(words, words.shape[:-1]), 0, -1)
 
 
-def _windows_of(a: Tensor) -> Tensor | None:
-    """The `window` node, if `a` is all of a convolution's windows."""
-    convolution = as_convolution(a)
-    return convolution.windows if convolution and convolution.used is convolution.windows else None
+def _whole_convolution(a: Tensor) -> Convolution | None:
+    """If `a` is all of a convolution's windows."""
+    convolution = as_any_convolution(a)
+    return convolution if convolution and convolution.used is convolution.windows else None
 
 
 def _is_in_words(x: Tensor, dot: Dot) -> bool:

@@ -35,7 +35,7 @@ from ortkiln.backends.cpu.winograd_filters import by_winograd, suits_winograd
 from ortkiln.fusions.epilogues import extend_epilogues
 from ortkiln.graph import dims, fused, ops
 from ortkiln.graph.builder import Graph, replaced
-from ortkiln.graph.core import Tensor
+from ortkiln.graph.core import F32, Tensor
 from ortkiln.graph.fused import has_fused_type
 from ortkiln.graph.recurrence import RECURRENCE
 from ortkiln.graph.rewriting import prune
@@ -111,8 +111,27 @@ def _stays_dense(node: Tensor, tuning: CpuTuning) -> bool:
 def _pack_contract(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
     if not _is_tuned(node, tuning):
         return _sum_of_products(g, node)
+    if _is_better_swapped(node):
+        return _swap_operands(g, node, tuning)
     tuning = tuning._replace(winograd=tuning.winograd and node not in tuning.sensitive)
     return _pack_dense(g, g.node(fused.DENSE, node.args, node.shape, node.dtype, node.attrs), tuning)
+
+
+def _is_better_swapped(node: Tensor) -> bool:
+    """A few queries against many vectors that come at run time. Packing those would take longer than the product."""
+    (a, b), attrs = node.args[:2], node.get(ops.ContractAttrs)
+    if attrs.depth != 1 or b.dtype != F32 or b.is_constant or b.op is not ops.TRANSPOSE:
+        return False
+    rows, depth, columns = map(dims.estimate, (dims.product(a.shape[attrs.batch : -1]), *b.shape[-2:]))
+    return b.get(ops.TransposeAttrs).perm[-2] == b.rank - 1 and 2 * rows <= depth and 16 * rows <= columns
+
+
+def _swap_operands(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
+    (a, b), batch = node.args, node.get(ops.ContractAttrs).batch
+    a = g.reshape(a, (*a.shape[:batch], dims.product(a.shape[batch:-1]), a.shape[-1]))
+    operands, shape = [g.move_axis(x, -1, -2) for x in (b, a)], (*a.shape[:batch], b.shape[-1], a.shape[-2])
+    swapped = _pack_dense(g, g.node(fused.DENSE, operands, shape, node.dtype, node.attrs), tuning)
+    return g.reshape(g.move_axis(swapped, -1, -2), node.shape)
 
 
 def _pack_dense(g: Graph, node: Tensor, tuning: CpuTuning) -> Tensor:
@@ -230,7 +249,7 @@ KERNELS: Kernels[CpuTuning, CpuKernel] = by_operator(
     KernelSpec(
         fused.DENSE,
         [dense.dense],
-        accepts=_is_tuned,
+        accepts=lambda node, tuning: _is_tuned(node, tuning) and not _is_better_swapped(node),
         pack=_pack_dense,
         stores=lambda node: [*read_with_strides(node.args[0]), node.args[1]],
         rereads=broadcasts_extra,

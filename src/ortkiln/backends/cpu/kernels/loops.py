@@ -19,6 +19,7 @@ from ortkiln.graph.meanings import identity_of
 from ortkiln.steps.calls import RESULT, STATUS
 
 _LONG_ROW = 4096
+_LONG_FOLD, _FEWEST_TASKS = 64, 16
 _MANY_ROWS, _MOST_PIECES = 64, 9
 
 
@@ -140,6 +141,21 @@ def _merged(index: Sequence[Dim], axes: Sequence[int], values: Sequence[Dim]) ->
 
 
 def reduce(k: CpuKernel, node: Tensor) -> None:
+    with k.widened(_registers_for(k, node)):
+        _reduce(k, node)
+
+
+def _registers_for(k: CpuKernel, node: Tensor) -> int:
+    """Each step of a long fold waits for the one before, unless several vectors of neighbouring results take turns."""
+    [x], axes = node.args, node.get(ops.ReduceAttrs).axes
+    length = dims.product(x.shape[max(axes, default=x.rank) + 1 :][-1:])
+    if dims.estimate(dims.product(x.shape[axis] for axis in axes)) < _LONG_FOLD or not isinstance(length, int):
+        return 1
+    widths = (count for count in (4, 2) if length % (count * k.lanes) == 0)
+    return next((count for count in widths if dims.estimate(node.size) >= _FEWEST_TASKS * count * k.lanes), 1)
+
+
+def _reduce(k: CpuKernel, node: Tensor) -> None:
     """The lanes hold either neighbouring results or neighbouring terms of one result, whichever reads better."""
     code, [x], (kind, axes, _) = k.code, node.args, node.get(ops.ReduceAttrs)
     result, folded = k.buffer(RESULT, node.dtype), tuple(x.shape[axis] for axis in axes)
