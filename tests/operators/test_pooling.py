@@ -115,10 +115,11 @@ def test_a_max_pool_keeps_a_nan_wherever_it_lies():
 
 
 @pytest.mark.parametrize(("kernel", "pads"), [([13, 13], [6, 6, 6, 6]), ([9, 4], [0, 3, 5, 1]), ([3, 4, 3], [1] * 6)])
-def test_a_large_window_s_maximum_is_taken_axis_by_axis(rng, kernel, pads):
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])
+def test_a_large_window_is_folded_axis_by_axis(rng, op, kernel, pads):
     sizes = ", ".join("HWD"[: len(kernel)])
     model = parse(
-        f"g (float[N, 5, {sizes}] x) => (float[] y) {{ y = MaxPool <kernel_shape = {kernel}, pads = {pads}> (x) }}"
+        f"g (float[N, 5, {sizes}] x) => (float[] y) {{ y = {op} <kernel_shape = {kernel}, pads = {pads}> (x) }}"
     )
 
     assert_matches_reference(model, *({"x": normal(rng, 2, 5, *[side] * len(kernel)) - 3} for side in (4, 15)))

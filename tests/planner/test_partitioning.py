@@ -84,3 +84,16 @@ def test_a_model_s_own_text_stays_text():
         model.graph.input[position].type.tensor_type.shape.dim[0].dim_param = "exit()#" + name
 
     assert_matches_reference(model, dict(zip(names, np.float32([[1, 2], [5, 3]]), strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("rows", "fallback", "is_taken"), [(64, True, False), ("N", True, False), (1, True, True), (64, False, True)]
+)
+def test_a_large_float64_product_is_left_to_the_cpu_provider(rng, rows, fallback, is_taken):
+    text = f"g (double[{rows}, 512] x) => (double[{rows}, 512] y) {{ y = MatMul(x, w) }}"
+    model, x = parse(text, w=normal(rng, 512, 512, dtype="f8")), normal(rng, 1 if rows == 1 else 64, 512, dtype="f8")
+
+    plan = assert_matches_reference(model, x=x, options={"fallback": fallback})
+
+    assert bool(plan.partitions) == is_taken
+    assert is_taken or "faster" in plan.declined[0].reason

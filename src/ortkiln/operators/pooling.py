@@ -21,7 +21,7 @@ from ortkiln.operators.windows import Sweep
 lowers = Family()
 
 _LOWEST = float(np.finfo(F32).min)
-_MOST_JOINT_TAPS = 25  # The maximum of a larger window is taken along one axis after another.
+_MOST_JOINT_TAPS = 25
 
 
 class Pooling:
@@ -78,6 +78,16 @@ class Pooling:
 
     def fold(self, kind: Op, taps: Tensor) -> Tensor:
         return self.g.reduce(kind, taps, range(self.rank + 1, 2 * self.rank + 1), keepdims=False)
+
+    def reduce(self, kind: Op, x: Tensor, fill: float = 0) -> Tensor:
+        """Folds each window of `x`. Large ones that overlap take fewer steps along one axis after another."""
+        taps = dims.estimate(dims.product(sweep.kernel for sweep in self.sweeps))
+        if taps <= _MOST_JOINT_TAPS or any(sweep.stride > 1 for sweep in self.sweeps):
+            return self.fold(kind, self.taps(x, fill))
+        for axis, sweep in enumerate(self.sweeps):
+            sweeps = [sweep if at == axis else Sweep(1, 1, 1, 0, size, 0) for at, size in enumerate(x.shape[1:-1])]
+            x = self.fold(kind, windows.slide(self.g, x, sweeps, fill))
+        return x
 
     def spread(self, y: Tensor) -> Tensor:
         """A value for each window, shaped to broadcast against the taps."""
@@ -145,13 +155,7 @@ def _plain_max(g: Graph, pool: Pooling) -> Tensor:
     """The CPU provider's scalar kernel passes over NaN. Its vector kernels lose or keep it by position; we keep it."""
     scalar = pool.rank == 1 or pool.sweeps[-1].stride > 2
     x = g.where(pool.x > _LOWEST, pool.x, _LOWEST) if scalar else pool.x
-    taps = dims.estimate(dims.product(sweep.kernel for sweep in pool.sweeps))
-    if taps <= _MOST_JOINT_TAPS or any(sweep.stride > 1 for sweep in pool.sweeps):
-        return pool.fold(ops.MAX, pool.taps(x, _LOWEST))
-    for axis, sweep in enumerate(pool.sweeps):
-        sweeps = [sweep if at == axis else Sweep(1, 1, 1, 0, size, 0) for at, size in enumerate(x.shape[1:-1])]
-        x = pool.fold(ops.MAX, windows.slide(g, x, sweeps, _LOWEST))
-    return x
+    return pool.reduce(ops.MAX, x, _LOWEST)
 
 
 def _first_taps(g: Graph, pool: Pooling) -> Tensor:
@@ -200,7 +204,7 @@ def average_pool(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     pool = Pooling(g, x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    total = pool.fold(ops.ADD, pool.taps(pool.x))
+    total = pool.reduce(ops.ADD, pool.x)
     if count_include_pad and node.version < 19 and not ceil_mode:
         return windows.channels_first(g, total / dims.product(kernel_shape))
     return windows.channels_first(g, total / g.maximum(pool.count_taps(padding=bool(count_include_pad)), 1))
@@ -220,7 +224,7 @@ def lp_pool(
     strides: Sequence[int] | None = None,
 ) -> Tensor:
     pool = Pooling(g, x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    return windows.channels_first(g, _root(g, pool.fold(ops.ADD, pool.taps(_power(g, pool.x, p))), p))
+    return windows.channels_first(g, _root(g, pool.reduce(ops.ADD, _power(g, pool.x, p)), p))
 
 
 def _power(g: Graph, x: Tensor, p: int) -> Tensor:

@@ -87,6 +87,8 @@ def _find_groups(
         refused = {id_: decline.reason for id_, decline in declines.items()}
         overall = trace(whole, refused=refused, limits=settings.backend)
         declines.update(_declined_by(overall, (node for node in whole.nodes if node.id not in refused)))
+        taken = [node for node in whole.nodes if node.id not in declines]
+        declines.update(_decline(worth.find_slower(taken, overall, settings), worth.SLOWER))
         if settings.exports and not declines:
             declines.update(_find_unwritable(whole))
         if not declines and not nested:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ortkiln.graph import cost
+from ortkiln.graph import cost, dims
+from ortkiln.graph.core import F64, Tensor
 from ortkiln.graph.source import SourceNode
 from ortkiln.operators.tracer import Trace
 from ortkiln.variants.kernel_objects import calls_extern
@@ -18,7 +19,10 @@ _NODE_WORK = 700
 # The executor is entered in 0.55 µs, so two nodes would gain. But a group must save some 5 µs a run, or even
 # 100,000 runs would not repay its compilation.
 _WORTHWHILE_IN_EXECUTOR = 10_000
+# Our float64 products have no register tiles, so on many rows they run at a third of the CPU provider's speed.
+_FEWEST_ROWS, _LEAST_OPERATIONS = 4, 500_000
 
+SLOWER = "the CPU provider is faster at large products in float64"
 TOO_SMALL = "it is in a group between other providers' nodes that is too small to gain from"
 TOO_MANY = f"its graph would have more than {MOST_PARTITIONS} partitions, or more than {MOST_PROGRAMS} that differ"
 
@@ -31,6 +35,20 @@ def estimate_work(nodes: Sequence[SourceNode], overall: Trace) -> int:
 def least_work(settings: Settings) -> int:
     """Of a group that gains from a partition."""
     return _WORTHWHILE_IN_EXECUTOR if getattr(settings.backend, "uses_executor", False) else cost.WORTHWHILE_WORK
+
+
+def find_slower(nodes: Sequence[SourceNode], overall: Trace, settings: Settings) -> list[SourceNode]:
+    """Those that we could run, but had better leave."""
+    if not settings.allow_fallback or settings.exports or not getattr(settings.backend, "uses_executor", False):
+        return []
+    products = (node for node in nodes if node.op_type in ("MatMul", "Gemm"))
+    return [node for node in products if any(map(_is_large_in_float64, overall.nodes.get(node.id, ())))]
+
+
+def _is_large_in_float64(node: Tensor) -> bool:
+    if node.dtype != F64 or node.is_constant or dims.estimate(cost.products(node)[1]) < _LEAST_OPERATIONS:
+        return False
+    return dims.estimate(dims.product(node.shape[:-1])) >= _FEWEST_ROWS
 
 
 def is_indispensable(nodes: Sequence[SourceNode]) -> bool:
