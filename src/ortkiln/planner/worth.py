@@ -20,7 +20,7 @@ _NODE_WORK = 700
 # 100,000 runs would not repay its compilation.
 _WORTHWHILE_IN_EXECUTOR = 10_000
 # Our float64 products have no register tiles, so on many rows they run at a third of the CPU provider's speed.
-_FEWEST_ROWS, _LEAST_OPERATIONS = 4, 500_000
+_FEWEST_ROWS, _SMALLEST_MATRIX = 4, 64 * 64
 
 SLOWER = "the CPU provider is faster at large products in float64"
 TOO_SMALL = "it is in a group between other providers' nodes that is too small to gain from"
@@ -46,7 +46,8 @@ def find_slower(nodes: Sequence[SourceNode], overall: Trace, settings: Settings)
 
 
 def _is_large_in_float64(node: Tensor) -> bool:
-    if node.dtype != F64 or node.is_constant or dims.estimate(cost.products(node)[1]) < _LEAST_OPERATIONS:
+    matrix = cost.products(node)[0] * dims.product(node.shape[-1:])
+    if node.dtype != F64 or node.is_constant or not isinstance(matrix, int) or matrix < _SMALLEST_MATRIX:
         return False
     return dims.estimate(dims.product(node.shape[:-1])) >= _FEWEST_ROWS
 

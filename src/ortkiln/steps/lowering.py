@@ -94,7 +94,8 @@ class _Lowering:
             yield Output(at, copies.get(at) or self._buffer(result), output_shapes[at], length_of(result))
 
     def _buffer(self, tensor: Tensor) -> Buffer:
-        return self._buffers[underlying(tensor)]
+        """A view of an expression that is not stored has a buffer of its own."""
+        return self._buffers[source if (source := underlying(tensor)) in self._stored else tensor]
 
     def _block(self, block: Block, targets: Sequence[tuple[Tensor, Buffer]]) -> Iterator[Step]:
         """Leaves tensors in their targets: by computing them there, or else by copying."""

@@ -147,3 +147,15 @@ def test_a_long_fold_takes_several_vectors_of_results(rng, op):
     model = parse(f"g (float[N, M, 192] x) => (float[] y) {{ y = {op}(x, axes) }}", axes=[1])
 
     assert_matches_reference(model, *({"x": normal(rng, *shape, 192)} for shape in [(3, 70), (1, 1), (0, 5)]))
+
+
+def test_a_stored_view_of_an_expression_has_its_own_buffer(rng):
+    """A product of depth 1 becomes a reshaped multiplication, which is stored so that Flatten need not divide."""
+    model = parse(
+        """g (double[N, 8, 1] a, double[N, 1, 16] b) => (double[] y) {
+            p = MatMul(a, b)  f = Flatten <axis = 1> (p)  y = CumSum(f, axis)
+        }""",
+        axis=1,
+    )
+
+    assert_matches_reference(model, a=normal(rng, 2, 8, 1, dtype="f8"), b=normal(rng, 2, 1, 16, dtype="f8"))
