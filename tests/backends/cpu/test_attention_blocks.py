@@ -99,3 +99,17 @@ def test_heads_that_share_keys_see_a_long_past_through_a_causal_mask(rng, target
     feeds = [step(*sizes) for sizes in [(1, 63), (1, 64), (1, 300), (2, 191), (193, 0), (50, 130)]]
 
     assert_matches_reference(model, *feeds, options={"target_cpu": target})
+
+
+def test_queries_may_be_gathered_feature_by_feature(rng):
+    model = parse(
+        """g (float[2, 1, 5, 4] x, int64[2, 1, 3, 4] at, float[2, 1, K, 4] k, float[2, 1, K, 4] v) => (float[] y) {
+            q = GatherElements <axis = 2> (x, at)  t = Transpose <perm = [0, 1, 3, 2]> (k)
+            s = MatMul(q, t)  p = Softmax(s)  y = MatMul(p, v)
+        }"""
+    )
+    feed = {name: normal(rng, 2, 1, length, 4) for name, length in [("x", 5), ("k", 17), ("v", 17)]}
+
+    plan = assert_matches_reference(model, at=rng.integers(0, 5, (2, 1, 3, 4)), **feed)
+
+    assert "Attention" in plan.fusions

@@ -160,7 +160,7 @@ class _Attention:
                     self.scores.store(k.vector(element), row * k.lanes)
                     # One head's rows lie too far apart for the processor to foresee them.
                     k.buffer(RESULT, F32).prefetch(k.size(self._result_offset(self.feature.dim)), locality=2)
-                    if element.kind is LOAD:
+                    if element.kind is LOAD and k.lane_stride(element.dim) is not None:  # no gather
                         ahead = dims.substitute(element.dim, {self.query: self.query.dim + self.width, k.lane: 0})
                         k.buffer(element.payload, element.dtype).prefetch(k.size(ahead), locality=2)
 
