@@ -123,3 +123,9 @@ def test_a_large_window_is_folded_axis_by_axis(rng, op, kernel, pads):
     )
 
     assert_matches_reference(model, *({"x": normal(rng, 2, 5, *[side] * len(kernel)) - 3} for side in (4, 15)))
+
+
+def test_rows_of_padding_leave_minus_infinity_as_it_is():
+    model = parse("g (float[1, 2, 4, 4] x) => (float[] y) { y = MaxPool <kernel_shape=[2, 2], pads=[1, 0, 1, 0]> (x) }")
+
+    assert_matches_reference(model, x=np.full((1, 2, 4, 4), -np.inf, np.float32))

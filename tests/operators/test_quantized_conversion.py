@@ -94,3 +94,12 @@ def test_parameters_per_axis_and_per_block(name, real, shape, axis, block, dynam
     )
 
     assert_same_bits(model, {"x": (normal(rng, *shape) / 9).astype(dtype_of(real)), "q": integers(rng, name, *shape)})
+
+
+@pytest.mark.parametrize("length", [0, 3, 8, 21, 100])
+def test_dynamic_quantization_does_not_hide_data_that_is_all_nan(length):
+    model = parse("g (float[N] x) => (uint8[N] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }")
+
+    _, scale, zero = our_session(model).run(None, {"x": np.full(length, np.nan, np.float32)})
+
+    np.testing.assert_equal((scale, zero), (np.nan, 255) if length >= 8 else (1, 0))

@@ -136,9 +136,12 @@ def is_ordinary(scale: Tensor) -> bool:
 
 def quantize_dynamically(g: Graph, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`x` as uint8, with the scale and zero point that span its values and 0. NaN counts as 0 for the span."""
-    ends = fused.span(g, g.reshape(x, [x.size]))
+    ends = fused.span(g, flat := g.reshape(x, [x.size]))
     below, above = (g.reshape(g.slice(ends, 1, side, 1), ()) for side in (0, 1))
     scale = g.where(g.equal(below + above, 0), 1, (below + above) / 255)
+    # The CPU provider keeps only a NaN that ends its last whole vector. So at least all-NaN data never turns finite.
+    last = g.reshape(g.slice(g.pad(flat, [1], [0]), 0, x.size // 8 * 8, 1), ())
+    scale = g.where(g.equal(last, last), scale, last)
     place = below / scale
     zero = g.cast(g.apply(ops.ROUND, g.where(place < 255, place, 255)), U8)
     return quantize(g, x, scale, zero), scale, zero
