@@ -75,13 +75,13 @@ def test_a_replayed_run_still_checks_its_indices(rng, replays):
 
 
 def test_bound_values_have_their_own_recordings_which_do_not_keep_them_alive(rng, replays, monkeypatch):
-    kept, keep = [], recordings.Recordings.keep
+    kept, keep = [], recordings.RecordedRuns.keep
 
     def watch(owner, *arguments):
         keep(owner, *arguments)
         kept.extend(map(weakref.ref, owner._kept.values()))
 
-    monkeypatch.setattr(recordings.Recordings, "keep", watch)
+    monkeypatch.setattr(recordings.RecordedRuns, "keep", watch)
     model, arrays = parse(LAYERS, w=normal(rng, 8, 8)), [normal(rng, 3, 8) for _ in range(2)]
     session, values, output = our_session(model, driver="vulkan"), list(map(on_device, arrays)), empty((3, 8))
 

@@ -13,7 +13,7 @@ _MOST_RECORDINGS = 16
 _Key: TypeAlias = tuple[int, ...]
 
 
-class Recording(ContextBound):
+class RecordedRun(ContextBound):
     def __init__(self, results: Any, watched: Sequence[object], context: AbstractContextManager[None]) -> None:
         super().__init__(context)
         self.results = results  # of `main`, in a VmVariantList
@@ -24,14 +24,14 @@ class Recording(ContextBound):
         return self.results.get_as_ref(len(self.results) - 2)
 
 
-class Recordings:
+class RecordedRuns:
     """Commands keep their buffers alive, so a recording goes once one of those is released, or a slot replaced."""
 
     def __init__(self, context: AbstractContextManager[None]) -> None:
         self._context = context
-        self._kept: dict[_Key, Recording] = {}  # the latest comes last
+        self._kept: dict[_Key, RecordedRun] = {}  # the latest comes last
 
-    def find(self, buffers: Sequence[Allocation], sizes: Sequence[int]) -> Recording | None:
+    def find(self, buffers: Sequence[Allocation], sizes: Sequence[int]) -> RecordedRun | None:
         key = _key(buffers, sizes)
         if recording := self._kept.pop(key, None):
             self._kept[key] = recording
@@ -47,7 +47,7 @@ class Recordings:
             if recordings := owner():
                 recordings._kept.pop(key, None)
 
-        self._kept[key] = Recording(results, [weakref.ref(buffer, forget) for buffer in buffers], self._context)
+        self._kept[key] = RecordedRun(results, [weakref.ref(buffer, forget) for buffer in buffers], self._context)
         for oldest in list(self._kept)[:-_MOST_RECORDINGS]:
             self._kept.pop(oldest, None)
 

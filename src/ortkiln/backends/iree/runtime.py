@@ -16,7 +16,7 @@ from ortkiln.backends.iree.convention import CHECK_FAILED, REPLAY, STATUS_PROFIL
 from ortkiln.backends.iree.device import Allocation, ContextBound, DeviceArray, HalDevice
 from ortkiln.backends.iree.extension import iree
 from ortkiln.backends.iree.laps import Laps
-from ortkiln.backends.iree.recordings import Recordings
+from ortkiln.backends.iree.recordings import RecordedRuns
 from ortkiln.backends.iree.signals import SignalSink
 from ortkiln.backends.timeline import Invocation, Timeline
 from ortkiln.errors import InputError
@@ -53,7 +53,7 @@ class HostProgram(ContextBound):
         module = iree.VmModule.copy_buffer(device.instance, code.module)
         self._main = module.lookup_function("main")
         self._replay = module.lookup_function(REPLAY) if self._timeline is None else None
-        self._recordings = Recordings(self._context)
+        self._recordings = RecordedRuns(self._context)
         self._weights, self._slots = iree.VmVariantList(len(code.weights)), iree.VmVariantList(0)
         for key, weight in zip(constant_keys(code.weights), code.weights, strict=True):
             if key not in shared:
