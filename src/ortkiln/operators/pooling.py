@@ -155,7 +155,7 @@ def _plain_max(g: Graph, pool: Pooling) -> Tensor:
     """The CPU provider's scalar kernel passes over NaN. Its vector kernels lose or keep it by position; we keep it."""
     scalar = pool.rank == 1 or pool.sweeps[-1].stride > 2
     x = g.where(pool.x > _LOWEST, pool.x, _LOWEST) if scalar else pool.x
-    # Those skip the rows of padding, and fill its columns with the lowest number.
+    # Its vector kernels skip the rows of padding, and fill its columns with the lowest number.
     skips_padding = not scalar and pool.sweeps[-1].low == pool.sweeps[-1].high == 0
     return pool.reduce(ops.MAX, x, -np.inf if skips_padding else _LOWEST)
 

@@ -139,7 +139,7 @@ def quantize_dynamically(g: Graph, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     ends = fused.span(g, flat := g.reshape(x, [x.size]))
     below, above = (g.reshape(g.slice(ends, 1, side, 1), ()) for side in (0, 1))
     scale = g.where(g.equal(below + above, 0), 1, (below + above) / 255)
-    # The CPU provider keeps only a NaN that ends its last whole vector. So at least all-NaN data never turns finite.
+    # The CPU provider keeps only a NaN that ends its last whole vector of 8, and so none in fewer elements.
     last = g.reshape(g.slice(g.pad(flat, [1], [0]), 0, x.size // 8 * 8, 1), ())
     scale = g.where(g.equal(last, last), scale, last)
     place = below / scale
